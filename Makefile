@@ -72,4 +72,6 @@ $(PACKAGE): $(TORCH) pyproject.toml setup.py csrc $(wildcard csrc/*)
 $(TOOLS): $(TORCH) | $(PACKAGE)
 	@echo "Installing the test and lint tools"
 	@$(INSTALL) --requirement requirements-dev.txt
+	@# ColossalAI pins releases of torch and transformers that are long past, and works without them.
+	@$(INSTALL) --no-deps colossalai==0.5.0 galore_torch==1.0 bitsandbytes==0.51.0
 	@touch $@

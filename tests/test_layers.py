@@ -11,6 +11,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "offloadctl"
 TOP_TO_BOTTOM = [
+    "__main__",
     "cli",
     "analysis",
     "integrations",
@@ -26,7 +27,7 @@ TOP_TO_BOTTOM = [
     "errors",
     "_native",
 ]
-FRAMEWORKS = {"accelerate", "colossalai", "deepspeed", "transformers"}
+FRAMEWORKS = {"accelerate", "colossalai", "deepspeed", "lightning", "transformers"}
 
 
 def imported_names(source, package):
