@@ -5,6 +5,7 @@ import logging
 import os
 import time
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -58,6 +59,22 @@ class Stats:
     """Passes that `run()` repeated after running out of memory."""
     engine: str | None
     """The disk engine, while one is running."""
+
+    def scalars(self, prefix: str = "offload/") -> dict[str, float]:
+        """Every number under a flat name, such as `offload/bytes/nvme`, for TensorBoard or W&B."""
+        numbers = dict(_flattened(asdict(self), ""))
+        for device, limit in self.limits.items():
+            numbers[f"limits/{device}/headroom_bytes"] = float(limit.limit_bytes - limit.used_bytes)
+        # Some trackers make a file of each name, and refuse the colon of `cuda:0`.
+        return {prefix + name.replace(":", ""): value for name, value in numbers.items()}
+
+
+def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, float(value)
 
 
 class Reporter:
