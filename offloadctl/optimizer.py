@@ -18,6 +18,7 @@ from offloadctl.errors import CapacityError, OffloadError
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
 from offloadctl.runtime.inner_hooks import InnerHooks
+from offloadctl.runtime.inventory import Tensors
 from offloadctl.runtime.session import Session
 from offloadctl.runtime.stats import Stats
 
@@ -171,3 +172,17 @@ class AdaptiveOffload(Optimizer):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.optimizer!r})"
+
+
+def under_engine(
+    optimizer: Optimizer, policy: PolicySource, masters: Tensors | None, parameters: Tensors | None
+) -> AdaptiveOffload:
+    """For integrations: wrap the optimizer unless it is wrapped, and place the engine's own tensors too."""
+    if not isinstance(optimizer, AdaptiveOffload):
+        policy = load_policy(policy)
+        # Until the engine's tensors are known, a policy that names parameters would be refused.
+        optimizer = AdaptiveOffload(optimizer, policy.model_copy(update={"offload": None}))
+    optimizer._session.hold(masters, parameters)
+    if policy is not None:
+        optimizer.set_policy(policy)
+    return optimizer

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from offloadctl.tensors.shards import local
 from offloadctl.tiers.tiers import HOST
 
 MASTER = "master_weight"
@@ -18,6 +19,8 @@ MASTER = "master_weight"
 class Arithmetic:
     master_weights: bool
     on_cpu: bool
+    gradient_divisor: float = 1.0
+    """Of the present step. It applies to parameters with masters, whose gradients are divided in fp32."""
 
     def has_master(self, param: Tensor) -> bool:
         return self.master_weights and param.dtype in (torch.float16, torch.bfloat16)
@@ -34,14 +37,21 @@ class Arithmetic:
 
 def refresh_master(master: Tensor, weight: Tensor) -> None:
     """Take over each element of the weight that is no longer the rounded master: the user changed it."""
+    master, weight = local(master), local(weight)
     rounded, actual = master.to(weight.dtype).view(torch.int16), weight.view(torch.int16)
     # Asking a GPU whether anything changed would stall it for longer than the selection takes.
     if not (master.is_cpu and torch.equal(rounded, actual)):
         master.copy_(torch.where(rounded == actual, master, weight))
 
 
-def stand_in(values: Tensor, grad: Tensor | None) -> Tensor:
+def give_gradient(leaf: Tensor, grad: Tensor | None, divisor: float) -> None:
+    leaf.grad = None if grad is None else grad.to(leaf.device, leaf.dtype)
+    if divisor != 1 and grad is not None and leaf.grad is not None and grad.dtype != leaf.dtype:
+        leaf.grad.div_(divisor)
+
+
+def stand_in(values: Tensor, grad: Tensor | None, divisor: float = 1.0) -> Tensor:
     """A leaf on the same memory as `values`, with the gradient in its own precision."""
     leaf = values.detach().requires_grad_()
-    leaf.grad = None if grad is None else grad.to(leaf.device, leaf.dtype)
+    give_gradient(leaf, grad, divisor)
     return leaf

@@ -22,9 +22,11 @@ from offloadctl.runtime.state_probe import StateProbe, meta_like
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update_units import unit_of
 from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage, is_dense_and_real, is_manageable, manage
 
 Path = tuple[Hashable, ...]
+Tensors = Callable[[], Iterable[Tensor]]
 _KINDS = {"optimizer": Kind.OPTIMIZER, "gradients": Kind.GRADIENT, "parameters": Kind.PARAMETER}
 
 
@@ -47,12 +49,22 @@ class Survey:
     unborn: list[Unborn] = field(default_factory=list)
     gradient_params: dict[ManagedStorage | Unborn, int] = field(default_factory=dict)
     """The id of the parameter that each gradient belongs to."""
+    of_engine: set[ManagedStorage] = field(default_factory=set)
+    """The masters and parameters that an engine owns."""
     tensors: list[Tensor] = field(default_factory=list)
     """Keeps the storages alive while they are moved."""
 
     @property
     def unborn_state(self) -> list[Unborn]:
         return [tensor for tensor in self.unborn if tensor.kind == Kind.OPTIMIZER]
+
+    def bytes_by_device(self) -> Counter[torch.device]:
+        totals: Counter[torch.device] = Counter()
+        for storage in self.storages:
+            totals[storage.device] += storage.nbytes
+        for tensor in self.unborn:
+            totals[tensor.device] += tensor.like.nbytes
+        return totals
 
 
 def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -62,8 +74,8 @@ def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
             # Fused steps read `step` by address, and some optimizers give it a dimension.
             if key != "step":
                 yield from leaves(child, (*path, key))
-    elif isinstance(value, Tensor) and is_manageable(value) and not value.requires_grad:
-        yield path, value
+    elif isinstance(value, Tensor) and is_manageable(local(value)) and not value.requires_grad:
+        yield path, local(value)
 
 
 def is_paged(tensor: Tensor | None) -> bool:
@@ -73,7 +85,7 @@ def is_paged(tensor: Tensor | None) -> bool:
 
 def bytes_by_device(tensors: Iterable[Tensor | None], resident_only: bool = False) -> Counter[torch.device]:
     totals: Counter[torch.device] = Counter()
-    dense = (t for t in tensors if t is not None and not is_lazy(t) and t.layout == torch.strided)
+    dense = (local(t) for t in tensors if t is not None and not is_lazy(t) and t.layout == torch.strided)
     for tensor in {id(tensor): tensor for tensor in dense}.values():
         if not (resident_only and is_paged(tensor)):
             totals[tensor.device] += tensor.numel() * tensor.element_size()
@@ -84,20 +96,23 @@ class Inventory:
     def __init__(
         self,
         optimizer: Optimizer,
-        model_params: Callable[[], Iterable[Tensor]] | None,
+        model_params: Tensors | None,
         store: Store,
         arithmetic: Arithmetic,
     ) -> None:
         self.optimizer = optimizer
         self.arithmetic = arithmetic
         self.movable_kinds: set[Kind] = set()
+        self.engine_masters: Tensors | None = None
+        self.engine_params: Tensors | None = None
         self._model_params = model_params
         self._store = store
         self._probe = StateProbe(optimizer)
         self._without_gradients: set[int] = set()
 
     def kinds_of(self, policy: Policy) -> set[Kind]:
-        possible = set(Kind) if self._model_params else {Kind.OPTIMIZER}
+        is_given = self._model_params or self.engine_masters or self.engine_params
+        possible = set(Kind) if is_given else {Kind.OPTIMIZER}
         kinds = possible if policy.offload is None else {_KINDS[name] for name in policy.offload}
         if not kinds <= possible:
             raise PolicyError(
@@ -171,6 +186,15 @@ class Inventory:
                 survey.unborn.append(unborn)
                 survey.gradient_params[unborn] = id(param)
 
+    def _survey_engine(self, survey: Survey) -> None:
+        # Parameters first: in fp32, they may be the masters too.
+        for tensors, kind in ((self.engine_params, Kind.PARAMETER), (self.engine_masters, Kind.OPTIMIZER)):
+            for tensor in tensors() if tensors else ():
+                if is_manageable(tensor) and (storage := self.storage(tensor, kind)).keeper is self._store:
+                    survey.storages[storage] = tensor.device
+                    survey.of_engine.add(storage)
+                    survey.tensors.append(tensor)
+
     def _expects_gradient(self, param: Tensor) -> bool:
         is_expected = param.requires_grad and id(param) not in self._without_gradients
         return is_expected and Kind.GRADIENT in self.movable_kinds and is_manageable(param)
@@ -180,6 +204,7 @@ class Inventory:
     ) -> Survey:
         survey = Survey()
         self._survey_model(survey)
+        self._survey_engine(survey)
         for param, state in list(self.optimizer.state.items()):
             for _, tensor in leaves(state):
                 storage = self.storage(tensor)
@@ -204,7 +229,7 @@ class Inventory:
 
     def temporaries(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> float:
         """What stepping the parameter allocates, in sizes of it."""
-        if not is_dense_and_real(param):
+        if not is_dense_and_real(local(param)):
             return 0
         return self._probe.appetite(group, param, self.arithmetic, kwargs).temporaries
 
@@ -212,11 +237,11 @@ class Inventory:
         state: State = self.optimizer.state.get(param, {})
         wants_master = self.arithmetic.has_master(param) and MASTER not in state
         is_new = not any(key != MASTER and isinstance(v, Tensor) and v.dim() for key, v in state.items())
-        if not (is_new or wants_master) or not is_dense_and_real(param):
+        if not (is_new or wants_master) or not is_dense_and_real(local(param)):
             return []
         likes = {}
         if is_new and unit_of(self.optimizer) != "everything":
-            likes = self._probe.appetite(group, param, self.arithmetic, kwargs).state_of(param)
+            likes = self._probe.appetite(group, param, self.arithmetic, kwargs).state_of(local(param))
         if wants_master:
-            likes[MASTER] = meta_like(param, torch.float32)
+            likes[MASTER] = meta_like(local(param), torch.float32)
         return [Unborn(param, key, like, self.arithmetic.device(param)) for key, like in likes.items()]

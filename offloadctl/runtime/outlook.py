@@ -1,8 +1,9 @@
 """Turns each iteration's readings into the room that the next one is planned with."""
 
+import sys
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -32,6 +33,8 @@ class _History:
     last_low: Low
     recurring_hard_bytes: int
     """The better of the last two lows: one spike, which the process survived, must not end a run."""
+    later_call_bytes: int = sys.maxsize
+    """The least room at the iteration's further calls of `step`."""
 
 
 class Outlook:
@@ -78,7 +81,7 @@ class Outlook:
             if past := self._histories.get(device):
                 self._histories[device] = _History(
                     past.at_peak.after_step(low.room_bytes, noise_bytes),
-                    past.at_step.after_step(now_bytes, noise_bytes),
+                    past.at_step.after_step(min(now_bytes, past.later_call_bytes), noise_bytes),
                     low,
                     max(low.hard_room_bytes, past.last_low.hard_room_bytes),
                 )
@@ -87,6 +90,15 @@ class Outlook:
                 self._histories[device] = _History(
                     Forecast(low.room_bytes), Forecast(now_bytes), low, hard_bytes
                 )
+
+    def step_continued(self, gauges: Mapping[torch.device, Gauge]) -> None:
+        """No pass has run since the last call, so its absence is no sign of more room."""
+        for device, past in self._histories.items():
+            now_bytes = self._room_bytes(device, gauges[device]) + self._headroom.promised_bytes[device]
+            past.later_call_bytes = min(past.later_call_bytes, now_bytes)
+            past.at_step = replace(past.at_step, room_bytes=min(past.at_step.room_bytes, now_bytes))
+            if (low := self._headroom.low(device)) and low.room_bytes < past.at_peak.room_bytes:
+                past.at_peak = replace(past.at_peak, room_bytes=low.room_bytes)
 
     def peak_depth_bytes(self, device: torch.device) -> int:
         """How much more the program used at its latest peak than it does now."""

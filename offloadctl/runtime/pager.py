@@ -219,7 +219,7 @@ class Pager:
                 owners = visitor.owners()
                 if visitor.blocks and owners and visitor.can_move():
                     self._send_back(visitor)
-                elif not (visitor.leases or visitor.address_lent):
+                elif not (visitor.leases or visitor.collectives or visitor.address_lent):
                     visitor.blocks = []
                     del self._visitors[visitor]
             while self._leaving:

@@ -17,6 +17,7 @@ from offloadctl.runtime.outlook import Outlook
 from offloadctl.runtime.pager import paging_bytes, window_bytes
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update import Workspace
+from offloadctl.tensors.census import find_views
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.tiers import HOST
 
@@ -127,6 +128,9 @@ class Planner:
             )
             for device in self._headroom.devices
         }
+        if not self._all_stays(survey, rooms):
+            # A model's own views are mostly autograd's, which come and go.
+            find_views(s for s in survey.storages if s.kind == Kind.OPTIMIZER or s in survey.of_engine)
         items: dict[ManagedStorage | Unborn, Item] = {
             s: Item(s.nbytes, str(s.device), s.kind in kinds and (s.is_visiting or s.can_move()), s.kind)
             for s in survey.storages
@@ -145,6 +149,11 @@ class Planner:
         if plan.overfills_disk and disk is not None and plan.shortfall is None:
             plan.shortfall = shortfall.of_disk(plan.disk_bytes, disk, self.policy, self._headroom.read(HOST))
         return plan
+
+    def _all_stays(self, survey: Survey, rooms: dict[torch.device, Room]) -> bool:
+        wanted = survey.bytes_by_device()
+        fits = all(wanted[device] <= room.target.resident_bytes for device, room in rooms.items())
+        return fits and self.policy.placement == "adaptive"
 
     def _place(self, items: list[Item], rooms: dict[torch.device, Room], disk_bytes: int) -> list[Split]:
         extent_bytes, placement = self._geometry.extent_bytes, self.policy.placement

@@ -2,7 +2,9 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from offloadctl.policy.schema import Policy
 from offloadctl.runtime import closing, module_hooks
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.controller import Controller
-from offloadctl.runtime.inventory import Inventory, bytes_by_device
+from offloadctl.runtime.inventory import Inventory, Tensors, bytes_by_device
 from offloadctl.runtime.loading import Loader
 from offloadctl.runtime.mapped_weights import MappedWeights
 from offloadctl.runtime.pressure import Pressure
@@ -24,7 +26,7 @@ from offloadctl.runtime.stats import Reporter
 from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store_setup import adopt_orphans, new_store, orphaned_store
-from offloadctl.runtime.update_units import unit_of
+from offloadctl.runtime.update_units import may_communicate, unit_of
 
 T = TypeVar("T")
 _TAKES_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
@@ -53,6 +55,7 @@ class Session:
         self._rescuer = Rescuer(self.inventory, self.store, self.controller)
         self.reporter = Reporter(self.inventory, self.store, self.controller, self.stepper, self._rescuer)
         self._zeroed = Zeroed()
+        self._step_seconds = 0.0
         self._is_model_hooked: bool | None = None
         self._foresee_first_step()
         self.reporter.log_to(Reporter.open_log(policy.log))
@@ -103,14 +106,29 @@ class Session:
         is_divisible = unit_of(self.inventory.optimizer) != "everything"
         with torch.enable_grad():
             loss = closure() if closure is not None and is_divisible else None
-        with interrupts_deferred():
-            result = self._step(is_divisible, closure, kwargs)
+        with interrupts_deferred(), self._dividing_gradients(kwargs):
+            result = self._step(is_divisible, None if is_divisible else closure, kwargs)
         return result if loss is None else loss
+
+    @contextmanager
+    def _dividing_gradients(self, kwargs: dict[str, Any]) -> Iterator[None]:
+        """Gemini's `div_scale` carries the loss scale, so it has to apply in the masters' precision."""
+        arithmetic = self.inventory.arithmetic
+        if arithmetic.master_weights and (divisor := float(kwargs.pop("div_scale", -1))) > 0:
+            for _, param in self.inventory.with_gradients():
+                if param.grad is not None and not arithmetic.has_master(param):
+                    param.grad.div_(divisor)
+            self.inventory.arithmetic = replace(arithmetic, gradient_divisor=divisor)
+        try:
+            yield
+        finally:
+            self.inventory.arithmetic = arithmetic
 
     def _step(self, is_divisible: bool, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         started = time.perf_counter()
+        self.stepper.note_call()
         try:
-            if is_divisible:
+            if is_divisible and not may_communicate(self.inventory.optimizer):
                 result = self.stepper.step_divisible(kwargs)
             else:
                 result = self.stepper.step_indivisible(closure, kwargs)
@@ -121,10 +139,13 @@ class Session:
                     error, f"It happened during the optimizer's step{advice}"
                 ) from error
             raise
-        self.stepper.steps += 1
+        if not self.stepper.continues_iteration:
+            self.stepper.steps += 1
+            self._step_seconds = 0.0
         self._pressure.after_step()
         self._hook_model()
-        self.reporter.record_step(time.perf_counter() - started)
+        self._step_seconds += time.perf_counter() - started
+        self.reporter.record_step(self._step_seconds)
         return result
 
     def run(self, function: Callable[[], T]) -> T:
@@ -164,6 +185,14 @@ class Session:
             self.store.headroom.recount_after(self.inventory.survey)
             self.stepper.unsettle()
         self.reporter.log_to(log)
+
+    def hold(self, masters: Tensors | None = None, parameters: Tensors | None = None) -> None:
+        """Place an engine's own tensors too: its masters as state, and its parameters as a model's weights.
+
+        The callables are asked at every survey. They should yield whole buffers, and not views of them.
+        """
+        self.inventory.engine_masters, self.inventory.engine_params = masters, parameters
+        self.set_policy(self.policy)
 
     def before_load(self, state_dict: dict[str, Any]) -> dict[str, Any] | None:
         self.status.require_own_process()

@@ -13,8 +13,9 @@ from offloadctl.runtime.arithmetic import MASTER, Arithmetic, refresh_master, st
 from offloadctl.runtime.inner import Group, State
 from offloadctl.runtime.store import Store
 from offloadctl.tensors.aliases import is_dense, memory_order
-from offloadctl.tensors.registry import managed_storage
-from offloadctl.tensors.storage import is_manageable
+from offloadctl.tensors.registry import managed_storage, managed_storages
+from offloadctl.tensors.shards import is_spread_like, local, shaped_like
+from offloadctl.tensors.storage import ManagedStorage, is_manageable
 from offloadctl.tiers.blocks import DiskBlock, MemoryBlock
 from offloadctl.tiers.pipeline import Job, Lane, batched
 from offloadctl.tiers.tiers import HOST, MOST_SLOT_EXTENTS, Geometry
@@ -38,18 +39,25 @@ def _owns_its_storage(tensor: Tensor) -> bool:
 
 
 def _can_be_windowed(tensor: Tensor, store: Store) -> bool:
-    """Whether a slice of a weight or gradient is one extent, should it be offloaded."""
     storage = managed_storage(tensor)
-    return is_manageable(tensor) and (
-        storage is None or (storage.keeper is store and _owns_its_storage(tensor))
-    )
+    return is_manageable(tensor) and (storage is None or storage.keeper is store)
+
+
+def hosts_of(param: Tensor) -> tuple[ManagedStorage, ...]:
+    """Storages that a weight or gradient is a part of. Its slices are no extents, so these must visit."""
+    shared = (t for t in map(local, (param, param.grad)) if t is not None and not _owns_its_storage(t))
+    return tuple(dict.fromkeys(managed_storages(shared)))
 
 
 def can_slice(
     param: Tensor, state: State, unborn: dict[Hashable, Tensor], arithmetic: Arithmetic, store: Store
 ) -> bool:
     """Whether slices of the parameter, its gradient and its state line up and give the same bits."""
-    grad, dtype, device = param.grad, arithmetic.dtype(param), arithmetic.device(param)
+    tensors = [value for value in state.values() if not _is_scalar(value)]
+    if not all(is_spread_like(tensor, param) for tensor in (param.grad, *tensors)):
+        return False
+    param, grad, tensors = local(param), local(param.grad), list(map(local, tensors))
+    dtype, device = arithmetic.dtype(param), arithmetic.device(param)
     # On the CPU, 16-bit and complex kernels round differently in their vector and scalar loops.
     if dtype.is_complex or (dtype.itemsize < 4 and device == HOST):
         return False
@@ -57,7 +65,6 @@ def can_slice(
         _can_be_windowed(param, store) and _can_be_windowed(grad, store) and is_dense(param)
     ):
         return False
-    tensors = [value for value in state.values() if not _is_scalar(value)]
     if not all(is_manageable(t) and _owns_its_storage(t) and t.device == device for t in tensors):
         return False
     tensors += unborn.values()
@@ -88,7 +95,8 @@ class SlicedParam:
     tensors: dict[Hashable, Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tensors = {key: value for key, value in self.state.items() if not _is_scalar(value)} | self.fresh
+        self.tensors = {key: value for key, value in self.state.items() if not _is_scalar(value)}
+        self.tensors |= {key: shaped_like(self.param, shard) for key, shard in self.fresh.items()}
 
 
 _Window = Tensor | tuple[Lane, torch.dtype]
@@ -105,6 +113,7 @@ class _Source:
     def __init__(
         self, tensor: Tensor, device: torch.device, is_read: bool = True, is_written: bool = True
     ) -> None:
+        tensor = local(tensor)
         storage = managed_storage(tensor)
         if storage is not None and is_written:
             storage.will_change()
@@ -135,6 +144,7 @@ class _Piece:
     _grad: _Window
     _windows: dict[Hashable, _Window]
     _has_master: bool
+    _divisor: float
     _is_last: bool
 
     def begin(self) -> tuple[Tensor, State]:
@@ -148,7 +158,7 @@ class _Piece:
             else:
                 refresh_master(master, values)
             values = master
-        self._leaf = stand_in(values, _open(self._grad))
+        self._leaf = stand_in(values, _open(self._grad), self._divisor)
         state = {}
         for key, value in whole.state.items():
             if key in self._views and key not in whole.fresh:
@@ -186,7 +196,7 @@ def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> I
     # A power of two and at least 8,192, so slices start where whole tensors' vector loops do.
     length, numel, has_master = (
         geometry.extent_elements(itemsize),
-        param.numel(),
+        local(param).numel(),
         arithmetic.has_master(param),
     )
     for index, start in enumerate(range(0, numel, length)):
@@ -198,7 +208,15 @@ def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> I
         slot_bytes += sum(lane.slot_bytes for lane in lanes)
         windows = {key: source.window(*at) for key, source in state.items()}
         yield _Piece(
-            whole, device, lanes, slot_bytes, *of_model, windows, has_master, start + length >= numel
+            whole,
+            device,
+            lanes,
+            slot_bytes,
+            *of_model,
+            windows,
+            has_master,
+            arithmetic.gradient_divisor,
+            start + length >= numel,
         )
 
 

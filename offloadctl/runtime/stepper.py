@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch
 from offloadctl.errors import CapacityError, OffloadError, StorageError
 from offloadctl.runtime import shortfall
 from offloadctl.runtime.controller import Controller
+from offloadctl.runtime.headroom import Gauge
 from offloadctl.runtime.inner import own_step
 from offloadctl.runtime.inventory import Inventory, Survey
 from offloadctl.runtime.mover import home_tier
@@ -19,6 +20,7 @@ from offloadctl.runtime.store import Store
 from offloadctl.runtime.update import StreamedUpdate, Workspace
 from offloadctl.runtime.whole_update import step_everything
 from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.shards import local
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
 
@@ -38,6 +40,22 @@ class Stepper:
         self._workspaces: dict[torch.device, Workspace] = {}
         self._settled: tuple[object, ...] | None = None
         self._has_warned = False
+        self._stepped_in_iteration: set[int] = set()
+        self.continues_iteration = False
+
+    def note_call(self) -> None:
+        """ZeRO calls `step` several times an iteration, each time with other parameters in the groups."""
+        present = {id(param) for _, param in self._inventory.params()}
+        self.continues_iteration = bool(self._stepped_in_iteration) and present.isdisjoint(
+            self._stepped_in_iteration
+        )
+        self._stepped_in_iteration = (
+            present | self._stepped_in_iteration if self.continues_iteration else present
+        )
+
+    def _observe(self, gauges: Mapping[torch.device, Gauge]) -> None:
+        outlook = self._controller.outlook
+        (outlook.step_continued if self.continues_iteration else outlook.step_began)(gauges)
 
     def unsettle(self) -> None:
         """Have the next step look at every tensor again."""
@@ -59,12 +77,12 @@ class Stepper:
         """For optimizers whose step can be divided."""
         if self._settled == self._signature():
             with self._store.lock, self._headroom.paused(recount=False) as gauges:
-                self._controller.outlook.step_began(gauges)
+                self._observe(gauges)
                 if self._own_step_fits(self._headroom.held_bytes):
                     return self._undivided(lambda: own_step(self._inventory.optimizer, **kwargs))
                 return self._plan_and_step(kwargs)
         with self._store.working() as gauges:
-            self._controller.outlook.step_began(gauges)
+            self._observe(gauges)
             return self._plan_and_step(kwargs)
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
@@ -139,11 +157,11 @@ class Stepper:
         self.last_mode, self._workspaces = "own", {}
         if self._settled == self._signature() and self._own_step_fits(self._headroom.held_bytes):
             with self._headroom.paused(recount=False) as gauges:
-                self._controller.outlook.step_began(gauges)
+                self._observe(gauges)
                 return self._undivided(lambda: step_everything(self._inventory, closure, kwargs))
         with self._headroom.paused() as gauges:
             with self._store.working():
-                self._controller.outlook.step_began(gauges)
+                self._observe(gauges)
                 if shortfall_error := self._controller.planner.plan(self._survey(kwargs)).shortfall:
                     raise shortfall_error
                 self.fetch_everything()
@@ -170,7 +188,9 @@ class Stepper:
             for _, param in self._inventory.with_gradients():
                 if arithmetic.needs_stand_in(param):
                     # Its gradient in the update's precision.
-                    needed[arithmetic.device(param)] += param.numel() * arithmetic.dtype(param).itemsize
+                    needed[arithmetic.device(param)] += (
+                        local(param).numel() * arithmetic.dtype(param).itemsize
+                    )
             for device, nbytes in needed.items():
                 if nbytes > (room_bytes := self._controller.outlook.of(device).hard_now_bytes):
                     name, gauge = type(self._inventory.optimizer).__name__, self._headroom.read(device)

@@ -21,8 +21,9 @@ from offloadctl.runtime.pager import Pager
 from offloadctl.runtime.snapshots import Snapshots
 from offloadctl.runtime.status import Status
 from offloadctl.tensors.aliases import unobserved
+from offloadctl.tensors.collectives import release_ended
 from offloadctl.tensors.recast import Recast
-from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.registry import managed_storage, resident
 from offloadctl.tensors.storage import ManagedStorage, is_manageable
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.pipeline import Job, Lane
@@ -88,31 +89,30 @@ class Store:
     @contextmanager
     def paging(self) -> Iterator[None]:
         """The context of the pager's work."""
-        with self.lock, unobserved():
-            try:
-                yield
-            except DataLost as error:
-                self._note_loss(error)
-                raise
+        with self.lock, unobserved(), self._noting_losses():
+            release_ended()
+            yield
 
     @contextmanager
     def working(self) -> Iterator[dict[torch.device, Gauge]]:
         """The context of anything else that moves bytes. It starts with no visitor but those in use."""
-        with self.lock, self.headroom.paused() as gauges:
+        with self.lock, self.headroom.paused() as gauges, self._noting_losses():
             looked_ahead, self.pager.looks_ahead = self.pager.looks_ahead, False
             try:
                 self.settle()
                 yield gauges
-            except DataLost as error:
-                self._note_loss(error)
-                raise
             finally:
                 self.pager.looks_ahead = looked_ahead
                 self.tiers.disk.collect()
 
-    def _note_loss(self, error: DataLost) -> None:
-        self.status.damage = self.status.damage or str(error)
-        self._has_lost_data = True
+    @contextmanager
+    def _noting_losses(self) -> Iterator[None]:
+        try:
+            yield
+        except DataLost as error:
+            self.status.damage = self.status.damage or str(error)
+            self._has_lost_data = True
+            raise
 
     def between_steps(self) -> AbstractContextManager[object]:
         """Has another thread wait for a step to end. A forked child's copy of the lock may never be freed."""
@@ -216,6 +216,21 @@ class Store:
         with self.working():
             self.require_readable(filter(None, map(managed_storage, tensors)))
             self._contents().read(tensors, consume, self.settle)
+
+    def copy_out(self, target: Tensor, source: Tensor) -> bool:
+        if self.status.is_forked or self.status.is_divided:
+            return False
+        with resident([target]), unobserved():
+            rest = target.detach().view(-1)
+
+            def consume(_: int, data: Tensor) -> None:
+                nonlocal rest
+                values = data.view(source.dtype)
+                rest[: len(values)].copy_(values)
+                rest = rest[len(values) :]
+
+            self.read_bytes([source], consume)
+        return True
 
     def write_bytes(self, tensors: Sequence[Tensor], fill: Visit) -> None:
         """Have `fill` overwrite every byte of the dense tensors, in order, where they are."""

@@ -25,7 +25,7 @@ def new_store(policy: Policy, devices: Iterable[torch.device], parameter_bytes: 
     room_bytes = min(min(r.limit_bytes, max(r.free_bytes, 0) + 2 * (parameter_bytes or 0)) for r in limits)
     geometry = Geometry.choose(
         "gpu" if len(headroom.devices) > 1 else "cpu",
-        room_bytes if parameter_bytes is None else parameter_bytes,
+        parameter_bytes or room_bytes,
         room_bytes,
     )
     return Store(Tiers(geometry), headroom, Status())

@@ -16,13 +16,14 @@ from offloadctl.runtime.cores import one_core_spared
 from offloadctl.runtime.inner import Group, State, replace_contents, step_part
 from offloadctl.runtime.inventory import Inventory, Unborn, leaves
 from offloadctl.runtime.mover import at_home
-from offloadctl.runtime.sliced_update import SlicedParam, can_slice, lanes_per_slice, sliced_jobs
+from offloadctl.runtime.sliced_update import SlicedParam, can_slice, hosts_of, lanes_per_slice, sliced_jobs
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update_units import unit_of
 from offloadctl.runtime.whole_update import StandIn, state_resident
 from offloadctl.tensors.aliases import takes_foreach
 from offloadctl.tensors.registry import managed_storage
-from offloadctl.tensors.storage import born_evicted
+from offloadctl.tensors.shards import local
+from offloadctl.tensors.storage import ManagedStorage, born_evicted
 from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.pipeline import batched
 from offloadctl.tiers.tiers import HOST
@@ -54,6 +55,7 @@ class _Part:
     repeats: int
     is_sliced: bool
     state_bytes: int
+    hosts: tuple[ManagedStorage, ...]
 
 
 class StreamedUpdate:
@@ -88,7 +90,9 @@ class StreamedUpdate:
             if is_sliced:
                 store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), self._arithmetic))
             state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
-            self._parts.append(_Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes))
+            self._parts.append(
+                _Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes, hosts_of(param))
+            )
         # Torch picks `foreach` by looking at the whole group, and its kernels may round differently.
         self._without_foreach = {
             id(part.group)
@@ -112,7 +116,10 @@ class StreamedUpdate:
         spaces: dict[torch.device, Workspace] = defaultdict(Workspace)
         for part in self._parts:
             group, device = part.group, self._arithmetic.device(part.param)
-            space, nbytes = spaces[device], part.param.numel() * self._arithmetic.dtype(part.param).itemsize
+            space, nbytes = (
+                spaces[device],
+                local(part.param).numel() * self._arithmetic.dtype(part.param).itemsize,
+            )
             seen = self._inventory.temporaries(group, part.param, self._kwargs)
             factor = 0 if group.get("fused") else math.ceil(seen) + _UNSEEN_TEMPORARIES
             if group.get("foreach") or (group.get("foreach", False) is None and device != HOST):
@@ -128,6 +135,7 @@ class StreamedUpdate:
                 space.least_temporary_bytes = max(
                     space.least_temporary_bytes, int((seen + has_stand_in) * nbytes)
                 )
+            space.fetched_bytes = max(space.fetched_bytes, sum(h.nbytes for h in part.hosts if h.blocks))
             space.temporary_bytes = max(space.temporary_bytes, factor * batch_bytes)
         return spaces
 
@@ -147,11 +155,13 @@ class StreamedUpdate:
                 self._store.tiers.disk.start_engine()
             sliced = {part: self._prepare(part, reserved) for part in self._parts if part.is_sliced}
             with self._all_or_refused():
-                for is_sliced, run in groupby(self._parts, lambda part: part.is_sliced):
-                    if is_sliced:
-                        self._stream_slices([sliced[part] for part in run])
-                    else:
-                        self._stream_whole(run, reserved)
+                for (is_sliced, visitors), run in groupby(self._parts, _kind_of_run):
+                    with self._store.lease(visitors):
+                        if is_sliced:
+                            self._stream_slices([sliced[part] for part in run])
+                        else:
+                            self._stream_whole(run, reserved)
+                    self._store.settle()
                 # Some optimizers count steps in the group. Each call began from the same count.
                 for group, final in self._final_groups.values():
                     group.update(final)
@@ -169,7 +179,6 @@ class StreamedUpdate:
         for batch in batched(parts, _batch_bytes, self._geometry.slot_bytes, lambda part: id(part.group)):
             with state_resident([part.param for part in batch], reserved, self._inventory, self._store.mover):
                 self._step_whole(batch)
-        self._store.settle()
 
     @contextmanager
     def _all_or_refused(self) -> Iterator[None]:
@@ -235,5 +244,9 @@ class StreamedUpdate:
             self._commit(part.param, state)
 
 
+def _kind_of_run(part: _Part) -> tuple[bool, list[ManagedStorage]]:
+    return part.is_sliced, [host for host in part.hosts if host.blocks]
+
+
 def _batch_bytes(part: _Part) -> int:
-    return max(part.state_bytes, part.param.numel() * part.param.element_size())
+    return max(part.state_bytes, local(part.param).numel() * part.param.element_size())

@@ -4,6 +4,8 @@ from typing import Literal, get_args
 
 from torch import optim
 
+from offloadctl.tensors.shards import is_sharded, is_spread_like
+
 Unit = Literal["slice", "parameter", "everything"]
 
 _ELEMENTWISE = (
@@ -46,6 +48,14 @@ def unit_of(optimizer: optim.Optimizer) -> Unit:
         if any(_overrides(cls, name, lineage[depth + 1 :]) for name in vars(cls)):
             break
     return "everything"
+
+
+def may_communicate(optimizer: optim.Optimizer) -> bool:
+    """Such a step is never divided: ranks that divided it differently would order its collectives so too."""
+    sharded = [param for group in optimizer.param_groups for param in group["params"] if is_sharded(param)]
+    if sharded and unit_of(optimizer) != "slice":
+        return True
+    return not all(param.grad is None or is_spread_like(param.grad, param) for param in sharded)
 
 
 def _overrides(cls: type, name: str, bases: tuple[type, ...]) -> bool:

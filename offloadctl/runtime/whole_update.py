@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offloadctl.runtime.arithmetic import MASTER, Arithmetic, refresh_master, stand_in
+from offloadctl.runtime.arithmetic import MASTER, Arithmetic, give_gradient, refresh_master, stand_in
 from offloadctl.runtime.inner import State, own_step, replace_contents
 from offloadctl.runtime.inventory import Inventory, Path, leaves
 from offloadctl.runtime.mover import Mover
@@ -54,15 +54,15 @@ class StandIn:
             if MASTER in state:
                 refresh_master(state[MASTER], values)
             values = self._extra[MASTER] = state[MASTER] if MASTER in state else values.float()
-        self.leaf = stand_in(values, param.grad)
+        self._divisor = arithmetic.gradient_divisor
+        self.leaf = stand_in(values, param.grad, self._divisor)
 
     def write_weight(self) -> None:
         # Rounding first keeps a GPU from allocating for the cast.
         self.param.detach().copy_(self.leaf.detach().to(self.param.dtype))
 
     def read_gradient(self) -> None:
-        grad = self.param.grad
-        self.leaf.grad = None if grad is None else grad.to(self.leaf.device, self.leaf.dtype)
+        give_gradient(self.leaf, self.param.grad, self._divisor)
 
     def final_state(self, state: State) -> State:
         return state | self._extra

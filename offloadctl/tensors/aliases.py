@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -77,16 +78,23 @@ def _references(tensor: Tensor) -> int:
 _REFERENCES_OF_A_SOLE_TENSOR = _references(torch.empty(1, device="cpu"))
 
 
+def other_users(tensors: Sequence[Tensor]) -> int:
+    """How many references to their common storage are not these tensors'."""
+    return _references(tensors[0]) - _REFERENCES_OF_A_SOLE_TENSOR - len(tensors) + 1
+
+
 def are_sole_users(tensors: Sequence[Tensor], holders: int) -> bool:
     """Whether nothing but these tensors, in Python or in C++, reaches their common storage.
 
     `holders` is how many C++ references to each are accounted for, such as a parameter's to its gradient.
     """
     # DLPack holds the tensor itself and keeps its address. So does a compiled graph that has saved it.
-    # A leaf's gradient accumulator is one more holder, and harmless.
-    if any(_torch.TensorBase._use_count(t) > 1 + holders + t.requires_grad for t in tensors):
-        return False
-    return _references(tensors[0]) == _REFERENCES_OF_A_SOLE_TENSOR + len(tensors) - 1
+    # A leaf's gradient accumulator is one more holder, and harmless. So is each known view of a base.
+    views = Counter(id(tensor._base) for tensor in tensors)
+    for tensor in tensors:
+        if _torch.TensorBase._use_count(tensor) > 1 + holders + tensor.requires_grad + views[id(tensor)]:
+            return False
+    return not other_users(tensors)
 
 
 def has_no_tensor(storage: UntypedStorage) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl.tensors import aliases, guarded_class, operators
+from offloadctl.tensors import aliases, collectives, guarded_class, operators
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
 
 _aten = torch.ops.aten
@@ -48,8 +48,10 @@ def _call(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             managed.will_change()
         result = _run(operator, keys, args, kwargs)
         if operators.hides_an_alias(operator, result):
-            for managed in managed_storages(operands):
-                managed.lose_track()
+            storages = list(managed_storages(operands))
+            if not (operator.namespace == "c10d" and collectives.hold_until_it_ends(result, storages)):
+                for managed in storages:
+                    managed.lose_track()
     return result
 
 
@@ -65,6 +67,8 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         return operators.in_parts(call, args, _paged_bytes, first.keeper.batch_bytes)
     if operator is _aten.copy_.default:
         _before_copy(*args[:2])
+        if _copies_in_passing(*args[:2]):
+            return args[0]
     result = _call(operator, keys, *args, **kwargs)
     if (
         operator is _aten._to_copy.default
@@ -88,6 +92,25 @@ def _before_copy(target: Tensor, source: object) -> None:
     managed = managed_storage(target)
     if managed and target.nbytes == managed.nbytes and target.shape == getattr(source, "shape", None):
         managed.keeper.revive(managed)
+
+
+def _copies_in_passing(target: Tensor, source: object) -> bool:
+    """As when an engine rounds a master that is as large as its model into the weights."""
+    if not isinstance(source, Tensor) or (managed := managed_storage(source)) is None:
+        return False
+    is_tracked = torch.is_grad_enabled() and (source.requires_grad or target.requires_grad)
+    return (
+        managed.evicted
+        and source.nbytes > 4 * managed.keeper.batch_bytes
+        and guarded_class.plain_class(type(target)) in (Tensor, torch.nn.Parameter)
+        and target.layout == torch.strided
+        and target.shape == source.shape
+        and target.is_contiguous()
+        and source.is_contiguous()
+        and not (is_tracked or target.is_inference() or source.is_conj() or source.is_neg())
+        and not (aliases.tangents((target, source)) or managed_storage(target) is managed)
+        and managed.keeper.copy_out(target, source)
+    )
 
 
 def _before_data_assignment(receiver: Tensor, donor: Tensor) -> bool:

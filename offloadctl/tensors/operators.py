@@ -31,12 +31,18 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def _may_write(namespace: str, argument: Any) -> bool:
+    if namespace == "aten":
+        return bool(argument.is_write or argument.name in _WRITTEN_UNDECLARED)
+    return not (namespace == "c10d" and argument.name.startswith("input"))
+
+
 @functools.cache
 def _written_parameters(operator: Any) -> list[tuple[int, str]]:
     return [
         (position, argument.name)
         for position, argument in enumerate(operator._schema.arguments)
-        if operator.namespace != "aten" or argument.name in _WRITTEN_UNDECLARED or argument.is_write
+        if _may_write(operator.namespace, argument)
     ]
 
 
@@ -57,7 +63,7 @@ def hides_an_alias(operator: Any, result: object) -> bool:
     """Whether something that has no guard may now share the memory of the operator's arguments."""
     if isinstance(result, Tensor) and (result.layout != torch.strided or result.is_nested):
         return True
-    # A collective goes on after it returns, and packed weights keep their bias.
+    # A collective may go on after it returns, and packed weights keep their bias.
     is_opaque = operator.namespace == "c10d" or isinstance(result, torch.ScriptObject)
     return is_opaque or operator is torch.ops.aten.set_.source_Tensor
 

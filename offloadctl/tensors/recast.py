@@ -61,6 +61,9 @@ class Recast:
         self.surrender(storage)
         return storage.storage
 
+    def copy_out(self, target: Tensor, source: Tensor) -> bool:
+        return False
+
     def revive(self, storage: ManagedStorage) -> None:
         """Its bytes are never lost."""
 

@@ -9,7 +9,7 @@ Note [Eviction is safe only under a complete guard]
 
 import mmap
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol, cast
 
@@ -49,6 +49,9 @@ class Keeper(Protocol):
     def revive(self, storage: "ManagedStorage") -> None:
         """All of the storage is about to be overwritten, so it no longer matters if its bytes were lost."""
 
+    def copy_out(self, target: Tensor, source: Tensor) -> bool:
+        """Do `target.copy_(source)` without making the source resident, if it can. Both are contiguous."""
+
     def snapshot(self, storage: "ManagedStorage") -> UntypedStorage:
         """The storage's present bytes, without making it resident."""
 
@@ -72,10 +75,15 @@ class ManagedStorage:
         self.copies: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
         """Storages that are made anew from this one whenever they are needed."""
         self.leases = 0
+        self.collectives = 0
+        """Those still running on its memory."""
         self.address_lent = False
         """A bare address cannot be tracked, so it holds the storage until the keeper clears this."""
         self.guarded = False
+        self.strangers_not_found: int | None = None
+        """How many unknown users were left when views were last looked for."""
         self._owners: dict[int, weakref.ref[Tensor]] = {}
+        self._views: dict[int, weakref.ref[Tensor]] = {}
         self._follow(aliases.storage_of(tensor))
 
     def _follow(self, storage: UntypedStorage) -> None:
@@ -95,8 +103,27 @@ class ManagedStorage:
 
     def owners(self) -> list[Tensor]:
         """The live tensors that were handed to `manage`."""
-        tensors = (owner() for owner in self._owners.values())
+        return self._on_it(self._owners.values())
+
+    def _on_it(self, references: Iterable["weakref.ref[Tensor]"]) -> list[Tensor]:
+        tensors = (reference() for reference in references)
         return [t for t in tensors if t is not None and aliases.storage_id(t) == self._id]
+
+    def _known_users(self) -> list[Tensor]:
+        # What NumPy holds looks like any other view. It shows by making the storage's size fixed.
+        if not (self._views and self.storage.resizable()):
+            return self.owners()
+        return list({id(t): t for t in (*self.owners(), *self._on_it(self._views.values()))}.values())
+
+    def add_view(self, tensor: Tensor) -> None:
+        self._views[id(tensor)] = weakref.ref(tensor)
+
+    def strangers(self) -> int:
+        return aliases.other_users(self._known_users())
+
+    def may_be_held_by_views(self) -> bool:
+        is_idle = not (self.guarded or self.leases or self.collectives or self.address_lent)
+        return is_idle and bool(self.owners()) and self.storage.resizable() and self.strangers() > 0
 
     def add_owner(self, tensor: Tensor) -> None:
         known = self._owners.get(id(tensor))
@@ -106,20 +133,20 @@ class ManagedStorage:
     def can_move(self) -> bool:
         if self.evicted:
             return True
-        if self.leases or self.address_lent:
+        if self.leases or self.collectives or self.address_lent:
             return False
         if self.device.type == "cpu" and self.storage.is_shared():
             return False
-        return (self.guarded and self.storage.resizable()) or self._has_only_owners()
+        return (self.guarded and self.storage.resizable()) or self._knows_all_users()
 
-    def _has_only_owners(self) -> bool:
-        owners = self.owners()
-        return bool(owners) and aliases.are_sole_users(owners, holders=int(self.kind == Kind.GRADIENT))
+    def _knows_all_users(self) -> bool:
+        users = self._known_users()
+        return bool(users) and aliases.are_sole_users(users, holders=int(self.kind == Kind.GRADIENT))
 
     def attach_guard(self) -> None:
-        """The caller knows that the owners are the only users."""
-        for owner in self.owners():
-            guard.attach(owner, self.storage)
+        """The caller knows that there are no other users than the known ones."""
+        for user in self._known_users():
+            guard.attach(user, self.storage)
         self.guarded = True
 
     def start_guarding(self) -> bool:
@@ -130,17 +157,17 @@ class ManagedStorage:
             self.attach_guard()
             self.will_change()
             # Another thread may have taken a view in between.
-            self.guarded = self._has_only_owners()
+            self.guarded = self._knows_all_users()
         return self.guarded
 
     def stop_guarding(self, for_good: bool = False) -> None:
-        """Make the owners ordinary again. Guarded views put that off, so that it can still move."""
-        if self.blocks or self.leases or (self.guarded and not (for_good or self._has_only_owners())):
+        """Make its tensors ordinary again. Unknown views put that off, so that it can still move."""
+        if self.blocks or self.leases or (self.guarded and not (for_good or self._knows_all_users())):
             return
         self.will_change()
         self.guarded = False  # First, or an interrupt could leave it to be evicted unguarded.
-        for owner in self.owners():
-            guard.detach(owner)
+        for user in self._known_users():
+            guard.detach(user)
 
     def will_change(self) -> None:
         while self.copies:

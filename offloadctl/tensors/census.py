@@ -1,0 +1,29 @@
+"""Finds the views that Python code made of a storage before it was guarded, as ZeRO does of all its state."""
+
+import gc
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+from offloadctl.tensors.guarded_class import plain_class
+from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.storage import ManagedStorage
+
+
+def _can_be_guarded(view: Tensor) -> bool:
+    is_plain = plain_class(type(view)) in (Tensor, nn.Parameter)
+    return is_plain and view.grad_fn is None and not (view.is_conj() or view.is_neg() or view.is_nested)
+
+
+def find_views(storages: Iterable[ManagedStorage]) -> None:
+    """Walks every object of the process, so a storage is looked for again only once its users change."""
+    wanted = {s for s in storages if s.may_be_held_by_views() and s.strangers() != s.strangers_not_found}
+    if not wanted:
+        return
+    for found in gc.get_objects():
+        if issubclass(type(found), Tensor) and _can_be_guarded(found):
+            storage = managed_storage(found)
+            if storage in wanted:
+                storage.add_view(found)
+    for storage in wanted:
+        storage.strangers_not_found = None if storage.can_move() else storage.strangers()

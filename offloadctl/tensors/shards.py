@@ -1,0 +1,35 @@
+"""A DTensor's bytes are those of its local shard, which is an ordinary tensor."""
+
+import dataclasses
+import sys
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def is_sharded(value: object) -> bool:
+    # Importing it takes a second, and there can be no DTensor until somebody has.
+    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+
+
+def local(value: T) -> T:
+    """The shard itself, where `to_local` would make a view. Anything but a DTensor is its own shard."""
+    return value._local_tensor if is_sharded(value) else value  # type: ignore[attr-defined]
+
+
+def shaped_like(param: Any, shard: Tensor) -> Tensor:
+    """`shard` as this rank's part of a tensor that is spread as `param` is. It touches no byte."""
+    if not is_sharded(param):
+        return shard
+    meta = param._spec.tensor_meta._replace(dtype=shard.dtype)
+    spec = dataclasses.replace(param._spec, tensor_meta=meta)
+    return type(param)(shard, spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
+def is_spread_like(tensor: Any, param: Any) -> bool:
+    """Whether their shards line up, so that element-wise work on them needs no other rank."""
+    if not (is_sharded(tensor) and is_sharded(param)):
+        return is_sharded(tensor) == is_sharded(param)
+    return bool(tensor.placements == param.placements and tensor.device_mesh == param.device_mesh)
