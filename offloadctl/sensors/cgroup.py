@@ -110,18 +110,21 @@ def _read_statistics(group: Path) -> dict[bytes, int]:
 
 
 def _locate(membership: str, mounts: list[Mount]) -> tuple[_Version, list[Path]]:
-    """The folders of the process's group and of every ancestor that a mount shows, innermost first."""
+    is_v1, groups = find_groups("memory", membership, mounts)
+    return (_V1, _accounting_groups(groups)) if is_v1 else (_V2, groups)
+
+
+def find_groups(controller: str, membership: str, mounts: list[Mount]) -> tuple[bool, list[Path]]:
+    """Whether v1 has the controller, and the folders of the group and its ancestors, innermost first."""
     entries = [line.split(":", 2) for line in membership.split("\n") if line.count(":") >= 2]
-    paths = {
-        controller: Path(path) for _, controllers, path in entries for controller in controllers.split(",")
-    }
-    # A controller belongs to one hierarchy, so on a hybrid system v1 has memory if it lists it.
-    if "memory" in paths:
-        v1_mounts = [mount for mount in mounts if mount.type == "cgroup" and "memory" in mount.options]
-        return _V1, _accounting_groups(_longest_lineage(paths["memory"], v1_mounts))
+    paths = {name: Path(path) for _, names, path in entries for name in names.split(",")}
+    # A controller belongs to one hierarchy, so on a hybrid system v1 has it if it lists it.
+    if controller in paths:
+        v1_mounts = [mount for mount in mounts if mount.type == "cgroup" and controller in mount.options]
+        return True, _longest_lineage(paths[controller], v1_mounts)
     if "" in paths:
-        return _V2, _longest_lineage(paths[""], [mount for mount in mounts if mount.type == "cgroup2"])
-    return _V2, []
+        return False, _longest_lineage(paths[""], [mount for mount in mounts if mount.type == "cgroup2"])
+    return False, []
 
 
 def _longest_lineage(group: Path, mounts: list[Mount]) -> list[Path]:
