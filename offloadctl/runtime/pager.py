@@ -145,6 +145,7 @@ class Pager:
             self._leaving[storage] = self._flight(storage, lanes_back(storage))
 
     def _vacate(self, storage: ManagedStorage) -> None:
+        storage.evicted = True  # First, or an interrupt could leave it resident with no memory.
         self._spare.keep(storage.storage, self.window_bytes)
         storage.vacate(storage.blocks)
 
