@@ -85,13 +85,15 @@ class Controller:
         sound = {s: split for s, split in plan.storages.items() if not self._store.is_suspect(s)}
         if pending := mover.pending(sound):
             before = self._headroom.recount()
-            mover.demote(pending)
+            with tiers.stopwatch.timing("moving"):
+                mover.demote(pending)
             self._headroom.heap.forget_peak()
             for device, held_bytes in self._headroom.recount().items():
                 if held_bytes - tiers.staging_bytes(device) < before[device]:
                     self._headroom.release_caches(device)
             if promote:
-                mover.promote(pending)
+                with tiers.stopwatch.timing("moving"):
+                    mover.promote(pending)
         if promote:
             self._exhausted.clear()
         for storage in plan.storages:
@@ -212,7 +214,7 @@ class Controller:
                 targets[storage] = Split(split.gpu, stays, split.nvme + split.cpu - stays)
                 left_bytes -= split.cpu - stays
         if targets:
-            with self._headroom.paused():
+            with self._headroom.paused(), self._store.tiers.stopwatch.timing("moving"):
                 self._store.mover.demote(targets)
 
 

@@ -60,6 +60,8 @@ class Headroom:
         self.count_held: Callable[[], tuple[Bytes, Bytes]] = lambda: (Counter(), Counter())
         """All bytes, and those of gradients."""
         self.latest: dict[torch.device, Gauge] = {}
+        self.least_free_bytes: dict[torch.device, int] = {}
+        """Under the limit that binds, since the log last cleared it."""
         self._policy = policy
         self._sensors: dict[torch.device, HostSensor | GpuSensor] = {HOST: HostSensor()}
         self._policy_limits: dict[torch.device, int | None] = {}
@@ -130,6 +132,8 @@ class Headroom:
         """Every reading counts toward the lows, because a sensor reports each missed peak only once."""
         with self._lock:
             gauge = self.latest[device] = self._gauge(device)
+            free_bytes = gauge.lowest_spare_bytes + gauge.reserve_bytes
+            self.least_free_bytes[device] = min(self.least_free_bytes.get(device, free_bytes), free_bytes)
             was_distorted, self._is_distorted = self._is_distorted, bool(self._mapped_files)
             if not (self._pauses or was_distorted):
                 self._note(device, gauge.lowest_spare_bytes, gauge.lowest_hard_bytes)

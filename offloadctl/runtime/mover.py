@@ -90,6 +90,8 @@ class Mover:
 
     def __init__(self, tiers: Tiers, headroom: Headroom) -> None:
         self.moved_bytes = 0
+        self.traffic: Counter[tuple[Tier, Tier]] = Counter()
+        """The same bytes, by the tier that they left and the one that they went to."""
         self._tiers = tiers
         self._headroom = headroom
 
@@ -131,6 +133,9 @@ class Mover:
     def _evict_to(self, splits: Mapping[ManagedStorage, Split]) -> None:
         self.evict({s: self.new_blocks(s.device, split, s.itemsize) for s, split in splits.items()})
         self.moved_bytes += sum(storage.nbytes for storage in splits)
+        for storage in splits:
+            for block in storage.blocks:
+                self.traffic[home_tier(storage.device), block.tier] += block.nbytes
 
     def fetch(self, storages: Iterable[ManagedStorage]) -> None:
         """Bring evicted storages home."""
@@ -158,6 +163,7 @@ class Mover:
                 for index, (block, extent) in enumerate(with_ranges(storage.blocks)):
                     if split.tier_at(extent.start) == to and moves(block):
                         self.moved_bytes += block.nbytes
+                        self.traffic[block.tier, to] += block.nbytes
                         target = self._tiers.allocate(to, block.nbytes, storage.device)
                         yield Lane(block, target, partial(storage.blocks.__setitem__, index))
 
@@ -212,5 +218,8 @@ class Mover:
         self._shift(targets, tier, is_below)
 
     def _bring_home(self, storages: list[ManagedStorage]) -> None:
+        for storage in storages:
+            for block in storage.blocks:
+                self.traffic[block.tier, home_tier(storage.device)] += block.nbytes
         self.fetch(storages)
         self.moved_bytes += sum(storage.nbytes for storage in storages)

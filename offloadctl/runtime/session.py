@@ -1,6 +1,5 @@
 """Everything that one wrapped optimizer owns, from wrapping to `close()`."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -55,7 +54,6 @@ class Session:
         self._rescuer = Rescuer(self.inventory, self.store, self.controller)
         self.reporter = Reporter(self.inventory, self.store, self.controller, self.stepper, self._rescuer)
         self._zeroed = Zeroed()
-        self._step_seconds = 0.0
         self._is_model_hooked: bool | None = None
         self._foresee_first_step()
         self.reporter.log_to(Reporter.open_log(policy.log))
@@ -125,8 +123,8 @@ class Session:
             self.inventory.arithmetic = arithmetic
 
     def _step(self, is_divisible: bool, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-        started = time.perf_counter()
         self.stepper.note_call()
+        self.reporter.begin_step()
         try:
             if is_divisible and not may_communicate(self.inventory.optimizer):
                 result = self.stepper.step_divisible(kwargs)
@@ -139,13 +137,10 @@ class Session:
                     error, f"It happened during the optimizer's step{advice}"
                 ) from error
             raise
-        if not self.stepper.continues_iteration:
-            self.stepper.steps += 1
-            self._step_seconds = 0.0
+        self.stepper.steps += not self.stepper.continues_iteration
         self._pressure.after_step()
         self._hook_model()
-        self._step_seconds += time.perf_counter() - started
-        self.reporter.record_step(self._step_seconds)
+        self.reporter.record_step()
         return result
 
     def run(self, function: Callable[[], T]) -> T:

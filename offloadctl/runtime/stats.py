@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import socket
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,9 +19,12 @@ from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.headroom import Gauge
 from offloadctl.runtime.inventory import Inventory
 from offloadctl.runtime.mover import at_home, home_tier, split_of
+from offloadctl.runtime.moves import Move, Traffic, explained
 from offloadctl.runtime.rescue import Rescuer
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store import Store
+from offloadctl.runtime.update_units import unit_of
+from offloadctl.tiers.stopwatch import Stopwatch
 
 _logger = logging.getLogger("offloadctl")
 
@@ -51,6 +55,8 @@ class Stats:
     steps: int
     step_seconds: float
     """Of the last step, without its closure and hooks."""
+    step_phases: dict[str, float]
+    """Those seconds, split into "planning", "moving", "waiting" for the disk and "computing"."""
     moved_bytes: int
     """Moved from one tier to another so far. A step's own reads and writes are not moves."""
     disk_read_bytes: int
@@ -77,17 +83,45 @@ def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str,
             yield prefix + name, float(value)
 
 
+class _Lap:
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+        self._began, self._before = time.perf_counter(), stopwatch.seconds.copy()
+
+    def take(self) -> dict[str, float]:
+        """The seconds in each phase since the last call, and the rest as "other"."""
+        now, totals = time.perf_counter(), self._stopwatch.seconds.copy()
+        phases: dict[str, float] = {phase: total - self._before[phase] for phase, total in totals.items()}
+        phases["other"] = max(now - self._began - sum(phases.values()), 0.0)
+        self._began, self._before = now, totals
+        return phases
+
+
+def _rank() -> int:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    # A launcher sets this before the program makes its process group.
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+
+
 class Reporter:
     def __init__(
         self, inventory: Inventory, store: Store, controller: Controller, stepper: Stepper, rescuer: Rescuer
     ) -> None:
         self._inventory = inventory
         self._store = store
-        self._outlook = controller.outlook
+        self._controller = controller
         self._stepper = stepper
         self._rescuer = rescuer
-        self._step_seconds = 0.0
+        self._lap = _Lap(store.tiers.stopwatch)
+        self._step = self._between_steps = dict.fromkeys(self._lap.take(), 0.0)
         self._log: BinaryIO | None = None
+        self._started = time.time()
+        self._traffic: Traffic = Counter()
+        self._moves: list[Move] = []
+        """Those since the last record."""
+        self._policy = controller.policy
+        """As of the last step."""
 
     def stats(self) -> Stats:
         self._store.status.require_own_process()
@@ -107,7 +141,8 @@ class Reporter:
                 held_in_place_bytes=sum(s.nbytes for s in survey.storages if not s.can_move()),
                 limits={str(device): self._device_stats(device, gauge) for device, gauge in gauges.items()},
                 steps=self._stepper.steps,
-                step_seconds=self._step_seconds,
+                step_seconds=sum(self._step.values()),
+                step_phases={"planning" if name == "other" else name: s for name, s in self._step.items()},
                 moved_bytes=self._store.mover.moved_bytes,
                 disk_read_bytes=tiers.disk.bytes_read,
                 disk_written_bytes=tiers.disk.bytes_written,
@@ -116,7 +151,7 @@ class Reporter:
             )
 
     def _device_stats(self, device: torch.device, gauge: Gauge) -> DeviceStats:
-        binding, room_bytes = gauge.binding, self._outlook.of(device).at_peak_bytes
+        binding, room_bytes = gauge.binding, self._controller.outlook.of(device).at_peak_bytes
         return DeviceStats(
             binding.source, binding.limit_bytes, binding.used_bytes, gauge.reserve_bytes, room_bytes
         )
@@ -135,21 +170,57 @@ class Reporter:
     def log_to(self, log: BinaryIO | None) -> None:
         if self._log is not None:
             self._log.close()
+        elif self._stepper.steps:
+            # What happened while there was no log is not news.
+            self._traffic = self._store.mover.traffic.copy()
+            self._store.headroom.least_free_bytes = {}
         self._log = log
+        self._note_moves("between steps" if self._stepper.steps else "when wrapping")
 
-    def record_step(self, seconds: float) -> None:
-        self._step_seconds = seconds
-        self._record("step", f"{self._stepper.last_mode} step")
+    def begin_step(self) -> None:
+        self._between_steps = self._lap.take()
+        self._note_moves("between steps")
+
+    def record_step(self) -> None:
+        self._step = self._lap.take()
+        if self._log is not None:
+            self._note_moves("in the step", self._reason_at_step())
+            between = {phase: self._between_steps[phase] for phase in ("moving", "waiting", "other")}
+            self._record("step", f"{self._stepper.last_mode} step", between_steps=between)
+        self._policy = self._controller.policy
 
     def record_relief(self, decision: str) -> None:
-        self._record("pressure", decision)
+        if self._log is not None:
+            is_retry = decision.startswith("retried")
+            self._note_moves(*(("before a retry", "ran out of memory") if is_retry else (decision,)))
+            self._record("pressure", decision)
 
-    def _record(self, event: str, decision: str) -> None:
+    def _reason_at_step(self) -> str | None:
+        if self._controller.policy != self._policy:
+            return "the policy changed"
+        if unit_of(self._inventory.optimizer) == "everything":
+            return "parked until the next step, which needs all of it"
+        return None
+
+    def _note_moves(self, when: str, reason: str | None = None) -> None:
         if self._log is None:
             return
+        with self._store.lock:
+            traffic, self._traffic = self._traffic, self._store.mover.traffic.copy()
+            reason = reason or (None if self._controller.is_adaptive else "the policy's fixed shares")
+            self._moves += explained(self._traffic - traffic, when, reason, self._store.headroom.latest)
+
+    def _record(self, event: str, decision: str, **more: object) -> None:
+        assert self._log is not None
         record = {"event": event, "time": time.time(), "pid": os.getpid(), "decision": decision}
+        record |= {"rank": _rank(), "host": socket.gethostname(), "started": self._started}
+        stats, headroom = asdict(self.stats()), self._store.headroom
+        least_free, headroom.least_free_bytes = headroom.least_free_bytes, {}
+        for device, free_bytes in list(least_free.items()):
+            stats["limits"][str(device)]["least_free_bytes"] = free_bytes
+        moves, self._moves = [asdict(move) for move in self._moves], []
         try:
-            self._log.write(json.dumps(record | asdict(self.stats())).encode() + b"\n")
+            self._log.write(json.dumps(record | stats | more | {"moves": moves}).encode() + b"\n")
         except OSError as error:
             _logger.warning("The log %s is no longer written: %s", self._log.name, error)
             self.log_to(None)

@@ -109,7 +109,8 @@ class Stepper:
                 result = self._undivided(lambda: own_step(self._inventory.optimizer, **kwargs))
             else:
                 self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
-                update.run(plan.unborn)
+                with self._store.tiers.stopwatch.timing("computing"):
+                    update.run(plan.unborn)
             if survey.unborn_state or (update.steps_whole_parameters and not is_own):
                 plan = self._tidy()
             self._after(plan)
@@ -120,7 +121,8 @@ class Stepper:
     def _undivided(self, step: Callable[[], Any]) -> Any:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
         try:
-            return step()
+            with self._store.tiers.stopwatch.timing("computing"):
+                return step()
         except BaseException as error:
             if isinstance(error, OffloadError) or not isinstance(error, Exception) or is_out_of_memory(error):
                 self._store.status.stop_halfway(error)

@@ -10,6 +10,7 @@ from pathlib import Path
 from offloadctl.errors import CapacityError, StorageError
 from offloadctl.tiers.blocks import DiskBlock
 from offloadctl.tiers.engines import Engine, open_engine
+from offloadctl.tiers.stopwatch import Stopwatch
 from offloadctl.tiers.swap_file import SwapFile
 from offloadctl.units import format_bytes
 
@@ -29,6 +30,7 @@ class DiskTier:
     def __init__(self, stripe_bytes: int) -> None:
         self.bytes_read = 0
         self.bytes_written = 0
+        self.stopwatch = Stopwatch()
         self._stripe_bytes = stripe_bytes
         self._folders: deque[Path] = deque()
         self._bytes_in_stripe = 0

@@ -50,7 +50,8 @@ class _Attempt:
         """A checksum for each pair, or none if it failed."""
         if self._transfer is not None:
             try:
-                self._checksums = self._transfer.wait()
+                with self._disk.stopwatch.timing("waiting"):
+                    self._checksums = self._transfer.wait()
             except OSError as error:
                 self.error_number = error.errno or errno.EIO
             self._transfer = None

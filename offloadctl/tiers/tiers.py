@@ -50,6 +50,7 @@ class Tiers:
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
         self.disk = DiskTier(geometry.extent_bytes)
+        self.stopwatch = self.disk.stopwatch
         self._slabs = _native.SlabPool()
         self._links: dict[torch.device, GpuLink] = {}
         self._idle_slots: dict[torch.device, list[MemoryBlock]] = {}
