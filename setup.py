@@ -20,7 +20,8 @@ setup(
             depends=native_files("*.h"),
             cxx_std=17,
             # No -march: faster instructions are chosen at run time, so a wheel runs on any CPU.
-            extra_compile_args=["-O2", "-Wall", "-Wextra", "-pthread"],
+            # No contraction: the compiler would fuse multiply-adds on some CPUs and not on others.
+            extra_compile_args=["-O2", "-ffp-contract=off", "-Wall", "-Wextra", "-pthread"],
             extra_link_args=["-pthread"],
             libraries=["dl"],
         )

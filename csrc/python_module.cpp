@@ -5,8 +5,10 @@
 #include <system_error>
 #include <tuple>
 
+#include "adam.h"
 #include "alignment.h"
 #include "checksum.h"
+#include "compute_threads.h"
 #include "cuda_device.h"
 #include "disk_engine.h"
 #include "file_space.h"
@@ -131,6 +133,28 @@ void bind_cuda(py::module_& module) {
       .def("close", &CudaDevice::close, WithoutGil());
 }
 
+void update_slices(const py::iterable& tuples, double lr, double beta1, double beta2, double eps,
+                   double weight_decay, bool decoupled, bool maximize, double gradient_divisor,
+                   size_t threads, const std::string& kernel) {
+  const auto slices = to_records<AdamSlice, size_t, uintptr_t, FloatFormat, uintptr_t, FloatFormat, uintptr_t,
+                                 uintptr_t, uintptr_t, uintptr_t, double, bool, bool>(tuples, "an AdamSlice");
+  const GilReleased released;
+  adam_update({lr, beta1, beta2, eps, weight_decay, decoupled, maximize, gradient_divisor}, slices, threads,
+              kernel);
+}
+
+void bind_adam(py::module_& module) {
+  py::enum_<FloatFormat>(module, "FloatFormat")
+      .value("FLOAT32", FloatFormat::kFloat32)
+      .value("BFLOAT16", FloatFormat::kBFloat16)
+      .value("FLOAT16", FloatFormat::kFloat16);
+
+  module.attr("ADAM_KERNELS") = py::tuple(py::cast(adam_kernel_names()));
+  module.def("adam_update", update_slices, "slices"_a, py::kw_only(), "lr"_a, "beta1"_a, "beta2"_a, "eps"_a,
+             "weight_decay"_a, "decoupled"_a, "maximize"_a, "gradient_divisor"_a, "threads"_a, "kernel"_a);
+  module.def("stop_compute_threads", stop_compute_threads, WithoutGil());
+}
+
 }  // namespace
 }  // namespace offloadctl
 
@@ -139,4 +163,5 @@ PYBIND11_MODULE(_native, module) {
   offloadctl::bind_host_memory(module);
   offloadctl::bind_disk(module);
   offloadctl::bind_cuda(module);
+  offloadctl::bind_adam(module);
 }

@@ -1,7 +1,7 @@
 """The C++ extension, built from csrc/. In a forked child its objects raise instead of working."""
 
 from collections.abc import Iterable
-from typing import Final, final
+from typing import ClassVar, Final, TypeAlias, final
 
 from typing_extensions import Buffer
 
@@ -93,3 +93,33 @@ class CudaDevice:
     ) -> CudaEvent: ...
     def close(self) -> None:
         """Wait for the copies and release the streams. Events and pinned slabs stay valid."""
+
+ADAM_KERNELS: Final[tuple[str, ...]]
+"""Those that this CPU can run, fastest first. They all give the same bits."""
+
+@final
+class FloatFormat:
+    FLOAT32: ClassVar[FloatFormat]
+    BFLOAT16: ClassVar[FloatFormat]
+    FLOAT16: ClassVar[FloatFormat]
+
+_AdamSlice: TypeAlias = tuple[int, int, FloatFormat, int, FloatFormat, int, int, int, int, float, bool, bool]
+
+def adam_update(
+    slices: Iterable[_AdamSlice],
+    *,
+    lr: float,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    weight_decay: float,
+    decoupled: bool,
+    maximize: bool,
+    gradient_divisor: float,
+    threads: int,
+    kernel: str,
+) -> None:
+    """Update memory given by address. A slice has the fields of `AdamSlice` in csrc/adam.h."""
+
+def stop_compute_threads() -> None:
+    """Join the threads of `adam_update`, which starts them again when it needs them."""

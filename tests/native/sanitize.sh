@@ -12,7 +12,8 @@ for source in csrc/*.cpp tests/native/stress.cpp; do
 done > "$output/everything.cpp"
 
 build() {
-    "${CXX:-c++}" -std=c++17 -O1 -g -Wall -Wextra -Werror -fno-omit-frame-pointer -fno-sanitize-recover=all \
+    "${CXX:-c++}" -std=c++17 -O1 -g -ffp-contract=off -Wall -Wextra -Werror \
+        -fno-omit-frame-pointer -fno-sanitize-recover=all \
         -fsanitize="$2" -Icsrc "$output/everything.cpp" -o "$output/$1" -pthread -ldl
 }
 

@@ -4,16 +4,21 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
+#include <cinttypes>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <list>
 #include <random>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "adam.h"
 #include "alignment.h"
 #include "checksum.h"
+#include "compute_threads.h"
 #include "disk_engine.h"
 #include "posix.h"
 
@@ -70,6 +75,69 @@ void checksum_kernels_agree(uint64_t seed) {
     }
     std::printf("checksum kernel %s agrees\n", kernel.name);
   }
+}
+
+// Any bits at all, so denormals, infinities and NaN too. Of the exact size, as above.
+uintptr_t random_array(size_t length, FloatFormat format, Random& random,
+                       std::list<std::vector<uint8_t>>& arrays) {
+  auto& bytes = arrays.emplace_back(length * (format == FloatFormat::kFloat32 ? 4 : 2));
+  for (uint8_t& byte : bytes) byte = static_cast<uint8_t>(random());
+  return reinterpret_cast<uintptr_t>(bytes.data());
+}
+
+// The checksum of all memory after two updates of a batch that `seed` determines.
+uint64_t adam_result(uint64_t seed, const std::string& kernel, size_t thread_count) {
+  Random random(seed);
+  std::list<std::vector<uint8_t>> arrays;
+  std::vector<AdamSlice> slices;
+  for (int index = 0; index < 36; ++index) {
+    const size_t length = index == 0 ? 70'000 : random() % 600;
+    const auto weight = FloatFormat((index + seed) % 3), gradient = FloatFormat(index / 3 % 3);
+    const auto state = [&](bool exists) {
+      return exists ? random_array(length, FloatFormat::kFloat32, random, arrays) : 0;
+    };
+    slices.push_back({length, random_array(length, weight, random, arrays), weight,
+                      random_array(length, gradient, random, arrays), gradient,
+                      state(weight != FloatFormat::kFloat32), state(true), state(true), state(random() % 2),
+                      1.0 + index, random() % 2 == 0, random() % 4 == 0});
+  }
+  const AdamSettings settings{0.01, 0.9, 0.999, 1e-8, 0.1, seed % 2 == 0, seed % 4 == 0, 1.0 + seed % 3};
+  // Only the second finds weights that are their rounded masters.
+  for (int step = 0; step < 2; ++step) adam_update(settings, slices, thread_count, kernel);
+  uint64_t result = 0;
+  for (const auto& bytes : arrays) result = 31 * result + checksum(bytes.data(), bytes.size());
+  return result;
+}
+
+// The printed result is the same on every CPU.
+void adam_kernels_agree(uint64_t seed) {
+  std::atomic<uint64_t> combined{0};
+  in_parallel(seed, [&](int index, Random& random) {
+    const uint64_t expected = adam_result(seed + index, "portable", 1);
+    combined += expected;
+    for (const std::string& kernel : adam_kernel_names()) {
+      CHECK(adam_result(seed + index, kernel, 2 + random() % 3) == expected);
+      if (random() % 2 == 0) stop_compute_threads();
+    }
+  });
+  for (const std::string& kernel : adam_kernel_names()) {
+    std::printf("Adam kernel %s agrees on %016" PRIx64 "\n", kernel.c_str(), combined.load());
+  }
+}
+
+void compute_threads_run_each_task_once(uint64_t seed) {
+  in_parallel(seed, [](int, Random& random) {
+    for (int round = 0; round < 10 * kRoundCount; ++round) {
+      std::vector<int> runs(random() % 20);
+      run_in_parallel(runs.size(), random() % 6, [&](size_t task) {
+        ++runs[task];
+        if (round % 16 == 0) std::this_thread::yield();
+      });
+      for (const int count : runs) CHECK(count == 1);
+      if (random() % 50 == 0) stop_compute_threads();
+    }
+  });
+  stop_compute_threads();
 }
 
 // Up to 150 segments over a new, filled slab: some merge, and the rest can overfill a ring.
@@ -179,6 +247,8 @@ int main(int argc, char** argv) {
   folder = argv[1];
   const uint64_t seed = argc > 2 ? std::stoull(argv[2]) : 0;
   checksum_kernels_agree(seed);
+  adam_kernels_agree(seed);
+  compute_threads_run_each_task_once(seed);
   for (const char* kind : {"threads", "io_uring"}) {
     if (std::strcmp(kind, "io_uring") == 0 && kernel_blocks_io_uring()) {
       std::puts("engine io_uring SKIPPED: the kernel blocks it");
