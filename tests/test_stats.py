@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from tests.test_engine_seams import Zero
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp
 
 
@@ -61,3 +62,17 @@ def test_a_record_names_its_rank_and_its_least_headroom(tmp_path, monkeypatch):
     cpu = second["limits"]["cpu"]
     assert 0 < cpu["least_free_bytes"] <= cpu["limit_bytes"] - cpu["used_bytes"]
     assert second["between_steps"]["other"] > 0
+
+
+def test_an_engines_calls_in_one_iteration_add_up(tmp_path):
+    zero = Zero(ON_DISK | {"log": tmp_path / "log"}, count=3)
+    zero.step(0)
+    zero.step(1)
+    lines = records(tmp_path / "log")
+    assert [record["steps"] for record in lines] == [1, 1, 1, 2, 2, 2]
+    for iteration in (lines[:3], lines[3:]):
+        first, second, third = (record["step_phases"]["computing"] for record in iteration)
+        assert 0 < first < second < third
+    stopwatch = zero.opt._session.store.tiers.stopwatch
+    computing = sum(record["step_phases"]["computing"] for record in lines[2::3])
+    assert computing == pytest.approx(stopwatch.seconds["computing"])

@@ -54,7 +54,7 @@ class Stats:
     """By device: "cpu", "cuda:0" and so on."""
     steps: int
     step_seconds: float
-    """Of the last step, without its closure and hooks."""
+    """Of the last step, without its closure and hooks. An engine's calls in one iteration add up."""
     step_phases: dict[str, float]
     """Those seconds, split into "planning", "moving", "waiting" for the disk and "computing"."""
     moved_bytes: int
@@ -97,6 +97,10 @@ class _Lap:
         return phases
 
 
+def _added(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
+    return {phase: seconds + second[phase] for phase, seconds in first.items()}
+
+
 def _rank() -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank()
@@ -114,7 +118,7 @@ class Reporter:
         self._stepper = stepper
         self._rescuer = rescuer
         self._lap = _Lap(store.tiers.stopwatch)
-        self._step = self._between_steps = dict.fromkeys(self._lap.take(), 0.0)
+        self._step = self._between_steps = self._before_call = dict.fromkeys(self._lap.take(), 0.0)
         self._log: BinaryIO | None = None
         self._started = time.time()
         self._traffic: Traffic = Counter()
@@ -178,14 +182,17 @@ class Reporter:
         self._note_moves("between steps" if self._stepper.steps else "when wrapping")
 
     def begin_step(self) -> None:
-        self._between_steps = self._lap.take()
+        self._before_call = self._lap.take()
         self._note_moves("between steps")
 
     def record_step(self) -> None:
-        self._step = self._lap.take()
+        step, between = self._lap.take(), self._before_call
+        if self._stepper.continues_iteration:
+            step, between = _added(self._step, step), _added(self._between_steps, between)
+        self._step, self._between_steps = step, between
         if self._log is not None:
             self._note_moves("in the step", self._reason_at_step())
-            between = {phase: self._between_steps[phase] for phase in ("moving", "waiting", "other")}
+            between = {phase: between[phase] for phase in ("moving", "waiting", "other")}
             self._record("step", f"{self._stepper.last_mode} step", between_steps=between)
         self._policy = self._controller.policy
 
