@@ -1,4 +1,17 @@
-from offloadctl.cli.main import main
+"""Starts the command, whose imports take long enough for a Ctrl-C to fall into."""
+
+import signal
+import sys
+
+
+def start() -> None:
+    try:
+        from offloadctl.cli.main import main
+    except KeyboardInterrupt:
+        print("offloadctl: interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    main()
+
 
 if __name__ == "__main__":
-    main()
+    start()

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from offloadctl.cli import bench, plan
+from offloadctl.cli import bench, doctor, plan, policy, report
 from offloadctl.cli.output import ExitCode, print_error
 from offloadctl.errors import CapacityError, OffloadError
 
@@ -41,8 +41,11 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(doctor.doctor)
 app.command()(plan.plan)
+app.command()(report.report)
 app.add_typer(bench.app, name="bench")
+app.add_typer(policy.app, name="policy")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -61,6 +61,10 @@ def plain(text: str, style: str = "") -> Text:
     return Text(_CONTROL_CHARACTERS.sub(lambda found: ascii(found[0])[1:-1], text), style)
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def show(*parts: RenderableType) -> None:
     """Print each to stdout, on lines of its own."""
     out = console()
