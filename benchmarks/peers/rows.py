@@ -1,0 +1,79 @@
+"""What is compared with what, and the targets."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from peers.kernels import DeepSpeedAdam, NativeAdam
+from peers.raw_disk import Fio
+from peers.training import BareTensors, Offloaded, Plain, Wrapped, ZeroInfinity
+from peers.turns import Side
+
+
+class Row(NamedTuple):
+    title: str
+    side: str
+    against: str
+    figure: str
+    at_least_as_fast: float | None = None
+    at_most_the_time: float | None = None
+    same_staging: bool = False
+
+
+ROWS = {
+    "step": Row("All state on disk, against DeepSpeed: step", "disk", "deepspeed", "step", 2.5),
+    "iteration": Row("The same: iteration", "disk", "deepspeed", "iteration", 2),
+    "unwrapped": Row("All state on disk, against unwrapped: iteration", "disk", "torch", "iteration"),
+    "fio": Row("That step with its I/O drained, against fio", "disk", "fio", "drained", None, 1.1),
+    "half": Row("Half the state in RAM, against none: step", "half", "disk", "step", None, 0.6),
+    "fits": Row(
+        "Everything fits, against unwrapped: iteration", "fits", "unwrapped", "iteration", None, 1.02
+    ),
+    "fits-small": Row("The same, with 580 small tensors", "small-fits", "small", "iteration", None, 1.02),
+    "kernel": Row("bf16 update with masters, against DeepSpeed's", "native", "cpu-adam", "update", 1.2),
+    "parameters": Row("Ten times the parameters: drained step", "longer", "long", "drained", None, 11, True),
+    "tensors": Row("Ten times the tensors: drained step", "more", "many", "drained", None, 11, True),
+}
+_SMALL_TENSORS = {"n_layer": 48, "n_embd": 32, "n_head": 2, "vocab_size": 512}
+_QUICK_SHAPE = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 8192}
+_GPT2_PARAMETERS = 124_439_808
+# The staging ring shrinks with a model below this size, and has its full size from here on.
+_SCALING_PARAMETERS = 64 * 2**20
+
+
+def contests(folder: Path, engine: str, update_on: str, quick: bool) -> list[dict[str, Callable[[], Side]]]:
+    """The sides of one contest are alive together and take turns."""
+
+    def policy(**placement: str) -> dict[str, object]:
+        return {"placement": placement, "update_on": update_on, "nvme": {"path": folder, "engine": engine}}
+
+    gpt2, shrink = (_QUICK_SHAPE, 64) if quick else ({}, 1)
+    on_disk, scaling = policy(nvme="100%"), _SCALING_PARAMETERS // shrink
+    small_iterations = 1 if quick else 20
+    return [
+        {
+            "disk": partial(Offloaded, gpt2, 2, on_disk),
+            "fio": partial(Fio, folder, follows="disk"),
+            "deepspeed": partial(ZeroInfinity, gpt2, 2, folder),
+            "half": partial(Offloaded, gpt2, 2, policy(cpu="50%", nvme="50%")),
+            "torch": partial(Plain, gpt2, 2),
+        },
+        {"fits": partial(Wrapped, gpt2, 2), "unwrapped": partial(Plain, gpt2, 2)},
+        {
+            "small-fits": partial(Wrapped, _SMALL_TENSORS, small_iterations),
+            "small": partial(Plain, _SMALL_TENSORS, small_iterations),
+        },
+        {
+            "native": partial(NativeAdam, _GPT2_PARAMETERS // shrink),
+            "cpu-adam": partial(DeepSpeedAdam, _GPT2_PARAMETERS // shrink),
+        },
+        {
+            "long": partial(BareTensors, 16, scaling // 16, on_disk),
+            "longer": partial(BareTensors, 16, 10 * scaling // 16, on_disk),
+        },
+        {
+            "many": partial(BareTensors, scaling // 2**16, 2**16, on_disk),
+            "more": partial(BareTensors, 10 * scaling // 2**16, 2**16, on_disk),
+        },
+    ]
