@@ -11,16 +11,19 @@ offload: auto
 
 # limit:   a ceiling on all that the process uses of the tier, such as 24GiB or 80%.
 #          auto is what the machine, container or job allows.
+# node_limit: the same for all of a job's ranks on one node together.
 # reserve: headroom kept free at the forecast peak, as a size or a share of the limit.
 gpu:
   limit: auto     # for each device
   reserve: auto   # 10%
 cpu:
   limit: auto     # resident memory
+  node_limit: auto
   reserve: auto   # 10%
 nvme:             # `nvme: off` never touches a disk
   path: auto      # a folder or a list of them; auto is $OFFLOADCTL_NVME_PATH, or else a local disk
   limit: auto     # swap bytes over all folders
+  node_limit: auto
   reserve: auto   # room for one checkpoint
   engine: auto    # or io_uring, threads, aiofiles
 

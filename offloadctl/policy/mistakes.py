@@ -17,6 +17,7 @@ _SYNONYMS = {
         "cpu": "ram host memory mem",
         "nvme": "disk ssd swap storage",
         "limit": "max maximum budget size cap max_memory memory_limit",
+        "node_limit": "node node_budget shared_limit total_limit",
         "reserve": "headroom margin free",
         "path": "dir dirs directory folder folders",
         "engine": "backend",

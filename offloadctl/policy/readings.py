@@ -19,7 +19,13 @@ class Reading:
     """How far above `used_bytes` the process is known to have been since the previous reading."""
     counts_address_space: bool = False
     """Whether mapped pages count even when they are not resident."""
+    ranks: int = 1
+    """Between which the source is divided. The other figures are this rank's."""
 
     @property
     def free_bytes(self) -> int:
         return self.limit_bytes - self.used_bytes
+
+
+def divided(source: str, ranks: int) -> str:
+    return f"{source} divided between {ranks} ranks" if ranks > 1 else source

@@ -64,6 +64,11 @@ class _Model(BaseModel):
         """Turns what the user wrote for `key` into the field's type. Relative paths start at `base`."""
         return value
 
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        """A pickle may be older than some of the keys."""
+        defaults = {key: field.default for key, field in type(self).model_fields.items()}
+        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
+
 
 class Amount(_Model):
     """A size in bytes, or a share of some whole."""
@@ -135,30 +140,42 @@ class _Tier(_Model):
             return Amount.parse(0 if values.is_off(value) else value)
         return None if values.is_off(value) else Amount.parse(value)
 
+    def limits(self) -> dict[str, Amount | None]:
+        """By key."""
+        return {key: value for key, value in self if key.endswith("limit")}
+
     @model_validator(mode="after")
     def _check_reserve(self) -> Self:
         if self.reserve is None:
             return self
-        limit_bytes = self.limit.size if self.limit else None
-        if self.reserve.share == 1 or (limit_bytes and (self.reserve.size or 0) >= limit_bytes):
-            reason = f"{self.reserve} leaves nothing of the limit ({self.limit or 'auto'}); lower the reserve"
-            raise SettingError(reason, ("reserve",))
+        for key, limit in self.limits().items():
+            if self.reserve.share == 1 or (limit and limit.size and (self.reserve.size or 0) >= limit.size):
+                reason = f"{self.reserve} leaves nothing of the {key} ({limit or 'auto'}); lower the reserve"
+                raise SettingError(reason, ("reserve",))
         return self
 
 
-class MemoryPolicy(_Tier):
-    """The `gpu` or `cpu` section. None means auto."""
-
+class _Memory(_Tier):
     _example = "keys and values, such as {limit: 48GiB}"
 
     @model_validator(mode="after")
     def _check_limit(self) -> Self:
-        if self.limit is not None and self.limit.size == 0:
-            raise SettingError(
-                "nothing runs in 0 bytes; write auto for no limit, or use placement to keep state elsewhere",
-                ("limit",),
-            )
+        for key, limit in self.limits().items():
+            if limit is not None and limit.size == 0:
+                advice = "write auto for no limit, or use placement to keep state elsewhere"
+                raise SettingError(f"nothing runs in 0 bytes; {advice}", (key,))
         return self
+
+
+class GpuPolicy(_Memory):
+    """The `gpu` section. None means auto."""
+
+
+class MemoryPolicy(_Memory):
+    """The `cpu` section. None means auto."""
+
+    node_limit: Amount | None = None
+    """For all of the job's ranks on one node together."""
 
 
 class NvmePolicy(_Tier):
@@ -168,10 +185,11 @@ class NvmePolicy(_Tier):
 
     path: tuple[_Path, ...] = ()
     engine: Engine = "auto"
+    node_limit: Amount | None = None
 
     @property
     def enabled(self) -> bool:
-        return self.limit is None or self.limit.size != 0
+        return all(limit is None or limit.size != 0 for limit in self.limits().values())
 
     @model_validator(mode="before")
     @classmethod
@@ -188,7 +206,7 @@ class NvmePolicy(_Tier):
             return () if values.word(value) == "auto" else values.read_folders(value, base)
         if key == "engine":
             return values.read_choice(value, get_args(Engine))
-        if key == "limit" and values.word(value) == "off":
+        if key.endswith("limit") and values.word(value) == "off":
             return Amount(size=0)
         return super()._read(key, value, base)
 
@@ -201,7 +219,7 @@ class Policy(_Model):
     placement: Literal["adaptive"] | Shares = "adaptive"
     offload: tuple[Kind, ...] | None = None
     """None is auto: optimizer state alone, or all three kinds when the wrapper is given a model."""
-    gpu: MemoryPolicy = MemoryPolicy()
+    gpu: GpuPolicy = GpuPolicy()
     cpu: MemoryPolicy = MemoryPolicy()
     nvme: NvmePolicy = NvmePolicy()
     master_weights: bool = False
@@ -248,7 +266,7 @@ class Policy(_Model):
 
 _LAYOUT: dict[str, tuple[str, ...]] = dict.fromkeys(Policy.model_fields, ()) | {
     "placement": tuple(Shares.model_fields),
-    "gpu": tuple(MemoryPolicy.model_fields),
+    "gpu": tuple(GpuPolicy.model_fields),
     "cpu": tuple(MemoryPolicy.model_fields),
     "nvme": tuple(NvmePolicy.model_fields),
 }

@@ -12,8 +12,9 @@ import torch
 from offloadctl import _native
 from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.policy.readings import Reading
-from offloadctl.policy.schema import Amount, MemoryPolicy, Policy
+from offloadctl.policy.schema import Amount, GpuPolicy, MemoryPolicy, Policy
 from offloadctl.runtime.heap import Heap
+from offloadctl.runtime.node import NODE_LIMIT, Node
 from offloadctl.sensors.gpu import GpuSensor
 from offloadctl.sensors.host import HostSensor
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
@@ -21,6 +22,7 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.units import KiB, MiB, format_bytes
 
 Bytes = Counter[torch.device]
+_Section = GpuPolicy | MemoryPolicy
 DEFAULT_RESERVE = Amount(share=0.1)
 # The kernel kills without warning, so its limits count as reached this much earlier.
 _KILL_MARGIN_SHARE = 0.02
@@ -62,9 +64,11 @@ class Headroom:
         self.latest: dict[torch.device, Gauge] = {}
         self.least_free_bytes: dict[torch.device, int] = {}
         """Under the limit that binds, since the log last cleared it."""
+        self.node = Node()
         self._policy = policy
-        self._sensors: dict[torch.device, HostSensor | GpuSensor] = {HOST: HostSensor()}
-        self._policy_limits: dict[torch.device, int | None] = {}
+        self._host = HostSensor()
+        self._sensors: dict[torch.device, HostSensor | GpuSensor] = {HOST: self._host}
+        self._policy_limits: dict[torch.device, dict[str, int]] = {}
         self._lows: dict[torch.device, Low] = {}
         self._pauses = 0
         self._mapped_files: weakref.WeakSet[object] = weakref.WeakSet()
@@ -96,7 +100,8 @@ class Headroom:
         """Refuse a reserve that leaves nothing of the tier."""
         for device, sensor in self._sensors.items():
             name, section = _section(policy, device)
-            limit_bytes = (section.limit or Amount(share=1)).of(sensor.capacity_bytes())
+            capacity_bytes = sensor.capacity_bytes()
+            limit_bytes = min(_limits(name, section, capacity_bytes).values(), default=capacity_bytes)
             if section.reserve and section.reserve.of(limit_bytes) >= limit_bytes:
                 raise PolicyError(
                     f"{name}.reserve: {section.reserve} leaves nothing of the {format_bytes(limit_bytes)} "
@@ -116,17 +121,33 @@ class Headroom:
                     low.room_bytes = room_bytes + new.spare_bytes - old.spare_bytes
                     low.hard_room_bytes = new.hard_bytes + self.held_bytes.get(device, 0)
 
-    def _readings(self, device: torch.device, name: str, section: MemoryPolicy) -> list[Reading]:
+    def _readings(self, device: torch.device, name: str, section: _Section) -> list[Reading]:
         sensor = self._sensors[device]
+        if device == HOST and self.node.look_if_due():
+            self._host.expire()
         readings = sensor.read()
         if device not in self._policy_limits:
-            self._policy_limits[device] = section.limit.of(sensor.capacity_bytes()) if section.limit else None
-        if (limit_bytes := self._policy_limits[device]) is None:
-            return readings
-        own = replace(readings[0], source=f"{name}.limit", limit_bytes=limit_bytes)
-        if isinstance(sensor, GpuSensor):
-            return [*readings, replace(own, used_bytes=own.used_bytes + sensor.outside_allocator_bytes())]
-        return [*readings, replace(own, reclaimable_bytes=0)]
+            self._policy_limits[device] = _limits(name, section, sensor.capacity_bytes())
+        for source, limit_bytes in self._policy_limits[device].items():
+            own = replace(readings[0], source=source, limit_bytes=limit_bytes)
+            if isinstance(sensor, GpuSensor):
+                readings.append(replace(own, used_bytes=own.used_bytes + sensor.outside_allocator_bytes()))
+            else:
+                readings.append(replace(own, reclaimable_bytes=0))
+        return readings
+
+    def _with_reserves(self, device: torch.device) -> list[tuple[Reading, int]]:
+        """Of a limit that the node's ranks share, this one's part."""
+        name, section = _section(self._policy, device)
+        readings, reserve = self._readings(device, name, section), section.reserve or DEFAULT_RESERVE
+        parts = []
+        if device == HOST:
+            if not (self._pauses or self._is_distorted):
+                peak_bytes = readings[0].used_bytes + readings[0].missed_peak_bytes
+                self.node.note(peak_bytes, self.held_bytes[HOST] + self.promised_bytes[HOST])
+            parts = self.node.divide_ram([r for r in readings if not _is_per_process(r)], reserve)
+            readings = list(filter(_is_per_process, readings))
+        return parts + [(reading, reserve.of(max(reading.limit_bytes, 0))) for reading in readings]
 
     def read(self, device: torch.device) -> Gauge:
         """Every reading counts toward the lows, because a sensor reports each missed peak only once."""
@@ -140,9 +161,7 @@ class Headroom:
             return gauge
 
     def _gauge(self, device: torch.device) -> Gauge:
-        name, section = _section(self._policy, device)
-        readings = self._readings(device, name, section)
-        reserves = [(section.reserve or DEFAULT_RESERVE).of(max(r.limit_bytes, 0)) for r in readings]
+        readings, reserves = zip(*self._with_reserves(device), strict=True)
         spares = [reading.free_bytes - reserve for reading, reserve in zip(readings, reserves, strict=True)]
         hards = [r.free_bytes + r.reclaimable_bytes - _kill_margin(r, device) for r in readings]
         # Only the resident high-water mark is exact. The other missed peaks are upper bounds.
@@ -202,6 +221,10 @@ class Headroom:
         with self._lock:
             for device, gauge in gauges.items():
                 self._note(device, gauge.spare_bytes, gauge.hard_bytes)
+            if gauges:
+                self.node.step_began()
+            else:
+                self.node.forget_peaks(self._host.read()[0].used_bytes, self.held_bytes[HOST])
             lows, self._lows = self._lows, {}
             return lows
 
@@ -234,16 +257,25 @@ class Headroom:
         return sensor.others_bytes() if isinstance(sensor, GpuSensor) else 0
 
     def close(self) -> None:
+        self.node.close()
         for sensor in self._sensors.values():
             if isinstance(sensor, GpuSensor):
                 sensor.close()
 
 
-def _section(policy: Policy, device: torch.device) -> tuple[str, MemoryPolicy]:
+def _section(policy: Policy, device: torch.device) -> tuple[str, _Section]:
     return ("cpu", policy.cpu) if device == HOST else ("gpu", policy.gpu)
 
 
+def _limits(name: str, section: _Section, capacity_bytes: int) -> dict[str, int]:
+    return {f"{name}.{key}": limit.of(capacity_bytes) for key, limit in section.limits().items() if limit}
+
+
+def _is_per_process(reading: Reading) -> bool:
+    return reading.counts_address_space or reading.source == "cpu.limit"
+
+
 def _kill_margin(reading: Reading, device: torch.device) -> int:
-    if device != HOST or reading.counts_address_space or reading.source == "cpu.limit":
+    if device != HOST or _is_per_process(reading) or reading.source.startswith(NODE_LIMIT):
         return 0
     return min(int(reading.limit_bytes * _KILL_MARGIN_SHARE), _LARGEST_KILL_MARGIN_BYTES)

@@ -6,6 +6,7 @@ import torch
 
 from offloadctl.errors import CapacityError
 from offloadctl.policy.placement import Kind
+from offloadctl.policy.readings import divided
 from offloadctl.policy.schema import Policy
 from offloadctl.runtime.disk_room import DiskGauge
 from offloadctl.runtime.headroom import Gauge
@@ -58,7 +59,7 @@ class Usage:
 
 
 def _raise_the_limit(gauge: Gauge) -> str:
-    source = gauge.binding.source
+    source = gauge.binding.source.removesuffix(divided("", gauge.binding.ranks))
     return "free other memory" if source.startswith(("system memory", "GPU memory")) else f"raise {source}"
 
 
@@ -74,7 +75,8 @@ def of_memory(
         f"{format_bytes(max(binding.free_bytes, 0))} is free.",
         str(usage),
     ]
-    remedies = [f"{_raise_the_limit(usage.gauge)} by {with_reserve}, which leaves a reserve"]
+    each = " for each rank" if binding.ranks > 1 else ""
+    remedies = [f"{_raise_the_limit(usage.gauge)} by {with_reserve}{each}, which leaves a reserve"]
     if gradient_bytes:
         lines.append(f"The first backward pass adds {format_bytes(gradient_bytes)} of gradients.")
         remedies.append("freeze parameters that need no gradient")
@@ -125,7 +127,8 @@ def _free_the_state(policy: Policy) -> str:
 
 def of_disk(needed_bytes: int, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:
     reserve = f" after a reserve of {format_bytes(disk.reserve_bytes)}" if disk.reserve_bytes else ""
-    remedies = ["raise nvme.limit" if disk.source == "nvme.limit" else "name a folder with room in nvme.path"]
+    source = disk.source.removesuffix(divided("", disk.ranks))
+    remedies = [f"raise {source}" if source.startswith("nvme.") else "name a folder with room in nvme.path"]
     if not policy.nvme.enabled:
         remedies = ["switch nvme on"]
     if disk.reserve_bytes:

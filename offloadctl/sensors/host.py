@@ -41,7 +41,7 @@ class HostSensor:
         self._previous: ProcessMemory | None = None
 
     def read(self) -> list[Reading]:
-        """System memory first, then those that are set of: the tightest cgroup, RLIMIT_DATA, RLIMIT_AS."""
+        """System memory first, then those that are set of: each cgroup, RLIMIT_DATA, RLIMIT_AS."""
         now = read_process_memory(self._process_folder)
         if self._clock() >= self._refresh_due:
             now = self._refresh(now)
@@ -59,6 +59,10 @@ class HostSensor:
             readings.append(_address_space("RLIMIT_AS", limit_bytes, now.mapped_bytes, missed_bytes))
         return readings
 
+    def expire(self) -> None:
+        """Have the next reading take the machine's and the cgroups' figures anew."""
+        self._refresh_due = float("-inf")
+
     def capacity_bytes(self) -> int:
         """The RAM that the process could have if it were alone in its machine and its cgroups."""
         capacities = [limit.capacity_bytes for limit in self._cgroups.read()]
@@ -68,12 +72,12 @@ class HostSensor:
         available_bytes = psutil.virtual_memory().available
         # psutil.swap_memory() also parses vmstat, which is slow, and warns where there is none.
         swap_bytes = field_bytes(read_file(self._procfs / "meminfo"), b"SwapFree:") or 0
-        cgroup = min(self._cgroups.read(), key=lambda limit: limit.free_bytes, default=None)
+        cgroups = sorted(self._cgroups.read(), key=lambda limit: limit.free_bytes)
         # Another thread may have freed memory meanwhile, which must not count as both resident and free.
         now = read_process_memory(self._process_folder)
         own_bytes = min(before.resident_bytes, now.resident_bytes)
         self._shared_limits = [_SharedLimit("system memory", own_bytes + available_bytes, swap_bytes)]
-        if cgroup is not None:
+        for cgroup in cgroups:
             limit_bytes = max(0, own_bytes + cgroup.free_bytes)
             self._shared_limits.append(_SharedLimit(cgroup.source, limit_bytes, cgroup.reclaimable_bytes))
         self._refresh_due = self._clock() + REFRESH_SECONDS

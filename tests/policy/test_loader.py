@@ -10,7 +10,7 @@ import yaml
 from offloadctl.errors import PolicyError
 from offloadctl.policy import document
 from offloadctl.policy.loader import load_policy
-from offloadctl.policy.schema import Amount, MemoryPolicy, NvmePolicy, Policy, Shares
+from offloadctl.policy.schema import Amount, GpuPolicy, MemoryPolicy, NvmePolicy, Policy, Shares
 from offloadctl.units import GiB, MiB
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +21,7 @@ CONFIGS = {
     "all-nvme": {"placement": {"nvme": 1}},
     "bf16-masters": {"master_weights": True},
     "no-disk": {"nvme": {"limit": 0}},
+    "node-budget": {"cpu": {"node_limit": "200GiB"}, "nvme": {"node_limit": "1TiB"}},
     "ram-budget": {"cpu": {"limit": 12 * GiB, "reserve": GiB}},
     "several-disks": {
         "nvme": {"path": ["/mnt/nvme0/swap", "/mnt/nvme1/swap"], "limit": 1.5e12, "reserve": 0.05}
@@ -45,7 +46,8 @@ def test_shipped_configs(path):
 def test_the_default_config_shows_every_key():
     shown = yaml.safe_load((ROOT / "configs/adaptive.yaml").read_text())
     assert shown.keys() == Policy.model_fields.keys()
-    assert shown["cpu"].keys() == shown["gpu"].keys() == MemoryPolicy.model_fields.keys()
+    assert shown["cpu"].keys() == MemoryPolicy.model_fields.keys()
+    assert shown["gpu"].keys() == GpuPolicy.model_fields.keys()
     assert shown["nvme"].keys() == NvmePolicy.model_fields.keys()
 
 

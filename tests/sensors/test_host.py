@@ -49,7 +49,8 @@ def test_the_group_with_least_room_binds_though_its_limit_is_larger(procfs, tmp_
     write_v2_group(tmp_path / "job/step", limit=4 * GIB, usage=GIB)
     write_v2_group(tmp_path / "job", limit=12 * GIB, usage=10 * GIB, active_file=GIB)
     sensor = HostSensor(procfs)
-    system, group = resident_readings(sensor)
+    system, group, inner = resident_readings(sensor)
+    assert inner.limit_bytes == 4 * GIB
     assert system.source == "system memory"
     assert group == Reading(f"cgroup {tmp_path}/job/memory.max", 3 * GIB, GIB, reclaimable_bytes=GIB)
     assert sensor.capacity_bytes() == 4 * GIB
