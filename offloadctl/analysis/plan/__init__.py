@@ -1,0 +1,1 @@
+"""Estimates whether a job fits a machine, without running it."""

@@ -1,0 +1,125 @@
+"""What a job takes on a machine: without offloadctl, and with the least offload that fits."""
+
+from dataclasses import dataclass
+
+from offloadctl.analysis.plan.job import Job
+from offloadctl.analysis.plan.ledger import GRADIENTS, MASTERS, PARAMETERS, STATE, Ledger, Phase
+from offloadctl.analysis.plan.machine import Machine
+from offloadctl.analysis.plan.models import blamed_on, build_model
+from offloadctl.analysis.plan.placing import Placer, at_home, checkpoint_bytes
+from offloadctl.analysis.plan.trace import trace
+from offloadctl.analysis.plan.traffic import Speeds, Traffic, traffic_of
+from offloadctl.policy.placement import TIERS, Tier
+
+
+@dataclass(frozen=True)
+class Overflow:
+    phase: Phase
+    tier: Tier
+    needed_bytes: int
+    available_bytes: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Bytes of one GPU, and of one node's RAM and disk."""
+
+    fits: bool
+    keeps_reserve: bool
+    """Whether it fits with the default reserve left free, which also covers an estimate's error."""
+    overflows: list[Overflow]
+    """In the order of the phases."""
+    peak_bytes: dict[Tier, int]
+    phases: dict[Phase, dict[Tier, dict[str, int]]]
+    """What fills each tier at its fullest, from the largest part down."""
+
+
+@dataclass(frozen=True)
+class Offload:
+    """Of one rank."""
+
+    bytes: dict[Tier, dict[str, int]]
+    """What lies in each tier below the one that computes."""
+    total_bytes: int
+    pages: list[str]
+    """Which of parameters and gradients are among it."""
+    share_of_state: float
+    """Of optimizer state and masters together, as DeepSpeed's `ratio` counts."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    model: str
+    traced: str
+    parameters: int
+    job: Job
+    machine: Machine
+    fits: bool
+    """With offloadctl or without."""
+    without_offloadctl: Outcome
+    with_offloadctl: Outcome
+    offload: Offload
+    traffic: Traffic
+    checkpoint_bytes: int
+    """Of one node. Swap files leave that much of its disk free."""
+    notes: tuple[str, ...]
+    basis: str = "estimate"
+
+
+def _outcome(ledger: Ledger, placer: Placer) -> Outcome:
+    sharers = {tier: 1 if tier == "gpu" else ledger.job.ranks_per_node for tier in TIERS}
+    phases = {
+        phase: {t: {what: nbytes * sharers[t] for what, nbytes in usage[t].most_common()} for t in TIERS}
+        for phase, usage in ledger.phases().items()
+    }
+    totals = {(phase, t): sum(usage[t].values()) for phase, usage in phases.items() for t in TIERS}
+    overflows = [
+        Overflow(phase, tier, nbytes, placer.limits[tier] * sharers[tier])
+        for (phase, tier), nbytes in totals.items()
+        if nbytes > placer.limits[tier] * sharers[tier]
+    ]
+    peaks = {tier: max(totals[phase, tier] for phase in phases) for tier in TIERS}
+    keeps_reserve = all(peaks[t] <= (placer.limits[t] - placer.reserve_bytes(t)) * sharers[t] for t in TIERS)
+    return Outcome(not overflows, keeps_reserve, overflows, peaks, phases)
+
+
+def _least_offload(placer: Placer) -> tuple[Ledger, Outcome]:
+    """Paging is slow and needs `model=`, so gradients and parameters go only where state is not enough."""
+    tried = [(ledger, _outcome(ledger, placer)) for ledger in map(placer.ledger, placer.choices)]
+    for ledger, outcome in tried:
+        if outcome.keeps_reserve:
+            return ledger, outcome
+    fitting = [pair for pair in tried if pair[1].fits]
+    return min(fitting or tried, key=lambda pair: pair[1].peak_bytes[pair[0].home])
+
+
+def _offload(ledger: Ledger) -> Offload:
+    away = {tier: dict(+ledger.held[tier]) for tier in TIERS[TIERS.index(ledger.home) + 1 :]}
+
+    state = {tier: ledger.held[tier][STATE] + ledger.held[tier][MASTERS] for tier in TIERS}
+    share = sum(state[tier] for tier in away) / max(sum(state.values()), 1)
+    pages = [label for label in (GRADIENTS, PARAMETERS) if any(label in each for each in away.values())]
+    return Offload(away, sum(ledger.held[tier].total() for tier in away), pages, share)
+
+
+def estimate(model: str, job: Job, machine: Machine, speeds: Speeds) -> Estimate:
+    blueprint = build_model(model, job)
+    with blamed_on(model):
+        traced = trace(blueprint.module, job, machine.home == "gpu")
+    placer = Placer(job, traced, machine)
+    ledger, outcome = _least_offload(placer)
+    plain = _outcome(at_home(job, traced, machine.home, wrapped=False), placer)
+    return Estimate(
+        model=model,
+        traced=blueprint.origin,
+        parameters=traced.parameters,
+        job=job,
+        machine=machine,
+        fits=outcome.fits or plain.fits,
+        without_offloadctl=plain,
+        with_offloadctl=outcome,
+        offload=_offload(ledger),
+        traffic=traffic_of(ledger, speeds),
+        checkpoint_bytes=checkpoint_bytes(ledger) * job.ranks_per_node,
+        notes=blueprint.notes,
+    )

@@ -1,0 +1,61 @@
+"""The policy that carries an estimate out."""
+
+import secrets
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from offloadctl.analysis.plan.estimate import Estimate
+from offloadctl.analysis.plan.job import Engine
+from offloadctl.analysis.plan.ledger import PARAMETERS
+from offloadctl.policy.values import spell_path
+from offloadctl.units import MiB, spell_size
+
+
+def policy_of(estimate: Estimate) -> dict[str, Any]:
+    """Adaptive, so that the controller corrects the estimate. It has limits only for the sizes given."""
+    job, machine = estimate.job, estimate.machine
+    policy: dict[str, Any] = {"placement": "adaptive"}
+    if estimate.offload.pages:
+        # Written out, it makes a forgotten `model=` an error.
+        policy["offload"] = "all"
+    if job.precision.has_masters and job.engine == Engine.NONE:
+        policy["master_weights"] = True
+    for tier in machine.given:
+        nbytes = machine.capacity_bytes[tier] // (1 if tier == "gpu" else job.ranks_per_node)
+        if nbytes:
+            policy[tier] = {
+                "limit": min(spell_size(nbytes), spell_size(nbytes // MiB * MiB or nbytes), key=len)
+            }
+        elif tier == "nvme":
+            policy[tier] = "off"
+    if machine.swap_folder and policy.get("nvme") != "off":
+        policy.setdefault("nvme", {})["path"] = spell_path(machine.swap_folder.absolute())
+    return policy
+
+
+def usage_hint(estimate: Estimate) -> str | None:
+    """What the training script must do besides passing the policy."""
+    if estimate.job.engine != Engine.NONE or not estimate.offload.pages:
+        return None
+    wrapping = "Pass model= to AdaptiveOffload"
+    is_built_offloaded = PARAMETERS in estimate.offload.pages
+    return f"{wrapping}, and build the model inside offloaded_init." if is_built_offloaded else f"{wrapping}."
+
+
+def write_policy(estimate: Estimate, path: Path, overwrite: bool) -> None:
+    """The file is whole or absent, and one that is overwritten lasts until then."""
+    comments = ["Written by offloadctl plan, from estimates. Limits are for each rank.", usage_hint(estimate)]
+    text = "".join(f"# {line}\n" for line in comments if line)
+    text += yaml.safe_dump(policy_of(estimate), sort_keys=False, default_flow_style=False)
+    path = path.resolve() if overwrite else path
+    draft = path.with_name(f".{secrets.token_hex(8)}.yaml") if overwrite else path
+    file = draft.open("x")
+    try:
+        with file:
+            file.write(text)
+        draft.replace(path)
+    except BaseException:
+        draft.unlink(missing_ok=True)
+        raise

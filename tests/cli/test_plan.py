@@ -1,0 +1,218 @@
+"""The command: its answers, its policy file, and how bad input ends."""
+
+import json
+import shlex
+import signal
+from pathlib import Path
+
+import pytest
+import transformers
+
+from offloadctl import load_policy
+from offloadctl.analysis.plan import estimate, models, policy_file
+from offloadctl.units import GiB
+
+ROOT = Path(__file__).parent.parent.parent
+LLAMA = json.loads((ROOT / "examples/models/llama-2-7b.json").read_text())
+NODE = ("--gpu", "24GiB", "--ram", "64GiB", "--disk", "1TB")
+
+
+@pytest.fixture(autouse=True)
+def _traces_are_shared(monkeypatch, cache={}, trace=estimate.trace):  # noqa: B006
+    """Many tests plan one model for different machines."""
+
+    def cached(model, job, on_gpu):
+        key = (repr(model), job.precision, job.batch, job.sequence, job.checkpointing, job.attention, on_gpu)
+        if key not in cache:
+            cache[key] = trace(model, job, on_gpu)
+        return cache[key]
+
+    monkeypatch.setattr(estimate, "trace", cached)
+
+
+def plan_7b(command, *options):
+    return command("plan", "7B", "--precision", "bf16", *NODE, *options, "--json")
+
+
+def held(plan, label, outcome="with_offloadctl"):
+    phases = plan[outcome]["phases"]["between steps"]
+    return sum(contents.get(label, 0) for contents in phases.values())
+
+
+def documented_commands(page):
+    for block in (ROOT / "docs" / page).read_text().split("```console\n")[1:]:
+        line, *printed = block.split("```")[0].replace("\\\n", "").splitlines()
+        yield pytest.param(shlex.split(line)[2:], printed, id=f"{page}:{Path(line.split()[3]).stem}")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "printed"), [*documented_commands("plan.md"), *documented_commands("cases.md")]
+)
+def test_the_docs_show_what_the_command_prints(command, monkeypatch, arguments, printed):
+    monkeypatch.chdir(ROOT)
+    outcome = command(*arguments)
+    shown = [line.split() for line in printed if line.strip() not in ("", "...")]
+    lines = [line.split() for line in outcome.out.splitlines()]
+    assert len(shown) >= 3
+    assert [line for line in shown if line not in lines] == []
+    assert outcome.code == ("With offloadctl: does not fit" in outcome.out)
+
+
+def test_state_leaves_first_and_parameters_last(command):
+    plans = [plan_7b(command, "--gpu", size).json for size in ("180GiB", "80GiB", "24GiB", "16GiB")]
+    moved = [plan["offload"]["total_bytes"] for plan in plans]
+    assert moved[0] == 0 < moved[1] < moved[2] < moved[3]
+    assert [plan["offload"]["pages"] for plan in plans] == [
+        [],
+        [],
+        ["gradients"],
+        ["gradients", "parameters"],
+    ]
+    for plan in plans:
+        assert plan["basis"] == "estimate"
+        assert plan["parameters"] == pytest.approx(7e9, rel=1e-3)
+        assert held(plan, "optimizer state") == 8 * plan["parameters"]
+        assert held(plan, "fp32 masters") == 4 * plan["parameters"]
+    # No more leaves than has to: the GPU is full up to its reserve.
+    assert plans[1]["with_offloadctl"]["peak_bytes"]["gpu"] == pytest.approx(72 * GiB, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("engine", "parameter_bytes", "state_bytes"),
+    [
+        ((), 2, 8),
+        (("--zero", 1), 2, 1),
+        (("--zero", 2), 2, 1),
+        (("--zero", 3), 0.25, 1),
+        (("--gemini",), 0.25, 1),
+    ],
+)
+def test_each_engine_shards_what_it_should(command, engine, parameter_bytes, state_bytes):
+    plan = plan_7b(command, "--ranks", 8, "--nodes", 2, *engine).json
+    gpu = plan["without_offloadctl"]["phases"]["between steps"]["gpu"]
+    assert gpu["parameters"] / plan["parameters"] == pytest.approx(parameter_bytes)
+    assert gpu["optimizer state"] / plan["parameters"] == pytest.approx(state_bytes)
+
+
+def test_parameters_move_only_under_engines_that_shard_them(command):
+    small = ("--ranks", 2, "--gpu", "20GiB", "--ram", "256GiB")
+    replicated, sharded = (plan_7b(command, *small, "--zero", stage) for stage in (2, 3))
+    assert (replicated.code, replicated.json["policy"]) == (1, None)
+    assert "Offloading cannot help" in replicated.json["verdict"][-1]
+    assert "--zero 3" in replicated.json["verdict"][-1]
+    assert (sharded.code, sharded.json["offload"]["pages"]) == (0, ["parameters"])
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "state_bytes"), [("sgd", 0), ("sgd-momentum", 4), ("adagrad", 4), ("adafactor", 0.002)]
+)
+def test_state_is_the_optimizers_own(command, optimizer, state_bytes):
+    plan = plan_7b(command, "--optimizer", optimizer).json
+    assert held(plan, "optimizer state") / plan["parameters"] == pytest.approx(state_bytes, abs=0.001)
+
+
+def test_transfers_and_wear_follow_the_placement(command):
+    rates = ("--link-rate", "10GB", "--disk-rate", "2GB", "--compute-seconds", 5)
+    plan = plan_7b(command, "--zero", 3, "--ranks", 2, "--gpu", "40GiB", "--ram", "16GiB", *rates).json
+    traffic, on_disk = plan["traffic"], plan["with_offloadctl"]["peak_bytes"]["nvme"]
+    assert traffic["to_gpu_bytes"] == traffic["from_gpu_bytes"] == plan["offload"]["total_bytes"]
+    assert traffic["disk_read_bytes"] == traffic["disk_written_bytes"] == on_disk > 0
+    assert traffic["transfer_seconds"] == pytest.approx(2 * on_disk / 2e9)
+    assert traffic["disk_written_bytes_per_day"] == pytest.approx(on_disk * 86_400 / (5 + on_disk / 1e9))
+
+
+def test_a_job_that_does_not_fit_exits_with_1_and_writes_no_policy(command, tmp_path):
+    outcome = plan_7b(command, "--disk", 0, "--write-policy", tmp_path / "policy.yaml")
+    assert (outcome.code, outcome.json["fits"]) == (1, False)
+    assert "more RAM or disk" in outcome.json["verdict"][-1]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_policy_loads_and_has_each_ranks_limits(command, tmp_path, swap_folder):
+    path, folder = tmp_path / "policy.yaml", swap_folder / "$a b"
+    assert plan_7b(command, "--zero", 3, "--ranks", 2, "--folder", folder, "--write-policy", path).code == 0
+    policy = load_policy(path)
+    assert (policy.gpu.limit.size, policy.cpu.limit.size) == (24 * GiB, 32 * GiB)
+    assert (policy.nvme.limit.size, policy.nvme.path) == (500 * 10**9, (folder,))
+    assert not policy.master_weights
+    assert not swap_folder.exists()
+
+
+def test_a_file_is_replaced_only_when_told_and_only_whole(command, tmp_path, monkeypatch):
+    path = tmp_path / "policy.yaml"
+    path.write_text("mine")
+    assert "--force" in plan_7b(command, "--write-policy", path).error_line
+    with monkeypatch.context() as patch:
+        patch.setattr(policy_file.Path, "replace", lambda *_: signal.raise_signal(signal.SIGINT))
+        outcome = plan_7b(command, "--write-policy", path, "--force")
+    assert (outcome.code, outcome.error_line) == (130, "offloadctl: interrupted")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+    assert plan_7b(command, "--write-policy", path, "--force").code == 0
+    assert load_policy(path).master_weights
+
+
+def test_a_folder_saved_on_windows_needs_no_transformers(command, tmp_path, monkeypatch):
+    text = json.dumps(LLAMA, indent=2).replace("\n", "\r\n")
+    (tmp_path / "config.json").write_bytes(b"\xef\xbb\xbf" + text.encode() + b"\r\n\r\n")
+    monkeypatch.setattr(models, "find_spec", lambda name: None)
+    plan = command("plan", tmp_path, *NODE, "--json").json
+    assert (plan["parameters"], "not installed" in plan["traced"]) == (6_738_415_616, True)
+    assert "offloadctl[transformers]" in command("plan", "some/name").error_line
+
+
+def test_a_models_own_code_is_never_run(command, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA | code | {"model_type": "own"}))
+    assert "a plain decoder" in command("plan", tmp_path, *NODE, "--json").json["traced"]
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"model_type": "llama", ', "is not valid JSON"),
+        ("[]", "a JSON object"),
+        ("{}", "hidden_size"),
+        (json.dumps(LLAMA | {"hidden_size": "wide"}), "cannot run this model"),
+        (json.dumps(LLAMA | {"num_hidden_layers": 10**9}), "1 to 1024 layers"),
+        ('{"model_type": "vit"}', "not a language model"),
+    ],
+)
+def test_a_broken_config_ends_with_one_line(command, tmp_path, config, message):
+    (tmp_path / "config.json").write_text(config)
+    outcome = command("plan", tmp_path, "--write-policy", tmp_path / "policy.yaml")
+    assert (outcome.code, message in outcome.error_line) == (2, True), outcome.err
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("./missing/folder", "no such file or folder"),
+        (".", "config.json: no such file"),
+        ("nobody/nothing", "no such model"),
+        ("7", "such as 125M or 7B"),
+        ("1,5B", "ambiguous"),
+        ("7B --ranks 3 --nodes 2", "a multiple of 2"),
+        ("7B --gemini", "16 bits"),
+        ("7B --gemini --zero 3", "one of them"),
+        ("7B --disk-rate 0", "above 0"),
+        ("7B --write-policy missing/policy.yaml", "no such folder"),
+        ("7B --write-policy . --force", "is not a file"),
+    ],
+)
+def test_bad_input_ends_with_one_line(command, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(transformers.utils.hub.constants, "HF_HUB_OFFLINE", True)
+    outcome = command("plan", *arguments.split())
+    assert (outcome.code, message in outcome.error_line) == (2, True), outcome.err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_help_imports_no_torch(start_command, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    out, imports = start_command("plan", "--help").communicate(timeout=120)
+    assert "--checkpointing" in out
+    assert " typer\n" in imports
+    assert " torch\n" not in imports
