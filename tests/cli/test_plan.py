@@ -128,12 +128,12 @@ def test_a_job_that_does_not_fit_exits_with_1_and_writes_no_policy(command, tmp_
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_policy_loads_and_has_each_ranks_limits(command, tmp_path, swap_folder):
+def test_the_policy_loads_and_has_the_machines_limits(command, tmp_path, swap_folder):
     path, folder = tmp_path / "policy.yaml", swap_folder / "$a b"
     assert plan_7b(command, "--zero", 3, "--ranks", 2, "--folder", folder, "--write-policy", path).code == 0
     policy = load_policy(path)
-    assert (policy.gpu.limit.size, policy.cpu.limit.size) == (24 * GiB, 32 * GiB)
-    assert (policy.nvme.limit.size, policy.nvme.path) == (500 * 10**9, (folder,))
+    assert (policy.gpu.limit.size, policy.cpu.node_limit.size) == (24 * GiB, 64 * GiB)
+    assert (policy.nvme.node_limit.size, policy.nvme.path) == (10**12, (folder,))
     assert not policy.master_weights
     assert not swap_folder.exists()
 

@@ -10,7 +10,7 @@ from offloadctl.analysis.plan.estimate import Estimate
 from offloadctl.analysis.plan.job import Engine
 from offloadctl.analysis.plan.ledger import PARAMETERS
 from offloadctl.policy.values import spell_path
-from offloadctl.units import MiB, spell_size
+from offloadctl.units import spell_size
 
 
 def policy_of(estimate: Estimate) -> dict[str, Any]:
@@ -23,11 +23,9 @@ def policy_of(estimate: Estimate) -> dict[str, Any]:
     if job.precision.has_masters and job.engine == Engine.NONE:
         policy["master_weights"] = True
     for tier in machine.given:
-        nbytes = machine.capacity_bytes[tier] // (1 if tier == "gpu" else job.ranks_per_node)
-        if nbytes:
-            policy[tier] = {
-                "limit": min(spell_size(nbytes), spell_size(nbytes // MiB * MiB or nbytes), key=len)
-            }
+        key = "node_limit" if tier != "gpu" and job.ranks_per_node > 1 else "limit"
+        if nbytes := machine.capacity_bytes[tier]:
+            policy[tier] = {key: spell_size(nbytes)}
         elif tier == "nvme":
             policy[tier] = "off"
     if machine.swap_folder and policy.get("nvme") != "off":
@@ -46,7 +44,7 @@ def usage_hint(estimate: Estimate) -> str | None:
 
 def write_policy(estimate: Estimate, path: Path, overwrite: bool) -> None:
     """The file is whole or absent, and one that is overwritten lasts until then."""
-    comments = ["Written by offloadctl plan, from estimates. Limits are for each rank.", usage_hint(estimate)]
+    comments = ["Written by offloadctl plan, from estimates.", usage_hint(estimate)]
     text = "".join(f"# {line}\n" for line in comments if line)
     text += yaml.safe_dump(policy_of(estimate), sort_keys=False, default_flow_style=False)
     path = path.resolve() if overwrite else path
