@@ -147,6 +147,11 @@ class AdaptiveOffload(Optimizer):
         """Replace the policy. It is in force by the end of the next step."""
         self._session.set_policy(load_policy(policy))
 
+    def flush(self) -> None:
+        """Wait for the disk writes that the last step left running. Only timing needs this."""
+        self._session.status.require_own_process()
+        self._session.store.settle()
+
     def stats(self) -> Stats:
         return self._session.reporter.stats()
 

@@ -200,6 +200,7 @@ class Controller:
 
     def spill(self) -> None:
         """On the monitor's thread: move extents from RAM to disk. Resident storages are not its to touch."""
+        self._store.tiers.overlap.land_writes()
         pager, gauge = self._store.pager, self._headroom.read(HOST)
         splits = {s: split_of(s) for s in list(self._store.storages) if s.evicted and not pager.is_moving(s)}
         if not self.is_adaptive or not any(split.cpu for split in splits.values()):

@@ -13,6 +13,7 @@ from offloadctl.runtime.headroom import Headroom
 from offloadctl.tensors.aliases import unobserved
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock, with_ranges
+from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.pipeline import Flight, Job, Lane, batched, gpu_of, stream
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.units import format_bytes
@@ -95,13 +96,21 @@ class Mover:
         self._tiers = tiers
         self._headroom = headroom
 
-    def run(self, jobs: Iterable[Job], only_copies: bool = False) -> None:
-        """With `only_copies`, a write that no disk takes falls back on RAM."""
+    def run(
+        self, jobs: Iterable[Job], only_copies: bool = False, leaves_writes: bool = False
+    ) -> list[Layout]:
+        """With `only_copies`, a write that no disk takes falls back on RAM. See `stream` for the rest."""
+
+        def ram_can_take(nbytes: int) -> bool:
+            return only_copies and self._headroom.can_take(HOST, nbytes)
+
         missing_bytes = self._tiers.geometry.ring_bytes(HOST) - self._tiers.staging_bytes(HOST)
-        overlap = missing_bytes <= 0 or self._headroom.read(HOST).hard_bytes >= 2 * missing_bytes
         with unobserved():
-            for run in [jobs] if overlap else ([job] for job in jobs):
-                stream(run, self._tiers, lambda nbytes: only_copies and self._headroom.can_take(HOST, nbytes))
+            if missing_bytes <= 0 or self._headroom.read(HOST).hard_bytes >= 2 * missing_bytes:
+                return stream(jobs, self._tiers, ram_can_take, leaves_writes)
+            for job in jobs:
+                stream([job], self._tiers, ram_can_take)
+        return []
 
     def batches(self, lanes: Iterable[Lane]) -> Iterator[list[Lane]]:
         return batched(lanes, lambda lane: lane.slot_bytes, self._tiers.geometry.slot_bytes, gpu_of)

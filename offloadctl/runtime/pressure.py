@@ -57,9 +57,8 @@ class Pressure:
             if device != HOST and gauge.binding.reclaimable_bytes > gauge.reserve_bytes // 2
         ]
         is_near = any(self._is_near_limit(*pair) for pair in list(self._headroom.latest.items()))
-        self._watch.after_step(
-            is_near or self._controller.is_saving_ram or bool(self._controller.paged_devices)
-        )
+        has_work = self._controller.is_saving_ram or self._controller.paged_devices
+        self._watch.after_step(bool(is_near or has_work or self._store.tiers.disk.engine_in_use))
 
     def monitor(self) -> float:
         if self._headroom.is_paused or not self._store.lock.acquire(blocking=False):
@@ -100,6 +99,8 @@ class Pressure:
             if self._controller.paged_devices:
                 self._store.pager.end_loans()
                 self._controller.gradients.note(param)
+            elif param is not None:
+                self._store.tiers.read_ahead()
             if self._headroom.latest[HOST].spare_bytes < 0:
                 self._headroom.heap.trim_if_grown(self._store.tiers.geometry.ring_bytes(HOST))
             elif self._controller.is_saving_ram:

@@ -111,6 +111,8 @@ class Stepper:
                 self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
                 with self._store.tiers.stopwatch.timing("computing"):
                     update.run(plan.unborn)
+            if not self.continues_iteration:
+                self._store.tiers.overlap.expect(update.first_layouts)
             if survey.unborn_state or (update.steps_whole_parameters and not is_own):
                 plan = self._tidy()
             self._after(plan)
@@ -136,6 +138,7 @@ class Stepper:
 
     def _tidy(self) -> Plan:
         """Place whatever state the step created unforeseen."""
+        self._store.settle()
         survey = self._inventory.survey()
         plan = self._controller.planner.plan(survey, self._workspaces)
         try:

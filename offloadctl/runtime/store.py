@@ -90,6 +90,7 @@ class Store:
     def paging(self) -> Iterator[None]:
         """The context of the pager's work."""
         with self.lock, unobserved(), self._noting_losses():
+            self.tiers.overlap.land_writes()
             release_ended()
             yield
 

@@ -25,6 +25,7 @@ from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage, born_evicted
 from offloadctl.tiers.blocks import Block
+from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.pipeline import batched
 from offloadctl.tiers.tiers import HOST
 
@@ -67,6 +68,8 @@ class StreamedUpdate:
         unborn: Sequence[Unborn],
         kwargs: dict[str, Any],
     ) -> None:
+        self.first_layouts: list[Layout] = []
+        """What the step wrote first, and so what the next one will read first."""
         self._inventory = inventory
         self._optimizer = inventory.optimizer
         self._arithmetic = inventory.arithmetic
@@ -156,12 +159,14 @@ class StreamedUpdate:
             sliced = {part: self._prepare(part, reserved) for part in self._parts if part.is_sliced}
             with self._all_or_refused():
                 for (is_sliced, visitors), run in groupby(self._parts, _kind_of_run):
+                    self._store.settle()
                     with self._store.lease(visitors):
                         if is_sliced:
                             self._stream_slices([sliced[part] for part in run])
                         else:
                             self._stream_whole(run, reserved)
-                    self._store.settle()
+                    if visitors or not is_sliced:
+                        self._store.settle()
                 # Some optimizers count steps in the group. Each call began from the same count.
                 for group, final in self._final_groups.values():
                     group.update(final)
@@ -171,7 +176,7 @@ class StreamedUpdate:
         # A fused kernel outruns the disk. The others need every core.
         waits_for_disk = self._store.tiers.disk.engine_in_use and all(p.group.get("fused") for p in params)
         with one_core_spared() if waits_for_disk else nullcontext():
-            self._store.mover.run(jobs, only_copies=True)
+            self.first_layouts += self._store.mover.run(jobs, only_copies=True, leaves_writes=True)
 
     def _stream_whole(
         self, parts: Iterable[_Part], reserved: dict[tuple[int, Hashable], list[Block]]

@@ -28,8 +28,11 @@ class MemoryBlock:
     def tier(self) -> Tier:
         return "cpu" if self.data.is_cpu else "gpu"
 
+    def window(self, offset: int, nbytes: int) -> "MemoryBlock":
+        return MemoryBlock(self.data[offset : offset + nbytes], self.slab, self.slab_offset + offset)
 
-@dataclass(slots=True, eq=False)
+
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class DiskBlock:
     file: SwapFile
     offset: int

@@ -12,6 +12,7 @@ from offloadctl.tiers.engines import Segment, Transfer
 from offloadctl.units import format_bytes
 
 Pair = tuple[DiskBlock, MemoryBlock]
+KeepInRam = Callable[[MemoryBlock], MemoryBlock | None]
 ATTEMPTS = 3
 # These are the process's own limits, and say nothing about the bytes on the disk.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
@@ -99,15 +100,13 @@ class Writing(_Attempt):
             block.checksum = checksum
         return not self.error_number
 
-    def confirm(self, spare_block: Callable[[int], MemoryBlock | None]) -> list[Block]:
-        """Where each buffer's bytes now are: after a failure, in another folder or in a spare block."""
+    def confirm(self, keep_in_ram: KeepInRam) -> list[Block]:
+        """Where each buffer's bytes now are: after a failure, in another folder or in RAM."""
         if self._has_succeeded():
             return [block for block, _ in self._pairs]
-        return [self._rescue(block, buffer, spare_block) for block, buffer in self._pairs]
+        return [self._rescue(block, buffer, keep_in_ram) for block, buffer in self._pairs]
 
-    def _rescue(
-        self, block: DiskBlock, buffer: MemoryBlock, spare_block: Callable[[int], MemoryBlock | None]
-    ) -> Block:
+    def _rescue(self, block: DiskBlock, buffer: MemoryBlock, keep_in_ram: KeepInRam) -> Block:
         failed: dict[Path, str] = {}
         while not (writing := Writing(self._disk, [(block, buffer)]))._has_succeeded():
             failed[block.file.folder] = os.strerror(writing.error_number)
@@ -115,8 +114,7 @@ class Writing(_Attempt):
             try:
                 block = self._disk.allocate(block.nbytes, failed)
             except DiskRefused:
-                if (spare := spare_block(block.nbytes)) is None:
+                if (kept := keep_in_ram(buffer)) is None:
                     raise
-                spare.data.copy_(buffer.data)
-                return spare
+                return kept
         return block

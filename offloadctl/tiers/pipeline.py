@@ -14,7 +14,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Protocol, TypeGuard, TypeVar
+from typing import Literal, Protocol, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ from offloadctl._native import ALIGNMENT
 from offloadctl.tiers import disk_io
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.gpu import GpuLink
-from offloadctl.tiers.tiers import HOST, Tiers
+from offloadctl.tiers.overlap import LateWrite, Layout
+from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Tiers
 from offloadctl.units import round_up
 
 T = TypeVar("T")
@@ -111,12 +112,12 @@ class _Run:
             zip(job.lanes, accumulate((n.slot_bytes for n in job.lanes), initial=0), strict=False)
         )
         self._in_slabs: dict[Lane, MemoryBlock] = {}
+        self.writing: disk_io.Writing | None = None
 
     def _window(self, lane: Lane, device: torch.device) -> MemoryBlock:
         if device not in self._slots:
             self._slots[device] = self._tiers.take_slot(device)
-        slot, at = self._slots[device], self._offsets[lane]
-        return MemoryBlock(slot.data[at : at + lane.nbytes], slot.slab, at)
+        return self._slots[device].window(self._offsets[lane], lane.nbytes)
 
     def _in_slab(self, lane: Lane) -> MemoryBlock:
         """Where the lane meets the disk and the GPU: one of its own blocks if possible."""
@@ -156,7 +157,15 @@ class _Run:
             for slot in self._slots.values():
                 self._tiers.return_slot(slot)
 
+    def layout(self, end: Literal["source", "target"]) -> Layout:
+        blocks = ((getattr(lane, end), at) for lane, at in self._offsets.items())
+        return tuple((block, at) for block, at in blocks if isinstance(block, DiskBlock))
+
     def _start_reading(self) -> disk_io.Reading:
+        # A move reads straight into its target, and so has no use for a slot that was read ahead.
+        if self._job.action and (ahead := self._tiers.overlap.take_over(self.layout("source"))):
+            self._slots[HOST] = ahead[0]
+            return self._track(ahead[1])
         pairs = [(n.source, self._in_slab(n)) for n in self._job.lanes if isinstance(n.source, DiskBlock)]
         return self._track(disk_io.Reading(self._tiers.disk, pairs))
 
@@ -177,19 +186,32 @@ class _Run:
 
     def _write(self, *meanwhile: _Pending | None) -> Stages:
         pairs = {n: (n.target, self._in_slab(n)) for n in self._job.lanes if isinstance(n.target, DiskBlock)}
-        writing = self._track(disk_io.Writing(self._tiers.disk, list(pairs.values())))
+        writing = self.writing = self._track(disk_io.Writing(self._tiers.disk, list(pairs.values())))
         for pending in meanwhile:
             yield pending
         yield writing
         for pending in filter(None, meanwhile):
             pending.wait()
-        for lane, block in zip(pairs, writing.confirm(self._spare_block), strict=True):
+        for lane, block in zip(pairs, writing.confirm(self._keep_in_ram), strict=True):
             lane.target = block
 
-    def _spare_block(self, nbytes: int) -> MemoryBlock | None:
+    def _keep_in_ram(self, buffer: MemoryBlock) -> MemoryBlock | None:
         with suppress(MemoryError):
-            return self._tiers.allocate_memory(HOST, nbytes) if self._ram_can_take(nbytes) else None
+            if self._ram_can_take(buffer.nbytes):
+                block = self._tiers.allocate_memory(HOST, buffer.nbytes)
+                block.data.copy_(buffer.data)
+                return block
         return None
+
+    def leave_writing(self) -> None:
+        """Hand the disk write over, and finish the rest. Only for lanes that end where they began."""
+        assert self.writing is not None
+        for pending in self._pending:
+            if pending is not self.writing:
+                pending.wait()
+        if told := [lane.done for lane in self._job.lanes if isinstance(lane.target, DiskBlock)]:
+            self._tiers.overlap.late_writes.append(LateWrite(self.writing, self._slots.pop(HOST, None), told))
+        self._pending.clear()
 
     def _finish(self) -> None:
         for lane in self._job.lanes:
@@ -243,21 +265,34 @@ class _Run:
         self._finish()
 
 
-def stream(jobs: Iterable[Job], tiers: Tiers, ram_can_take: Callable[[int], bool]) -> None:
-    """Run the jobs to their end. `ram_can_take` says whether RAM may keep what no disk will."""
-    runs: deque[Stages] = deque()
+def stream(
+    jobs: Iterable[Job], tiers: Tiers, ram_can_take: Callable[[int], bool], leaves_writes: bool = False
+) -> list[Layout]:
+    """Run the jobs to their end, or until only disk writes are left. Returns what the first ones wrote.
+
+    `ram_can_take` says whether RAM may keep what no disk will.
+    """
+    runs: dict[_Run, Stages] = {}
+    first_layouts: list[Layout] = []
     waiting = iter(jobs)
     try:
         while (job := next(waiting, None)) is not None or runs:
             if job is not None:
-                runs.appendleft(_Run(job, tiers, ram_can_take).stages())
+                run = _Run(job, tiers, ram_can_take)
+                runs[run] = run.stages()
+                if len(first_layouts) < HOST_SLOTS and (layout := run.layout("target")):
+                    first_layouts.append(layout)
             # Newest first: transfers are queued before this thread computes or waits.
-            for run in list(runs):
-                if next(run, StopIteration) is StopIteration:
-                    runs.pop()
+            for run in list(reversed(runs)):
+                if job is None and leaves_writes and run.writing is not None:
+                    run.leave_writing()
+                    runs.pop(run).close()
+                elif next(runs[run], StopIteration) is StopIteration:
+                    del runs[run]
     finally:
-        for run in runs:
-            run.close()
+        for stages in runs.values():
+            stages.close()
+    return first_layouts
 
 
 class Flight:

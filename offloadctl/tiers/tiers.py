@@ -9,6 +9,7 @@ from offloadctl.policy.placement import Tier
 from offloadctl.tiers.blocks import Block, MemoryBlock
 from offloadctl.tiers.disk import DiskTier
 from offloadctl.tiers.gpu import GpuLink
+from offloadctl.tiers.overlap import Overlap
 from offloadctl.units import KiB, MiB
 
 HOST = torch.device("cpu")
@@ -51,6 +52,7 @@ class Tiers:
         self.geometry = geometry
         self.disk = DiskTier(geometry.extent_bytes)
         self.stopwatch = self.disk.stopwatch
+        self.overlap = Overlap(self.disk, self.return_slot)
         self._slabs = _native.SlabPool()
         self._links: dict[torch.device, GpuLink] = {}
         self._idle_slots: dict[torch.device, list[MemoryBlock]] = {}
@@ -72,19 +74,26 @@ class Tiers:
         return self._links[gpu]
 
     def take_slot(self, device: torch.device) -> MemoryBlock:
+        if device == HOST and not self._idle_slots.get(HOST):
+            self.overlap.drop_reads(most=1)
         idle = self._idle_slots.get(device)
         return idle.pop() if idle else self.allocate_memory(device, self.geometry.slot_bytes)
 
     def return_slot(self, slot: MemoryBlock) -> None:
         device = slot.data.device
-        if self.staging_bytes(device) < self.geometry.ring_bytes(device):
+        is_wanted = self.staging_bytes(device) < self.geometry.ring_bytes(device)
+        if is_wanted and slot.nbytes == self.geometry.slot_bytes:
             self._idle_slots.setdefault(device, []).append(slot)
+
+    def read_ahead(self) -> None:
+        self.overlap.read_ahead(self._idle_slots.setdefault(HOST, []))
 
     def widen_slots(self, extents: int) -> None:
         """While no slot is in use."""
         if extents * self.geometry.extent_bytes > self.geometry.slot_bytes:
             self.geometry.slot_bytes = extents * self.geometry.extent_bytes
             self._idle_slots.clear()
+            self.overlap.drop_reads()
 
     def prepare_ring(self, device: torch.device) -> None:
         """Allocate the whole ring now, so that a step cannot fail for it halfway."""
@@ -92,16 +101,21 @@ class Tiers:
             self.return_slot(self.allocate_memory(device, self.geometry.slot_bytes))
 
     def staging_bytes(self, device: torch.device) -> int:
-        return len(self._idle_slots.get(device, ())) * self.geometry.slot_bytes
+        slots = len(self._idle_slots.get(device, ())) + (self.overlap.slots if device == HOST else 0)
+        return slots * self.geometry.slot_bytes
 
     def all_staging_bytes(self) -> dict[torch.device, int]:
-        return {device: self.staging_bytes(device) for device in list(self._idle_slots)}
+        return {device: self.staging_bytes(device) for device in {HOST, *self._idle_slots}}
 
     def drop_ring(self, device: torch.device) -> None:
+        if device == HOST:
+            self.overlap.land_writes()
+            self.overlap.expect([])
         self._idle_slots.pop(device, None)
 
     def rest(self) -> None:
         """Free the rings, threads and streams. Blocks stay valid, and the tiers wake when used."""
+        self.drop_ring(HOST)
         self._idle_slots.clear()
         self.disk.rest()
         while self._links:

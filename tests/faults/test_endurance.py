@@ -37,6 +37,7 @@ def endure(folder):
         opt.step()
         steps_with_moves += opt.stats().moved_bytes > moved_bytes
         if step % ROUND == ROUND - 1:
+            opt.flush()
             files = [link.stat() for link in swap_descriptors(folder)]
             samples.append(
                 {
