@@ -1,6 +1,7 @@
 """`AdaptiveOffload`: the `torch.optim.Optimizer` face of offloadctl."""
 
 import os
+import sys
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -25,11 +26,26 @@ from offloadctl.runtime.stats import Stats
 T = TypeVar("T")
 
 
+def _refuse_stock_gemini(reader: str | None) -> None:
+    """Its plugin reads `param_groups` first, before it takes the model apart. Its own refusal comes after."""
+    if reader == "colossalai.booster.plugin.gemini_plugin":
+        raise OffloadError(
+            "GeminiPlugin cannot step an AdaptiveOffload. Boost the plain optimizer with "
+            "offloadctl.integrations.colossalai.OffloadGeminiPlugin(policy=...), which takes the same options."
+        )
+
+
 def _forwarded(name: str) -> Any:
     """Loading replaces these and engines rebind them, so the wrapper keeps no copy."""
 
     def get(self: "AdaptiveOffload") -> Any:
-        with nullcontext() if torch.compiler.is_compiling() else self._session.store.between_steps():
+        if torch.compiler.is_compiling():
+            return getattr(self.optimizer, name)
+        _refuse_stock_gemini(sys._getframe(1).f_globals.get("__name__"))
+        with self._session.store.between_steps():
+            # ColossalAI's loader rebinds it through `__dict__`, past the setter.
+            if name in self.__dict__:
+                setattr(self.optimizer, name, self.__dict__.pop(name))
             return getattr(self.optimizer, name)
 
     return property(get, lambda self, value: setattr(self.optimizer, name, value))
