@@ -117,8 +117,8 @@ def test_the_fraction_follows_other_data_up_and_back_to_zero(limit_kind):
     fractions = run["fractions"]
     assert fractions[:3] == [0, 0, 0]
     assert fractions[:10] == sorted(fractions[:10])
-    assert len(set(fractions[:10])) >= 3
-    assert fractions[11] > 0.5
+    assert len(set(fractions[:10])) > 3
+    assert 0.5 < fractions[11] < 1
     assert fractions[-1] == 0
     assert run["peak"] < run["limit"]
 

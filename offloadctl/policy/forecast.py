@@ -40,3 +40,30 @@ class Forecast:
                 self, tight_steps=0, calm_steps=self.calm_steps + 1, calm_room_bytes=calm_room_bytes
             )
         return Forecast(calm_room_bytes, self.patience_steps, hopeful=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """A cap on the room after an eviction in the middle of a pass, whose peak the forecast had missed."""
+
+    room_bytes: int = 0
+    patience_steps: int = 0
+    steps: int = 0
+
+    @property
+    def is_on(self) -> bool:
+        return 0 < self.patience_steps >= self.steps
+
+    def renewed(self, room_bytes: int) -> "Hold":
+        if self.is_on:
+            return Hold(room_bytes, self.patience_steps)
+        # What came back had to leave again soon, so the small gain is not worth trying for as often.
+        bounced = self.steps <= 2 * self.patience_steps + FIRST_PATIENCE_STEPS
+        patience_steps = min(4 * self.patience_steps * bounced, LONGEST_PATIENCE_STEPS)
+        return Hold(room_bytes, max(patience_steps, FIRST_PATIENCE_STEPS))
+
+    def after_step(self, room_bytes: int, reserve_bytes: int) -> "Hold":
+        """Room that is larger by a whole reserve is no noise, and the forecast can take it from there."""
+        if self.steps >= FIRST_PATIENCE_STEPS and room_bytes > self.room_bytes + reserve_bytes:
+            return Hold()
+        return replace(self, steps=self.steps + 1)

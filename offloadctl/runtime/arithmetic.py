@@ -31,6 +31,9 @@ class Arithmetic:
     def device(self, param: Tensor) -> torch.device:
         return HOST if self.on_cpu else param.device
 
+    def divisor(self, param: Tensor) -> float:
+        return self.gradient_divisor if self.has_master(param) else 1.0
+
     def needs_stand_in(self, param: Tensor) -> bool:
         return self.has_master(param) or self.device(param) != param.device
 
@@ -46,7 +49,7 @@ def refresh_master(master: Tensor, weight: Tensor) -> None:
 
 def give_gradient(leaf: Tensor, grad: Tensor | None, divisor: float) -> None:
     leaf.grad = None if grad is None else grad.to(leaf.device, leaf.dtype)
-    if divisor != 1 and grad is not None and leaf.grad is not None and grad.dtype != leaf.dtype:
+    if divisor != 1 and leaf.grad is not None:
         leaf.grad.div_(divisor)
 
 

@@ -6,6 +6,7 @@ Engines rebind `param_groups` between calls and loading replaces `state`, so nei
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -123,6 +124,9 @@ class Inventory:
 
     def params(self) -> Iterator[tuple[Group, Tensor]]:
         return ((group, param) for group in self.optimizer.param_groups for param in group["params"])
+
+    def grouped(self) -> Iterator[Tensor]:
+        return chain.from_iterable([group["params"] for group in self.optimizer.param_groups])
 
     def with_gradients(self) -> list[tuple[Group, Tensor]]:
         return [(group, param) for group, param in self.params() if param.grad is not None]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from offloadctl.policy.forecast import FIRST_PATIENCE_STEPS, Forecast
+from offloadctl.policy.forecast import Forecast, Hold
 from offloadctl.policy.schema import Policy
 from offloadctl.runtime.headroom import Gauge, Headroom, Low
 from offloadctl.tiers.tiers import Geometry
@@ -45,18 +45,18 @@ class Outlook:
         self._extent_bytes = geometry.extent_bytes
         self._histories: dict[torch.device, _History] = {}
         self._start_bytes: dict[torch.device, int] = {}
-        self._caps: dict[torch.device, tuple[int, int]] = {}
+        self._holds: dict[torch.device, Hold] = {}
 
     def configure(self, policy: Policy) -> None:
         """Room under the old limits says nothing about the new ones, but the depth of the peak does."""
         self._headroom.configure(policy, {device: past.last_low for device, past in self._histories.items()})
         self._histories.clear()
         self._start_bytes.clear()
-        self._caps.clear()
+        self._holds.clear()
 
     def hold_down(self, device: torch.device, room_bytes: int) -> None:
         """Keep the next steps from bringing back at once what was just evicted in haste."""
-        self._caps[device] = (room_bytes, FIRST_PATIENCE_STEPS)
+        self._holds[device] = self._holds.get(device, Hold()).renewed(room_bytes)
 
     def _room_bytes(self, device: torch.device, gauge: Gauge) -> int:
         return gauge.spare_bytes + self._headroom.held_bytes.get(device, 0)
@@ -71,11 +71,12 @@ class Outlook:
         return {device: max(swing - gradient_bytes[device], 0) for device, swing in self.swing_bytes.items()}
 
     def step_began(self, gauges: Mapping[torch.device, Gauge]) -> None:
-        self._caps = {device: (cap, steps - 1) for device, (cap, steps) in self._caps.items() if steps}
         for device, low in self._headroom.take_lows(gauges).items():
             promised_bytes = self._headroom.promised_bytes[device]
             now_bytes = self._room_bytes(device, gauges[device]) + promised_bytes
             noise_bytes = max(gauges[device].reserve_bytes // 4, self._extent_bytes)
+            if hold := self._holds.get(device):
+                self._holds[device] = hold.after_step(low.room_bytes, gauges[device].reserve_bytes)
             if device in self._start_bytes:
                 self.swing_bytes[device] = max(self._start_bytes.pop(device) - low.room_bytes, 0)
             if past := self._histories.get(device):
@@ -120,8 +121,8 @@ class Outlook:
         if past := self._histories.get(device):
             at_step_bytes, at_peak_bytes = past.at_step.room_bytes, past.at_peak.room_bytes
             hard_at_peak_bytes = past.recurring_hard_bytes
-        if device in self._caps:
-            at_peak_bytes = min(at_peak_bytes, self._caps[device][0])
+        if (hold := self._holds.get(device)) and hold.is_on:
+            at_peak_bytes = min(at_peak_bytes, hold.room_bytes)
         return DeviceOutlook(
             now_bytes, at_step_bytes, at_peak_bytes, hard_bytes, hard_at_peak_bytes, past is not None
         )

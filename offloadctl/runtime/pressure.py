@@ -16,9 +16,9 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.units import GiB
 
 # Faster than a process can fault pages in, so a limit is never reached between two samples.
-_FASTEST_GROWTH_BYTES_PER_SECOND = 20 * GiB
+FASTEST_GROWTH_BYTES_PER_SECOND = 20 * GiB
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.005, 0.05
-_NEAR_LIMIT_BYTES = 2 * GiB
+NEAR_LIMIT_BYTES = 2 * GiB
 # Evicting less of a GPU than this would rescue too little to be worth a hook on every module.
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
@@ -46,7 +46,7 @@ class Pressure:
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
         if device != HOST:
             return self._controller.managed_bytes[device] >= _WORTHWHILE_GPU_SHARE * gauge.binding.limit_bytes
-        return gauge.spare_bytes - self._controller.outlook.swing_bytes.get(HOST, 0) < _NEAR_LIMIT_BYTES
+        return gauge.spare_bytes - self._controller.outlook.swing_bytes.get(HOST, 0) < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
         self._iteration_has_begun = False
@@ -76,7 +76,7 @@ class Pressure:
                 self._controller.spill()
         finally:
             self._store.lock.release()
-        seconds = 0 if is_saving else gauge.spare_bytes / _FASTEST_GROWTH_BYTES_PER_SECOND
+        seconds = 0 if is_saving else gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND
         return min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
 
     def before_module(self, is_ours: bool) -> None:

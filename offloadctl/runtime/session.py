@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime import closing, module_hooks
+from offloadctl.runtime import closing, module_hooks, native_adam
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.inventory import Inventory, Tensors, bytes_by_device
@@ -25,7 +25,7 @@ from offloadctl.runtime.stats import Reporter
 from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store_setup import adopt_orphans, new_store, orphaned_store
-from offloadctl.runtime.update_units import may_communicate, unit_of
+from offloadctl.runtime.update_units import unit_of
 
 T = TypeVar("T")
 _TAKES_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
@@ -123,13 +123,9 @@ class Session:
             self.inventory.arithmetic = arithmetic
 
     def _step(self, is_divisible: bool, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-        self.stepper.note_call()
         self.reporter.begin_step()
         try:
-            if is_divisible and not may_communicate(self.inventory.optimizer):
-                result = self.stepper.step_divisible(kwargs)
-            else:
-                result = self.stepper.step_indivisible(closure, kwargs)
+            result = self.stepper.step(closure, kwargs, is_divisible)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 advice = ", so load a checkpoint." if self.status.damage else "."
@@ -137,7 +133,6 @@ class Session:
                     error, f"It happened during the optimizer's step{advice}"
                 ) from error
             raise
-        self.stepper.steps += not self.stepper.continues_iteration
         self._pressure.after_step()
         self._hook_model()
         self.reporter.record_step()
@@ -154,11 +149,11 @@ class Session:
         return result
 
     def after_zero_grad(self) -> None:
-        self._zeroed.note(param for _, param in self.inventory.params())
+        self._zeroed.note(self.inventory.grouped())
 
     def before_inner_step(self) -> None:
         """The user steps the inner optimizer directly, whose kernels may take bare addresses."""
-        if any(self.inventory.arithmetic.needs_stand_in(param) for _, param in self.inventory.params()):
+        if any(map(self.inventory.arithmetic.needs_stand_in, self.inventory.grouped())):
             raise OffloadError(
                 "With master_weights or update_on: cpu, step the wrapper and not its optimizer."
             )
@@ -213,5 +208,6 @@ class Session:
         with self.store.working():
             self.controller.gradients.place({})
             closing.release(self.inventory, self.store, discard)
+        native_adam.stop_threads()
         self.controller.release_caches()
         self.store.headroom.close()

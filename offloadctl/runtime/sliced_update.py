@@ -9,78 +9,19 @@ from torch import Tensor
 
 from offloadctl._native import ALIGNMENT
 from offloadctl.errors import OffloadError
+from offloadctl.runtime import native_adam
 from offloadctl.runtime.arithmetic import MASTER, Arithmetic, refresh_master, stand_in
 from offloadctl.runtime.inner import Group, State
-from offloadctl.runtime.store import Store
-from offloadctl.tensors.aliases import is_dense, memory_order
+from offloadctl.runtime.slicing import is_scalar
+from offloadctl.tensors.aliases import memory_order
 from offloadctl.tensors.registry import managed_storage, managed_storages
-from offloadctl.tensors.shards import is_spread_like, local, shaped_like
-from offloadctl.tensors.storage import ManagedStorage, is_manageable
+from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tiers.blocks import DiskBlock, MemoryBlock
 from offloadctl.tiers.pipeline import Job, Lane, batched
-from offloadctl.tiers.tiers import HOST, MOST_SLOT_EXTENTS, Geometry
+from offloadctl.tiers.tiers import Geometry
 from offloadctl.units import round_up
 
 StepPart = Callable[[Group, Sequence[tuple[Tensor, State]]], list[State]]
-
-
-def _is_scalar(value: object) -> bool:
-    return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | str | None)
-
-
-def _same_layout(tensor: Tensor, param: Tensor) -> bool:
-    strides = zip(tensor.stride(), param.stride(), param.shape, strict=False)
-    return tensor.shape == param.shape and all(a == b or size == 1 for a, b, size in strides)
-
-
-def _owns_its_storage(tensor: Tensor) -> bool:
-    storage = managed_storage(tensor)
-    return storage is not None and storage.nbytes == tensor.nbytes and len(storage.owners()) == 1
-
-
-def _can_be_windowed(tensor: Tensor, store: Store) -> bool:
-    storage = managed_storage(tensor)
-    return is_manageable(tensor) and (storage is None or storage.keeper is store)
-
-
-def hosts_of(param: Tensor) -> tuple[ManagedStorage, ...]:
-    """Storages that a weight or gradient is a part of. Its slices are no extents, so these must visit."""
-    shared = (t for t in map(local, (param, param.grad)) if t is not None and not _owns_its_storage(t))
-    return tuple(dict.fromkeys(managed_storages(shared)))
-
-
-def can_slice(
-    param: Tensor, state: State, unborn: dict[Hashable, Tensor], arithmetic: Arithmetic, store: Store
-) -> bool:
-    """Whether slices of the parameter, its gradient and its state line up and give the same bits."""
-    tensors = [value for value in state.values() if not _is_scalar(value)]
-    if not all(is_spread_like(tensor, param) for tensor in (param.grad, *tensors)):
-        return False
-    param, grad, tensors = local(param), local(param.grad), list(map(local, tensors))
-    dtype, device = arithmetic.dtype(param), arithmetic.device(param)
-    # On the CPU, 16-bit and complex kernels round differently in their vector and scalar loops.
-    if dtype.is_complex or (dtype.itemsize < 4 and device == HOST):
-        return False
-    if grad is None or not (
-        _can_be_windowed(param, store) and _can_be_windowed(grad, store) and is_dense(param)
-    ):
-        return False
-    if not all(is_manageable(t) and _owns_its_storage(t) and t.device == device for t in tensors):
-        return False
-    tensors += unborn.values()
-    return (
-        grad.dtype == param.dtype
-        and all(_same_layout(tensor, param) for tensor in (grad, *tensors))
-        and all(max(tensor.element_size(), 4) == max(dtype.itemsize, 4) for tensor in tensors)
-        and len(tensors) + 2 <= MOST_SLOT_EXTENTS
-    )
-
-
-def lanes_per_slice(param: Tensor, state: State, unborn_count: int, arithmetic: Arithmetic) -> int:
-    """How many of a sliced parameter's tensors may have to pass through a slot."""
-    travels = arithmetic.device(param) != param.device
-    of_model = sum(t is not None and (travels or managed_storage(t) is not None) for t in (param, param.grad))
-    return of_model + unborn_count + sum(not _is_scalar(value) for value in state.values())
 
 
 @dataclass(eq=False)
@@ -92,11 +33,17 @@ class SlicedParam:
     fresh: dict[Hashable, Tensor]
     """State whose place is reserved, and whose values this step creates."""
     commit: Callable[[Tensor, State], None]
+    is_native: bool
     tensors: dict[Hashable, Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.tensors = {key: value for key, value in self.state.items() if not _is_scalar(value)}
+        self.tensors = {key: value for key, value in self.state.items() if not is_scalar(value)}
         self.tensors |= {key: shaped_like(self.param, shard) for key, shard in self.fresh.items()}
+
+    def travels(self, device: torch.device) -> bool:
+        """Whether any of its bytes have to be brought to the device."""
+        tensors = [local(t) for t in (self.param, self.param.grad, *self.tensors.values()) if t is not None]
+        return tensors[0].device != device or any(storage.evicted for storage in managed_storages(tensors))
 
 
 _Window = Tensor | tuple[Lane, torch.dtype]
@@ -140,11 +87,12 @@ class _Piece:
     device: torch.device
     lanes: list[Lane]
     slot_bytes: int
+    elements: int
     _weight: _Window
     _grad: _Window
     _windows: dict[Hashable, _Window]
     _has_master: bool
-    _divisor: float
+    divisor: float
     _is_last: bool
 
     def begin(self) -> tuple[Tensor, State]:
@@ -158,19 +106,19 @@ class _Piece:
             else:
                 refresh_master(master, values)
             values = master
-        self._leaf = stand_in(values, _open(self._grad), self._divisor)
+        self._leaf = stand_in(values, _open(self._grad), self.divisor)
         state = {}
         for key, value in whole.state.items():
             if key in self._views and key not in whole.fresh:
                 state[key] = self._views[key]
-            elif _is_scalar(value):
+            elif is_scalar(value):
                 # Every slice starts from the same step count. The last one advances the real one.
                 state[key] = value.clone() if isinstance(value, Tensor) and not self._is_last else value
         return self._leaf, state
 
     def end(self, state: State) -> None:
         whole = self.whole
-        if {key for key, value in state.items() if not _is_scalar(value)} != self._views.keys():
+        if {key for key, value in state.items() if not is_scalar(value)} != self._views.keys():
             raise OffloadError(
                 'The optimizer is registered with unit="slice", but its step changed which tensors its '
                 'state has. Register it with unit="parameter".'
@@ -185,6 +133,23 @@ class _Piece:
             if not whole.group.get("fused"):
                 torch.autograd.graph.increment_version(whole.param)
         del self._leaf, self._views
+
+    def as_native(self) -> native_adam.Slice:
+        whole, views = self.whole, {key: _open(window) for key, window in self._windows.items()}
+        return native_adam.Slice(
+            *(_open(self._weight), _open(self._grad), views.get(MASTER)),
+            *(views["exp_avg"], views["exp_avg_sq"], views.get("max_exp_avg_sq")),
+            step=float(whole.state.get("step", 0)) + 1,
+            moments_are_new="exp_avg" in whole.fresh,
+            master_is_new=MASTER in whole.fresh,
+        )
+
+    def end_native(self) -> None:
+        if self._is_last:
+            whole = self.whole
+            step = whole.state["step"] if "step" in whole.state else torch.zeros((), dtype=torch.float32)
+            whole.commit(whole.param, {"step": step.add_(1)} | whole.state | whole.tensors)
+            torch.autograd.graph.increment_version(whole.param)
 
 
 def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> Iterator[_Piece]:
@@ -212,10 +177,11 @@ def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> I
             device,
             lanes,
             slot_bytes,
+            min(length, numel - start),
             *of_model,
             windows,
             has_master,
-            arithmetic.gradient_divisor,
+            arithmetic.divisor(param),
             start + length >= numel,
         )
 
@@ -226,19 +192,53 @@ def _disk_offset(lane: Lane) -> int:
     return block.offset if isinstance(block, DiskBlock) else 0
 
 
-def sliced_jobs(
-    params: Sequence[SlicedParam], arithmetic: Arithmetic, geometry: Geometry, step: StepPart
-) -> Iterator[Job]:
-    pieces = (piece for whole in params for piece in _pieces(whole, arithmetic, geometry))
-
-    def update(batch: list[_Piece]) -> None:
-        states = step(batch[0].whole.group, [piece.begin() for piece in batch])
-        for piece, state in zip(batch, states, strict=True):
-            piece.end(state)
-
+def _batches(
+    params: Sequence[SlicedParam], arithmetic: Arithmetic, geometry: Geometry
+) -> Iterator[list[_Piece]]:
     def kind(piece: _Piece) -> object:
-        return id(piece.whole.group), piece.whole.param.device
+        return id(piece.whole.group), piece.whole.param.device, piece.whole.is_native, piece.divisor
 
-    for batch in batched(pieces, lambda piece: piece.slot_bytes, geometry.slot_bytes, kind):
+    pieces = (piece for whole in params for piece in _pieces(whole, arithmetic, geometry))
+    return batched(pieces, lambda piece: piece.slot_bytes, geometry.slot_bytes, kind)
+
+
+def _update(batches: list[list[_Piece]], step: StepPart, begin: Callable[[], None]) -> None:
+    begin()
+    for batch in batches:
+        whole = batch[0].whole
+        if whole.is_native:
+            native_adam.update(whole.group, [piece.as_native() for piece in batch], batch[0].divisor)
+            for piece in batch:
+                piece.end_native()
+        else:
+            states = step(whole.group, [piece.begin() for piece in batch])
+            for piece, state in zip(batch, states, strict=True):
+                piece.end(state)
+
+
+def sliced_jobs(
+    params: Sequence[SlicedParam],
+    arithmetic: Arithmetic,
+    geometry: Geometry,
+    step: StepPart,
+    begin: Callable[[], None],
+) -> Iterator[Job]:
+    """What is resident is spread over the jobs of what travels, so that it is stepped while bytes move."""
+    travelling: list[SlicedParam] = []
+    resident: list[SlicedParam] = []
+    for whole in params:
+        (travelling if whole.travels(arithmetic.device(whole.param)) else resident).append(whole)
+    travelling_elements, resident_elements = (
+        sum(local(whole.param).numel() for whole in each) for each in (travelling, resident)
+    )
+    extras, due_elements = _batches(resident, arithmetic, geometry), 0.0
+    for batch in _batches(travelling, arithmetic, geometry):
+        batches = [batch]
+        due_elements += sum(piece.elements for piece in batch) * resident_elements / travelling_elements
+        while due_elements > 0 and (extra := next(extras, None)):
+            batches.append(extra)
+            due_elements -= sum(piece.elements for piece in extra)
         lanes = sorted((lane for piece in batch for lane in piece.lanes), key=_disk_offset)
-        yield Job(lanes, batch[0].device, partial(update, batch))
+        yield Job(lanes, batch[0].device, partial(_update, batches, step, begin))
+    for extra in extras:
+        yield Job([], extra[0].device, partial(_update, [extra], step, begin))

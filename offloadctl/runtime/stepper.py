@@ -1,8 +1,11 @@
 """One optimizer step: as the optimizer's own where that fits, and streamed where it does not."""
 
 import logging
+import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +18,12 @@ from offloadctl.runtime.inner import own_step
 from offloadctl.runtime.inventory import Inventory, Survey
 from offloadctl.runtime.mover import home_tier
 from offloadctl.runtime.planner import Plan
+from offloadctl.runtime.pressure import FASTEST_GROWTH_BYTES_PER_SECOND, NEAR_LIMIT_BYTES
 from offloadctl.runtime.rescue import is_out_of_memory
+from offloadctl.runtime.resident_adam import resident_step
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update import StreamedUpdate, Workspace
+from offloadctl.runtime.update_units import may_communicate
 from offloadctl.runtime.whole_update import step_everything
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local
@@ -27,43 +33,56 @@ from offloadctl.tiers.tiers import HOST
 _logger = logging.getLogger("offloadctl")
 # Memory that the program has freed shows as room only once malloc has given it back.
 _CACHE_RELEASE_STEPS = 4
+_MOST_SETTLED_CALLS = 256
+_LONGEST_TRUST_SECONDS = 0.25
+
+
+@dataclass
+class _Settled:
+    """What is known of a call that found everything resident, and that the next like it can rely on."""
+
+    workspaces: dict[torch.device, Workspace]
+    is_native: bool
+    trusted_until: float = 0.0
+    """Memory cannot run short before then, so there is no need to read it."""
 
 
 class Stepper:
     def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
         self.steps = 0
         self.last_mode = "own"
+        self.continues_iteration = False
         self._inventory = inventory
         self._store = store
         self._headroom = store.headroom
         self._controller = controller
         self._workspaces: dict[torch.device, Workspace] = {}
-        self._settled: tuple[object, ...] | None = None
+        self._settled: dict[Hashable, _Settled] = {}
         self._has_warned = False
         self._stepped_in_iteration: set[int] = set()
-        self.continues_iteration = False
 
-    def note_call(self) -> None:
+    def unsettle(self) -> None:
+        """Have the next step look at every tensor again."""
+        self._settled.clear()
+
+    def _begin_call(self) -> None:
         """ZeRO calls `step` several times an iteration, each time with other parameters in the groups."""
-        present = {id(param) for _, param in self._inventory.params()}
-        self.continues_iteration = bool(self._stepped_in_iteration) and present.isdisjoint(
-            self._stepped_in_iteration
-        )
-        self._stepped_in_iteration = (
-            present | self._stepped_in_iteration if self.continues_iteration else present
-        )
+        present, earlier = set(map(id, self._inventory.grouped())), self._stepped_in_iteration
+        self.continues_iteration = bool(earlier) and present.isdisjoint(earlier)
+        self._stepped_in_iteration = present | earlier if self.continues_iteration else present
 
     def _observe(self, gauges: Mapping[torch.device, Gauge]) -> None:
         outlook = self._controller.outlook
         (outlook.step_continued if self.continues_iteration else outlook.step_began)(gauges)
 
-    def unsettle(self) -> None:
-        """Have the next step look at every tensor again."""
-        self._settled = None
-
-    def _signature(self) -> tuple[object, ...]:
-        with_gradients = [id(param) for _, param in self._inventory.with_gradients()]
+    def _signature(self) -> Hashable:
+        with_gradients = tuple([id(param) for param in self._inventory.grouped() if param.grad is not None])
         return with_gradients, len(self._inventory.optimizer.state), self._store.mover.moved_bytes
+
+    def _settle(self, is_native: bool = False) -> None:
+        if len(self._settled) >= _MOST_SETTLED_CALLS:
+            self._settled.clear()
+        self._settled[self._signature()] = _Settled(self._workspaces, is_native)
 
     def _own_step_fits(self, totals: dict[torch.device, int]) -> bool:
         for device in self._headroom.devices:
@@ -73,52 +92,73 @@ class Stepper:
                 return False
         return True
 
-    def step_divisible(self, kwargs: dict[str, Any]) -> Any:
-        """For optimizers whose step can be divided."""
-        if self._settled == self._signature():
-            with self._store.lock, self._headroom.paused(recount=False) as gauges:
+    def _safe_seconds(self, gauges: Mapping[torch.device, Gauge]) -> float:
+        """Only RAM that has to be touched to count is known to fill at a bounded rate."""
+        if len(gauges) > 1 or gauges[HOST].binding.counts_address_space:
+            return 0
+        spare_bytes = gauges[HOST].lowest_spare_bytes - self._workspaces.get(HOST, Workspace()).own_step_bytes
+        return min((spare_bytes - NEAR_LIMIT_BYTES) / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_TRUST_SECONDS)
+
+    def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
+        self._begin_call()
+        if is_divisible and not may_communicate(self._inventory.optimizer):
+            result = self._step_divisible(kwargs)
+        else:
+            result = self._step_indivisible(closure, kwargs)
+        self.steps += not self.continues_iteration
+        return result
+
+    def _step_divisible(self, kwargs: dict[str, Any]) -> Any:
+        with self._store.lock:
+            settled, step = self._settled.get(self._signature()), None
+            if settled is not None:
+                self._workspaces, self.last_mode = settled.workspaces, "own"
+                own = partial(own_step, self._inventory.optimizer, **kwargs)
+                step = resident_step(self._inventory) if settled.is_native else own
+                if step and time.monotonic() < settled.trusted_until:
+                    return self._undivided(step)
+            with self._headroom.paused(recount=False) as gauges:
                 self._observe(gauges)
-                if self._own_step_fits(self._headroom.held_bytes):
-                    return self._undivided(lambda: own_step(self._inventory.optimizer, **kwargs))
-                return self._plan_and_step(kwargs)
-        with self._store.working() as gauges:
-            self._observe(gauges)
-            return self._plan_and_step(kwargs)
+                if settled and step and self._own_step_fits(self._headroom.held_bytes):
+                    settled.trusted_until = time.monotonic() + self._safe_seconds(gauges)
+                    return self._undivided(step)
+                del step
+                with self._store.working():
+                    return self._plan_and_step(kwargs)
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
-        self._settled = None
         self._inventory.expect_these_gradients()
         survey = self._inventory.survey(self._inventory.with_gradients(), kwargs)
         self._store.end_loans()
         return survey
 
     def _plan_and_step(self, kwargs: dict[str, Any]) -> Any:
-        with self._store.working():
-            survey = self._survey(kwargs)
-            update = StreamedUpdate(
-                self._inventory, self._store, self._inventory.with_gradients(), survey.unborn_state, kwargs
-            )
-            self._workspaces = update.workspaces()
-            plan = self._controller.rebalance(survey, self._workspaces)
-            # State that the optimizer replaces must be free to go.
-            survey.tensors.clear()
-            is_own = not (plan.streaming or update.needs_stand_ins) and self._own_step_fits(plan.totals)
-            self.last_mode = "own" if is_own else "streamed"
-            result = None
-            if is_own:
-                result = self._undivided(lambda: own_step(self._inventory.optimizer, **kwargs))
-            else:
-                self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
-                with self._store.tiers.stopwatch.timing("computing"):
-                    update.run(plan.unborn)
-            if not self.continues_iteration:
-                self._store.tiers.overlap.expect(update.first_layouts)
-            if survey.unborn_state or (update.steps_whole_parameters and not is_own):
-                plan = self._tidy()
-            self._after(plan)
-            if is_own:
-                self._settled = self._signature()
-            return result
+        self._settled.pop(self._signature(), None)
+        survey = self._survey(kwargs)
+        update = StreamedUpdate(
+            self._inventory, self._store, self._inventory.with_gradients(), survey.unborn_state, kwargs
+        )
+        self._workspaces = update.workspaces()
+        plan = self._controller.rebalance(survey, self._workspaces)
+        # State that the optimizer replaces must be free to go.
+        survey.tensors.clear()
+        all_fits = not plan.streaming and self._own_step_fits(plan.totals)
+        is_own, result = all_fits and update.is_optimizers_own, None
+        self.last_mode = "own" if is_own else "streamed"
+        if is_own:
+            result = self._undivided(lambda: own_step(self._inventory.optimizer, **kwargs))
+        else:
+            self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
+            with self._store.tiers.stopwatch.timing("computing"):
+                update.run(plan.unborn)
+        if not self.continues_iteration:
+            self._store.tiers.overlap.expect(update.first_layouts)
+        if survey.unborn_state or (update.steps_whole_parameters and not is_own):
+            plan = self._tidy()
+        self._after(plan)
+        if is_own or (all_fits and update.is_all_native):
+            self._settle(is_native=not is_own)
+        return result
 
     def _undivided(self, step: Callable[[], Any]) -> Any:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
@@ -154,13 +194,15 @@ class Stepper:
 
     def _after(self, plan: Plan) -> None:
         self._controller.rest_rings(plan)
+        if plan.streaming:
+            self.unsettle()
         if plan.streaming and self._controller.is_adaptive and self.steps % _CACHE_RELEASE_STEPS == 0:
             self._headroom.release_caches(HOST)
 
-    def step_indivisible(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+    def _step_indivisible(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         """For optimizers that need all their state at once. It is parked between steps."""
         self.last_mode, self._workspaces = "own", {}
-        if self._settled == self._signature() and self._own_step_fits(self._headroom.held_bytes):
+        if self._signature() in self._settled and self._own_step_fits(self._headroom.held_bytes):
             with self._headroom.paused(recount=False) as gauges:
                 self._observe(gauges)
                 return self._undivided(lambda: step_everything(self._inventory, closure, kwargs))
@@ -174,12 +216,13 @@ class Stepper:
             result = self._undivided(lambda: step_everything(self._inventory, closure, kwargs))
             with self._store.working():
                 self._after(plan := self._tidy())
-                self._settled = None if plan.streaming else self._signature()
+                if not plan.streaming:
+                    self._settle()
         return result
 
     def fetch_everything(self) -> None:
         with self._store.working():
-            self._settled = None
+            self.unsettle()
             survey = self._inventory.survey(self._inventory.with_gradients())
             frozen = {managed_storage(p) for p in self._inventory.model_params() if not p.requires_grad}
             storages = [storage for storage in survey.storages if storage not in frozen]

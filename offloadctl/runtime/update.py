@@ -16,12 +16,14 @@ from offloadctl.runtime.cores import one_core_spared
 from offloadctl.runtime.inner import Group, State, replace_contents, step_part
 from offloadctl.runtime.inventory import Inventory, Unborn, leaves
 from offloadctl.runtime.mover import at_home
-from offloadctl.runtime.sliced_update import SlicedParam, can_slice, hosts_of, lanes_per_slice, sliced_jobs
+from offloadctl.runtime.resident_adam import is_for_kernel
+from offloadctl.runtime.sliced_update import SlicedParam, sliced_jobs
+from offloadctl.runtime.slicing import can_slice, hosts_of, lanes_per_slice
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update_units import unit_of
 from offloadctl.runtime.whole_update import StandIn, state_resident
 from offloadctl.tensors.aliases import takes_foreach
-from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.registry import leased, managed_storage
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage, born_evicted
 from offloadctl.tiers.blocks import Block
@@ -56,7 +58,8 @@ class _Part:
     repeats: int
     is_sliced: bool
     state_bytes: int
-    hosts: tuple[ManagedStorage, ...]
+    hosts: list[ManagedStorage]
+    is_native: bool
 
 
 class StreamedUpdate:
@@ -89,12 +92,13 @@ class StreamedUpdate:
             state, coming = self._optimizer.state.get(param, {}), unborn_by_param[id(param)]
             likes = {tensor.key: tensor.like for tensor in coming}
             is_sliced = may_slice and repeats[id(param)] == 1
-            is_sliced = is_sliced and can_slice(param, state, likes, self._arithmetic, store)
+            is_sliced = is_sliced and can_slice(param, state, likes, self._arithmetic)
             if is_sliced:
                 store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), self._arithmetic))
             state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
+            hosts, is_native = hosts_of(param, store), is_sliced and is_for_kernel(inventory, group, param)
             self._parts.append(
-                _Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes, hosts_of(param))
+                _Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes, hosts, is_native)
             )
         # Torch picks `foreach` by looking at the whole group, and its kernels may round differently.
         self._without_foreach = {
@@ -104,8 +108,13 @@ class StreamedUpdate:
         }
 
     @property
-    def needs_stand_ins(self) -> bool:
-        return any(self._arithmetic.needs_stand_in(part.param) for part in self._parts)
+    def is_optimizers_own(self) -> bool:
+        """Whether the optimizer's own step computes the same."""
+        return not any(part.is_native or self._arithmetic.needs_stand_in(part.param) for part in self._parts)
+
+    @property
+    def is_all_native(self) -> bool:
+        return all(part.is_native for part in self._parts)
 
     @property
     def steps_whole_parameters(self) -> bool:
@@ -119,6 +128,8 @@ class StreamedUpdate:
         spaces: dict[torch.device, Workspace] = defaultdict(Workspace)
         for part in self._parts:
             group, device = part.group, self._arithmetic.device(part.param)
+            if part.is_native and not part.hosts:
+                continue
             space, nbytes = (
                 spaces[device],
                 local(part.param).numel() * self._arithmetic.dtype(part.param).itemsize,
@@ -160,7 +171,7 @@ class StreamedUpdate:
             with self._all_or_refused():
                 for (is_sliced, visitors), run in groupby(self._parts, _kind_of_run):
                     self._store.settle()
-                    with self._store.lease(visitors):
+                    with leased(visitors):
                         if is_sliced:
                             self._stream_slices([sliced[part] for part in run])
                         else:
@@ -172,7 +183,7 @@ class StreamedUpdate:
                     group.update(final)
 
     def _stream_slices(self, params: list[SlicedParam]) -> None:
-        jobs = sliced_jobs(params, self._arithmetic, self._geometry, self._step)
+        jobs = sliced_jobs(params, self._arithmetic, self._geometry, self._step, self._begin)
         # A fused kernel outruns the disk. The others need every core.
         waits_for_disk = self._store.tiers.disk.engine_in_use and all(p.group.get("fused") for p in params)
         with one_core_spared() if waits_for_disk else nullcontext():
@@ -206,9 +217,11 @@ class StreamedUpdate:
                 fresh[tensor.key] = born_evicted(tensor.like, tensor.device, blocks, self._store)
             else:
                 fresh[tensor.key] = torch.empty_like(tensor.like, device=tensor.device)
-        return SlicedParam(
-            part.group, part.param, self._optimizer.state.get(part.param, {}), fresh, self._commit
-        )
+        state = self._optimizer.state.get(part.param, {})
+        return SlicedParam(part.group, part.param, state, fresh, self._commit, part.is_native)
+
+    def _begin(self) -> None:
+        self._has_begun = True
 
     def _commit(self, param: Tensor, state: State) -> None:
         if state:
@@ -222,7 +235,7 @@ class StreamedUpdate:
             and not group.get("fused")
         ):
             options["foreach"] = False
-        self._has_begun = True
+        self._begin()
         final, states = step_part(self._optimizer, options, tensors, self._kwargs)
         changes = {
             key: value for key, value in final.items() if key != "params" and value is not options.get(key)

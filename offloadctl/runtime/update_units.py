@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from torch import optim
 
-from offloadctl.tensors.shards import is_sharded, is_spread_like
+from offloadctl.tensors.shards import is_spread_like, sharded_among
 
 Unit = Literal["slice", "parameter", "everything"]
 
@@ -52,7 +52,7 @@ def unit_of(optimizer: optim.Optimizer) -> Unit:
 
 def may_communicate(optimizer: optim.Optimizer) -> bool:
     """Such a step is never divided: ranks that divided it differently would order its collectives so too."""
-    sharded = [param for group in optimizer.param_groups for param in group["params"] if is_sharded(param)]
+    sharded = [param for group in optimizer.param_groups for param in sharded_among(group["params"])]
     if sharded and unit_of(optimizer) != "slice":
         return True
     return not all(param.grad is None or is_spread_like(param.grad, param) for param in sharded)

@@ -54,7 +54,7 @@ class StandIn:
             if MASTER in state:
                 refresh_master(state[MASTER], values)
             values = self._extra[MASTER] = state[MASTER] if MASTER in state else values.float()
-        self._divisor = arithmetic.gradient_divisor
+        self._divisor = arithmetic.divisor(param)
         self.leaf = stand_in(values, param.grad, self._divisor)
 
     def write_weight(self) -> None:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import torch
@@ -38,13 +38,17 @@ def managed_storages(values: Iterable[object]) -> Iterator["ManagedStorage"]:
     return filter(None, map(managed_storage, tensors_in(values)))
 
 
-@contextmanager
-def resident(values: Iterable[object]) -> Iterator[None]:
+def resident(values: Iterable[object]) -> AbstractContextManager[None]:
     """Keeps the tensors among the values resident."""
+    return leased(managed_storages(values))
+
+
+@contextmanager
+def leased(storages: Iterable["ManagedStorage"]) -> Iterator[None]:
     by_keeper: dict[Keeper, list[ManagedStorage]] = {}
-    for managed in managed_storages(values):
+    for managed in storages:
         by_keeper.setdefault(managed.keeper, []).append(managed)
     with ExitStack() as leases:
-        for keeper, storages in by_keeper.items():
-            leases.enter_context(keeper.lease(storages))
+        for keeper, its_own in by_keeper.items():
+            leases.enter_context(keeper.lease(its_own))
         yield

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -9,9 +10,18 @@ from torch import Tensor
 T = TypeVar("T")
 
 
-def is_sharded(value: object) -> bool:
+def _dtensor() -> Any:
     # Importing it takes a second, and there can be no DTensor until somebody has.
-    return isinstance(value, getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ()))
+    return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+
+
+def is_sharded(value: object) -> bool:
+    return type(value) is not Tensor and isinstance(value, _dtensor())
+
+
+def sharded_among(tensors: Sequence[Tensor]) -> list[Tensor]:
+    has_any = any(issubclass(kind, _dtensor()) for kind in set(map(type, tensors)))
+    return list(filter(is_sharded, tensors)) if has_any else []
 
 
 def local(value: T) -> T:

@@ -1,0 +1,67 @@
+"""Which parameters can be stepped a slice at a time, and what their slices need."""
+
+from collections.abc import Hashable
+
+from torch import Tensor
+
+from offloadctl.runtime.arithmetic import Arithmetic
+from offloadctl.runtime.inner import State
+from offloadctl.runtime.store import Store
+from offloadctl.tensors.aliases import is_dense
+from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.shards import is_spread_like, local
+from offloadctl.tensors.storage import ManagedStorage, is_manageable
+from offloadctl.tiers.tiers import HOST, MOST_SLOT_EXTENTS
+
+
+def is_scalar(value: object) -> bool:
+    return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | str | None)
+
+
+def _same_layout(tensor: Tensor, param: Tensor) -> bool:
+    strides = zip(tensor.stride(), param.stride(), param.shape, strict=False)
+    return tensor.shape == param.shape and all(a == b or size == 1 for a, b, size in strides)
+
+
+def _owns_its_storage(tensor: Tensor) -> bool:
+    storage = managed_storage(tensor)
+    return storage is not None and storage.nbytes == tensor.nbytes and len(storage.owners()) == 1
+
+
+def hosts_of(param: Tensor, store: Store) -> list[ManagedStorage]:
+    """Storages of its weight and gradient that must visit, as their extents are not its slices."""
+    tensors = (tensor for tensor in map(local, (param, param.grad)) if tensor is not None)
+    pairs = ((tensor, storage) for tensor in tensors if (storage := managed_storage(tensor)))
+    return [
+        storage for tensor, storage in pairs if storage.keeper is not store or not _owns_its_storage(tensor)
+    ]
+
+
+def can_slice(param: Tensor, state: State, unborn: dict[Hashable, Tensor], arithmetic: Arithmetic) -> bool:
+    """Whether slices of the parameter, its gradient and its state line up and give the same bits."""
+    tensors = [value for value in state.values() if not is_scalar(value)]
+    if not all(is_spread_like(tensor, param) for tensor in (param.grad, *tensors)):
+        return False
+    param, grad, tensors = local(param), local(param.grad), list(map(local, tensors))
+    dtype, device = arithmetic.dtype(param), arithmetic.device(param)
+    # On the CPU, 16-bit and complex kernels round differently in their vector and scalar loops.
+    if dtype.is_complex or (dtype.itemsize < 4 and device == HOST):
+        return False
+    if grad is None or not (is_manageable(param) and is_manageable(grad) and is_dense(param)):
+        return False
+    if not all(is_manageable(t) and _owns_its_storage(t) and t.device == device for t in tensors):
+        return False
+    tensors += unborn.values()
+    return (
+        grad.dtype == param.dtype
+        and all(_same_layout(tensor, param) for tensor in (grad, *tensors))
+        and all(max(tensor.element_size(), 4) == max(dtype.itemsize, 4) for tensor in tensors)
+        and len(tensors) + 2 <= MOST_SLOT_EXTENTS
+    )
+
+
+def lanes_per_slice(param: Tensor, state: State, unborn_count: int, arithmetic: Arithmetic) -> int:
+    """How many of a sliced parameter's tensors may have to pass through a slot."""
+    travels = arithmetic.device(param) != param.device
+    of_model = sum(t is not None and (travels or managed_storage(t) is not None) for t in (param, param.grad))
+    return of_model + unborn_count + sum(not is_scalar(value) for value in state.values())
