@@ -31,7 +31,7 @@ def _refuse_stock_gemini(reader: str | None) -> None:
     if reader == "colossalai.booster.plugin.gemini_plugin":
         raise OffloadError(
             "GeminiPlugin cannot step an AdaptiveOffload. Boost the plain optimizer with "
-            "offloadctl.integrations.colossalai.OffloadGeminiPlugin(policy=...), which takes the same options."
+            "offloadctl.integrations.colossalai.OffloadGeminiPlugin, which takes the same options."
         )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import optim
 
 from offloadctl import AdaptiveOffload, OffloadError, PolicyError
+from offloadctl.runtime import native_adam
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical, mlp, mlp_loss
 
 MASTERS = {"master_weights": True}
@@ -22,13 +23,29 @@ MAKERS = {
 }
 
 
+def step_with_kernel(opt, closure):
+    """On whole tensors. The kernel has tests of its own, against float64."""
+    closure()
+    for group in opt.param_groups:
+        for param in group["params"]:
+            names = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"]]
+            if not (state := opt.state[param]):
+                state |= {"step": torch.tensor(0.0)} | {name: torch.zeros_like(param) for name in names}
+            moments = [*(state[name] for name in names), None][:3]
+            step = state["step"].add_(1).item()
+            native_adam.update(group, [native_adam.Slice(param.data, param.grad, None, *moments, step)])
+
+
 class ByHand:
-    def __init__(self, model, make, dtype=torch.float32, device=None):
+    def __init__(self, model, make, dtype=torch.float32, update_on="compute"):
         self.model = model
         self.copies = [
-            p.detach().to(device or p.device, dtype, copy=True).requires_grad_() for p in model.parameters()
+            p.detach().to("cpu" if update_on == "cpu" else p.device, dtype, copy=True).requires_grad_()
+            for p in model.parameters()
         ]
         self.opt = make(self.copies)
+        is_native = update_on == "cpu" and dtype == torch.float32 and isinstance(self.opt, optim.Adam)
+        self._step = partial(step_with_kernel, self.opt) if is_native else self.opt.step
 
     @torch.no_grad()
     def write_weights(self):
@@ -43,7 +60,7 @@ class ByHand:
                 values.grad = param.grad.to(values)
             return loss
 
-        self.opt.step(closure)
+        self._step(closure)
         self.write_weights()
 
 
@@ -76,16 +93,32 @@ def test_masters_equal_mixed_precision_by_hand(make, first, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("masters", [False, True])
 @pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
-def test_update_on_cpu_equals_a_cpu_optimizer_by_hand(make, masters, dtype, gpu):
+def test_update_on_cpu_equals_a_cpu_optimizer_by_hand(make, masters, dtype, device):
     model, reference = (
-        mlp(gpu, dtype),
-        ByHand(mlp(gpu, dtype), make, torch.float32 if masters else dtype, "cpu"),
+        mlp(device, dtype),
+        ByHand(mlp(device, dtype), make, torch.float32 if masters else dtype, "cpu"),
     )
     opt = AdaptiveOffload(make(model.parameters()), {"update_on": "cpu", "master_weights": masters})
     train_both(model, opt, reference, [ADAPTIVE, HALF_ON_DISK, ON_DISK, ADAPTIVE])
     opt.load_state_dict(copy.deepcopy(opt.state_dict()))
     train_both(model, opt, reference, [ADAPTIVE], first_seed=9)
     assert opt.stats().bytes["gpu"] == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["fp32", "fp16"])
+def test_the_kernel_gives_the_same_bits_once_steps_have_settled(dtype):
+    model, reference = mlp(dtype=dtype), ByHand(mlp(dtype=dtype), optim.AdamW, update_on="cpu")
+    opt = AdaptiveOffload(optim.AdamW(model.parameters()), MASTERS | {"update_on": "cpu"})
+    for seed in range(5):
+        backward(model, seed)
+        for param in model.parameters():
+            param.grad.mul_(4)
+        opt.step(div_scale=4)
+        reference.step(seed)
+        model[2].weight.data[seed] = reference.copies[2].data[seed] = 0.25
+    assert_identical(list(model.parameters()), list(reference.model.parameters()))
+    assert opt.state[model[0].weight]["step"] == 5
+    assert opt._session.stepper.last_mode == "own"
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.Adafactor])

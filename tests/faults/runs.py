@@ -42,6 +42,13 @@ class Run(Twins):
     def without_spare_ram(self):
         return patch.object(self.opt._session.store.headroom, "can_take", return_value=False)
 
+    def with_writes_in_the_step(self):
+        """As for all but the last few jobs of a larger model."""
+        run = self.opt._session.store.mover.run
+        return patch.object(
+            self.opt._session.store.mover, "run", lambda jobs, only_copies=False, **_: run(jobs, only_copies)
+        )
+
     def fail_halfway(self, engine):
         """A step whose results neither the disk nor RAM takes."""
 
@@ -50,7 +57,7 @@ class Run(Twins):
             return step_part(*args)
 
         expected = pytest.raises(StorageError, match=r"Input/output error.*halfway, so load a checkpoint")
-        with patch.object(update, "step_part", break_disk), self.without_spare_ram(), expected:
+        with patch.object(update, "step_part", break_disk), self.without_spare_ram(), self.with_writes_in_the_step(), expected:
             self.opt.step()
         engine.heal()
 

@@ -62,10 +62,10 @@ class Report:
 class _Reference:
     """Plain torch. With masters, mixed precision written out by hand."""
 
-    def __init__(self, model, make, masters):
+    def __init__(self, model, make, masters, update_on):
         self.model = model
-        self._by_hand = ByHand(model, make) if masters else None
-        self.opt = self._by_hand.opt if masters else make(model.parameters())
+        self._by_hand = ByHand(model, make, update_on=update_on) if masters or update_on == "cpu" else None
+        self.opt = self._by_hand.opt if self._by_hand else make(model.parameters())
 
     def step(self, seed):
         self._by_hand.step(seed) if self._by_hand else self.opt.step(partial(backward, self.model, seed))
@@ -88,9 +88,12 @@ class _Simulation:
         self.folders, self.device = folders, rng.choice(devices)
         name, self.masters, self.pages = rng.choice(list(OPTIMIZERS)), rng.random() < 0.3, rng.random() < 0.5
         self.setup = f"{name} on {self.device}{', masters' * self.masters}{', model=' * self.pages}"
+        update_on = rng.choice(["compute"] * 3 + ["cpu"])
+        self.arithmetic = {"master_weights": self.masters, "update_on": update_on}
+        self.setup += f", update_on: {update_on}"
         self.make, self.is_undivided = OPTIMIZERS[name], name == "LBFGS"
         self.model = small_model(self.device, torch.bfloat16 if self.masters else torch.float32)
-        self.reference = _Reference(copy.deepcopy(self.model), self.make, self.masters)
+        self.reference = _Reference(copy.deepcopy(self.model), self.make, self.masters, update_on)
         kinds = [fault for faults in FAULTS.values() for fault in faults]
         self.rates = {fault: rng.choice((0.005, 0.02, 0.1)) for fault in rng.sample(kinds, rng.randint(1, 3))}
         self.outages = {}
@@ -110,13 +113,14 @@ class _Simulation:
         return None
 
     def random_policy(self):
-        rng, tiers = self.rng, ["cpu", "nvme", *["gpu"] * (self.device != "cpu")]
+        uses_gpu = self.device != "cpu" and (self.pages or self.arithmetic["update_on"] != "cpu")
+        rng, tiers = self.rng, ["cpu", "nvme", *["gpu"] * uses_gpu]
         quarters = Counter([*rng.choices(tiers, k=3), "nvme"])
         placement = rng.choice(
             ["adaptive", "adaptive", {"nvme": 1.0}, {t: n / 4 for t, n in quarters.items()}]
         )
         folders = rng.sample(self.folders, rng.randint(1, 2))
-        return {"placement": placement, "nvme": {"path": folders}, "master_weights": self.masters}
+        return {"placement": placement, "nvme": {"path": folders}} | self.arithmetic
 
     def disturb(self, *_):
         """Between and within passes. The monitor's thread is off, and its work is done here."""
@@ -208,9 +212,7 @@ class _Simulation:
         actions, inner, policy = self.script(), self.make(self.model.parameters()), self.random_policy()
         self.opt = inner
         self.save_state_dicts()
-        self.opt = AdaptiveOffload(
-            inner, {"master_weights": self.masters}, self.model if self.pages else None
-        )
+        self.opt = AdaptiveOffload(inner, self.arithmetic, self.model if self.pages else None)
         machine.fit(self.opt, self.model)
         self.opt.set_policy(policy)
         self.model[1].register_forward_hook(self.disturb)

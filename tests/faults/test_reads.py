@@ -25,7 +25,7 @@ def test_a_transient_bad_read_costs_nothing(fault, make, engine):
 def test_spoilt_bytes_are_refused_until_a_checkpoint_is_loaded(fault, make, engine):
     run = Run(make).step()
     engine.inject(fault)
-    run.step()
+    run.step().opt.flush()
     engine.heal()
     with pytest.raises(StorageError, match=r"failed 3 reads: its checksum differs.*load a checkpoint"):
         run.backward().opt.step()
@@ -56,8 +56,10 @@ def test_a_bad_read_by_user_code_damages_the_optimizer_too(engine):
 
 
 def test_a_read_that_lacks_descriptors_has_lost_nothing(engine):
-    run = Run().step().backward()
+    run = Run().step()
+    run.opt.flush()
     engine.inject("no descriptors")
+    run.backward()
     with pytest.raises(StorageError, match="Too many open files") as raised:
         run.opt.step()
     assert not asks_for_a_checkpoint(raised.value)
@@ -67,6 +69,7 @@ def test_a_read_that_lacks_descriptors_has_lost_nothing(engine):
 
 def test_a_truncated_file(swap_folder):
     run = Run().step()
+    run.opt.flush()
     os.truncate(*swap_descriptors(swap_folder), 4096)
     with pytest.raises(StorageError, match="failed 3 reads"):
         run.backward().opt.step()

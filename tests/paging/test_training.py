@@ -51,7 +51,7 @@ def test_awkward_parameters(policy):
 @pytest.mark.parametrize("update_on", ["compute", "cpu"])
 def test_masters(update_on, device):
     model = mlp(device, torch.bfloat16)
-    reference = ByHand(mlp(device, torch.bfloat16), optim.AdamW, device="cpu" if update_on == "cpu" else None)
+    reference = ByHand(mlp(device, torch.bfloat16), optim.AdamW, update_on=update_on)
     policy = {"master_weights": True, "update_on": update_on}
     opt = AdaptiveOffload(optim.AdamW(model.parameters()), policy, model=model)
     train_both(model, opt, reference, [ON_DISK, ON_DISK, HALF_ON_DISK, ADAPTIVE, ON_DISK])

@@ -1,0 +1,74 @@
+"""Writes that outlast a step, and reads that come before it."""
+
+import logging
+
+import pytest
+
+from offloadctl import CapacityError, StorageError
+from offloadctl.tensors.aliases import has_no_tensor
+from offloadctl.tiers.tiers import HOST
+from tests.faults.faulty_engine import FaultyEngine
+from tests.training import ADAPTIVE, Twins, mlp, mlp_loss
+
+
+def backward(twins):
+    twins.steps += 1
+    for model, opt in twins.runs:
+        opt.zero_grad()
+        mlp_loss(model, twins.steps).backward()
+
+
+def finish_step(twins):
+    for _, opt in twins.runs:
+        opt.step()
+
+
+def test_reading_starts_in_backward_and_reads_nothing_twice():
+    twins = Twins().step(2)
+    tiers, before = twins.opt._session.store.tiers, twins.opt.stats()
+    assert tiers.overlap.late_writes
+    backward(twins)
+    between = twins.opt.stats()
+    assert not tiers.overlap.late_writes
+    assert between.disk_read_bytes > before.disk_read_bytes
+    assert between.staging_bytes == before.staging_bytes <= tiers.geometry.ring_bytes(HOST)
+    finish_step(twins)
+    assert twins.opt.stats().disk_read_bytes - before.disk_read_bytes == before.bytes["nvme"]
+    twins.assert_identical()
+
+
+def test_state_that_is_edited_after_it_was_read_ahead_is_read_again():
+    twins = Twins().step(2)
+    backward(twins)
+    for _, opt in twins.runs:
+        for state in opt.state.values():
+            state["exp_avg"].mul_(3)
+    finish_step(twins)
+    twins.assert_identical()
+
+
+def test_late_writes_keep_no_gradient_alive(device):
+    twins = Twins(model=mlp(device)).step(2)
+    storage = twins.model[4].weight.grad.untyped_storage()
+    twins.opt.zero_grad()
+    assert twins.opt._session.store.tiers.overlap.late_writes
+    assert has_no_tensor(storage)
+
+
+def test_a_write_that_fails_after_the_step_keeps_its_data_and_is_met_at_the_next_call(caplog):
+    with FaultyEngine() as engine:
+        twins = Twins().step(2)
+        twins.opt.flush()
+        # Nothing reaches the disk until it is waited for.
+        engine.advance = lambda: None
+        twins.step()
+        engine.inject("write error")
+        backward(twins)
+        assert any(level == logging.WARNING and "failed" in text for _, level, text in caplog.record_tuples)
+        assert twins.opt.stats().bytes["cpu"] > 0
+        with pytest.raises((CapacityError, StorageError), match="nvme"):
+            twins.opt.step()
+        engine.heal()
+        twins.opt.set_policy(ADAPTIVE)
+        finish_step(twins)
+        twins.assert_identical()
