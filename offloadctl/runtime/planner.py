@@ -58,7 +58,7 @@ class Planner:
 
     def configure(self, policy: Policy) -> None:
         """Check the policy against this machine and model, and only then adopt it."""
-        disk_room, kinds = DiskRoom(policy.nvme), self._inventory.kinds_of(policy)
+        disk_room, kinds = DiskRoom(policy.nvme, self._headroom.node), self._inventory.kinds_of(policy)
         self._headroom.check(policy)
         if policy.placement != "adaptive" and policy.placement.gpu:
             has_gpu = any(param.device != HOST for param in self._inventory.all_params())
@@ -137,7 +137,10 @@ class Planner:
         }
         items |= {u: Item(u.like.nbytes, str(u.device), u.kind in kinds, u.kind) for u in survey.unborn}
         splits, disk = self._place(list(items.values()), rooms, _UNLIMITED), None
-        if disk_bytes := sum(split.nvme for split in splits):
+        if self._headroom.node.want_ram(self._wanted_ram_bytes(splits, workspaces.get(HOST, Workspace()))):
+            return self.plan(survey, workspaces, extra_bytes, disk_is_full)
+        self.disk_room.want(disk_bytes := sum(split.nvme for split in splits))
+        if disk_bytes:
             disk = self.read_disk(sum(item.nbytes for item in items.values() if item.kind == Kind.OPTIMIZER))
             used_bytes = sum(split_of(storage).nvme for storage in survey.storages)
             room_bytes = min(used_bytes, disk.room_bytes) if disk_is_full else disk.room_bytes
@@ -154,6 +157,12 @@ class Planner:
         wanted = survey.bytes_by_device()
         fits = all(wanted[device] <= room.target.resident_bytes for device, room in rooms.items())
         return fits and self.policy.placement == "adaptive"
+
+    def _wanted_ram_bytes(self, splits: list[Split], workspace: Workspace) -> int:
+        """What the node's other ranks are asked to leave, with enough over that noise moves nothing."""
+        is_adaptive = self.policy.placement == "adaptive"
+        nbytes = sum(split.cpu + split.nvme * is_adaptive for split in splits)
+        return nbytes + nbytes // 8 + workspace.temporary_bytes + self._geometry.ring_bytes(HOST)
 
     def _place(self, items: list[Item], rooms: dict[torch.device, Room], disk_bytes: int) -> list[Split]:
         extent_bytes, placement = self._geometry.extent_bytes, self.policy.placement
