@@ -18,6 +18,22 @@ Visit = Callable[[int, Tensor], None]
 """Gets a tensor's position in the sequence, and the next run of its bytes, in RAM and valid for the call."""
 
 
+def filling_from(parts: Iterable[Tensor], dtype: torch.dtype) -> Visit:
+    """Overwrites the bytes that it is shown with the flat tensors' elements, one after the other."""
+    coming, rest = iter(parts), torch.empty(0)
+
+    def fill(_: int, data: Tensor) -> None:
+        nonlocal rest
+        target = data.view(dtype)
+        while len(target):
+            rest = rest if len(rest) else next(coming)
+            count = min(len(target), len(rest))
+            target[:count].copy_(rest[:count])
+            target, rest = target[count:], rest[count:]
+
+    return fill
+
+
 def _blocks_holder(tensor: Tensor) -> ManagedStorage | None:
     storage = managed_storage(tensor)
     return storage if storage is not None and storage.blocks else None

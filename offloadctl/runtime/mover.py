@@ -140,6 +140,9 @@ class Mover:
         self._copy(lanes(), only_copies)
 
     def _evict_to(self, splits: Mapping[ManagedStorage, Split]) -> None:
+        # Another stream may still be using them, as ZeRO-3's does to gather its partitions.
+        for gpu in {storage.device for storage in splits} - {HOST}:
+            torch.get_device_module(gpu).synchronize(gpu)
         self.evict({s: self.new_blocks(s.device, split, s.itemsize) for s, split in splits.items()})
         self.moved_bytes += sum(storage.nbytes for storage in splits)
         for storage in splits:

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from offloadctl.errors import CapacityError, OffloadError, StorageError
 from offloadctl.policy.placement import Kind
-from offloadctl.runtime.contents import Contents, Visit
+from offloadctl.runtime.contents import Contents, Visit, filling_from
 from offloadctl.runtime.headroom import Bytes, Gauge, Headroom
 from offloadctl.runtime.mover import Mover, allocate_resident, bytes_on, home_tier, split_of
 from offloadctl.runtime.pager import Pager
@@ -23,7 +23,7 @@ from offloadctl.runtime.status import Status
 from offloadctl.tensors.aliases import unobserved
 from offloadctl.tensors.collectives import release_ended
 from offloadctl.tensors.recast import Recast
-from offloadctl.tensors.registry import managed_storage, resident
+from offloadctl.tensors.registry import managed_storage, managed_storages, resident
 from offloadctl.tensors.storage import ManagedStorage, is_manageable
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.pipeline import Job, Lane
@@ -217,6 +217,15 @@ class Store:
         with self.working():
             self.require_readable(filter(None, map(managed_storage, tensors)))
             self._contents().read(tensors, consume, self.settle)
+
+    def copy_in(self, target: Tensor, source: Tensor) -> bool:
+        if self.status.is_forked or self.status.is_divided:
+            return False
+        self.require_readable(managed_storages([target]))
+        with resident([source]), unobserved():
+            self.write_bytes([target], filling_from([source.detach().view(-1)], target.dtype))
+        torch.autograd.graph.increment_version(target)
+        return True
 
     def copy_out(self, target: Tensor, source: Tensor) -> bool:
         if self.status.is_forked or self.status.is_divided:

@@ -11,8 +11,9 @@ from offloadctl.tensors.storage import ManagedStorage
 
 
 def _can_be_guarded(view: Tensor) -> bool:
-    is_plain = plain_class(type(view)) in (Tensor, nn.Parameter)
-    return is_plain and view.grad_fn is None and not (view.is_conj() or view.is_neg() or view.is_nested)
+    # Asking for `grad_fn` raises, if the view was made under no_grad and its base has changed since.
+    is_tracked = view.requires_grad and (view._is_view() or view.grad_fn is not None)
+    return not (is_tracked or view.is_conj() or view.is_neg() or view.is_nested)
 
 
 def find_views(storages: Iterable[ManagedStorage]) -> None:
@@ -21,9 +22,9 @@ def find_views(storages: Iterable[ManagedStorage]) -> None:
     if not wanted:
         return
     for found in gc.get_objects():
-        if issubclass(type(found), Tensor) and _can_be_guarded(found):
+        if issubclass(type(found), Tensor) and plain_class(type(found)) in (Tensor, nn.Parameter):
             storage = managed_storage(found)
-            if storage in wanted:
+            if storage in wanted and _can_be_guarded(found):
                 storage.add_view(found)
     for storage in wanted:
         storage.strangers_not_found = None if storage.can_move() else storage.strangers()

@@ -61,6 +61,9 @@ class Recast:
         self.surrender(storage)
         return storage.storage
 
+    def copy_in(self, target: Tensor, source: Tensor) -> bool:
+        return False
+
     def copy_out(self, target: Tensor, source: Tensor) -> bool:
         return False
 

@@ -49,6 +49,9 @@ class Keeper(Protocol):
     def revive(self, storage: "ManagedStorage") -> None:
         """All of the storage is about to be overwritten, so it no longer matters if its bytes were lost."""
 
+    def copy_in(self, target: Tensor, source: Tensor) -> bool:
+        """Do `target.copy_(source)` without making the target resident, if it can. Both are contiguous."""
+
     def copy_out(self, target: Tensor, source: Tensor) -> bool:
         """Do `target.copy_(source)` without making the source resident, if it can. Both are contiguous."""
 
