@@ -120,10 +120,10 @@ class DiskTier:
         # A disk that fails here only keeps blocks that nobody needs, and the range is free all the same.
         while self._returned:
             file, offset, nbytes = self._returned.popleft()
-            with suppress(OSError):
+            with suppress(OSError), self.stopwatch.timing("waiting"):
                 file.release(offset, nbytes)
         for folder in [folder for folder, file in self._files.items() if not file.reserved_bytes]:
-            with suppress(OSError):
+            with suppress(OSError), self.stopwatch.timing("waiting"):
                 self._files.pop(folder).close()
 
     def _close_engine(self) -> None:
