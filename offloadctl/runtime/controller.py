@@ -168,8 +168,11 @@ class Controller:
             self._headroom.recount()
             promised = self._headroom.promised_bytes
             extra_bytes = {d: max(expected_bytes.get(d, 0) - promised[d], 0) for d in short}
+            # What only caches took is no reason to evict.
+            self.release_caches()
+            lacking = {d for d in short if self._headroom.read(d).spare_bytes < expected_bytes.get(d, 0)}
             # Free a little more than is missing, or the very next layer would have to stop again.
-            has_moved = self._demote({d: extra_bytes[d] + gauges[d].reserve_bytes // 2 for d in short})
+            has_moved = self._demote({d: extra_bytes[d] + gauges[d].reserve_bytes // 2 for d in lacking})
             for device in short:
                 if has_moved:
                     self.outlook.hold_down(device, self._placed_bytes(device))
