@@ -172,7 +172,7 @@ class Controller:
             self.release_caches()
             lacking = {d for d in short if self._headroom.read(d).spare_bytes < expected_bytes.get(d, 0)}
             # Free a little more than is missing, or the very next layer would have to stop again.
-            has_moved = self._demote({d: extra_bytes[d] + gauges[d].reserve_bytes // 2 for d in lacking})
+            has_moved = self._demote({d: extra_bytes[d] + gauges[d].reserve_bytes // 4 for d in lacking})
             for device in short:
                 if has_moved:
                     self.outlook.hold_down(device, self._placed_bytes(device))
