@@ -100,7 +100,9 @@ def test_update_on_cpu_equals_a_cpu_optimizer_by_hand(make, masters, dtype, devi
     )
     opt = AdaptiveOffload(make(model.parameters()), {"update_on": "cpu", "master_weights": masters})
     train_both(model, opt, reference, [ADAPTIVE, HALF_ON_DISK, ON_DISK, ADAPTIVE])
-    opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+    # Where it steps the parameters themselves, torch's loader casts NAdam's fp32 scalar as it does unwrapped.
+    for each in [opt, *[reference.opt] * (device.type == "cpu" and not masters)]:
+        each.load_state_dict(copy.deepcopy(each.state_dict()))
     train_both(model, opt, reference, [ADAPTIVE], first_seed=9)
     assert opt.stats().bytes["gpu"] == 0
 
@@ -110,12 +112,12 @@ def test_the_kernel_gives_the_same_bits_once_steps_have_settled(dtype):
     model, reference = mlp(dtype=dtype), ByHand(mlp(dtype=dtype), optim.AdamW, update_on="cpu")
     opt = AdaptiveOffload(optim.AdamW(model.parameters()), MASTERS | {"update_on": "cpu"})
     for seed in range(5):
+        model[2].weight.data[seed] = reference.copies[2].data[seed] = 0.25
         backward(model, seed)
         for param in model.parameters():
             param.grad.mul_(4)
         opt.step(div_scale=4)
         reference.step(seed)
-        model[2].weight.data[seed] = reference.copies[2].data[seed] = 0.25
     assert_identical(list(model.parameters()), list(reference.model.parameters()))
     assert opt.state[model[0].weight]["step"] == 5
     assert opt._session.stepper.last_mode == "own"

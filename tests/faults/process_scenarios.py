@@ -78,7 +78,7 @@ def direct_io_refused(folder):
     for engine in ENGINES:
         run = Run(policy=on(folder, engine))
         with patch.object(os, "pwrite", side_effect=_refuse_direct_writes):
-            run.step(2)
+            run.step(2).opt.flush()
         assert not is_direct(folder)
         assert cached_pages(folder) == 0
         run.assert_identical()
@@ -112,8 +112,10 @@ def nfs(folder):
     system.block_syscall("fallocate", errno.EOPNOTSUPP)
     run = Run(policy=on(folder)).step(2)
     assert list(folder.iterdir()) == []
+    run.opt.flush()
     fault("flush_errno").value = errno.EDQUOT
-    assert run.step().opt.stats().bytes["nvme"] == 0
+    run.step().opt.flush()
+    assert run.opt.stats().bytes["nvme"] == 0
     fault("flush_errno").value = 0
     assert run.step().opt.stats().offload_fraction == 1
     run.assert_identical()
@@ -174,7 +176,10 @@ def data_loader_forks_during_io(folder):
             opt.close()
             return batch
 
-        wait_until_stalled, step = stall(), threading.Thread(target=run.finish_step)
+        wait_until_stalled, step = (
+            stall(),
+            threading.Thread(target=lambda run=run: run.finish_step().opt.flush()),
+        )
         step.start()
         wait_until_stalled()
         try:

@@ -57,7 +57,12 @@ class Run(Twins):
             return step_part(*args)
 
         expected = pytest.raises(StorageError, match=r"Input/output error.*halfway, so load a checkpoint")
-        with patch.object(update, "step_part", break_disk), self.without_spare_ram(), self.with_writes_in_the_step(), expected:
+        with (
+            patch.object(update, "step_part", break_disk),
+            self.without_spare_ram(),
+            self.with_writes_in_the_step(),
+            expected,
+        ):
             self.opt.step()
         engine.heal()
 

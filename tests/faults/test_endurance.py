@@ -1,6 +1,7 @@
 """A long run with constant moves holds no more at its end than near its start."""
 
 import gc
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -13,6 +14,13 @@ from tests.native.system import thread_ids
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, mlp_loss
 
 STEPS, ROUND = 1000, 50
+
+
+def is_kernels_own(thread):
+    """io_uring starts and ends workers of its own, within a bound."""
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/self/task/{thread}/comm").read_text().startswith("iou-wrk")
+    return True
 
 
 def endure(folder):
@@ -42,7 +50,7 @@ def endure(folder):
             samples.append(
                 {
                     "resident": status_bytes("VmRSS"),
-                    "threads": len(thread_ids()),
+                    "threads": sum(not is_kernels_own(thread) for thread in thread_ids()),
                     "descriptors": descriptor_count(),
                     "file size": sum(file.st_size for file in files),
                     "allocated": sum(file.st_blocks * 512 for file in files),

@@ -43,7 +43,8 @@ def test_adaptive_placement_does_without_the_disk_while_the_reserve_lasts(fault,
 def test_ram_keeps_what_a_step_cannot_write(make, engine):
     run = Run(make).step()
     engine.inject("write error")
-    assert run.step().opt.stats().bytes["nvme"] == 0
+    run.step().opt.flush()
+    assert run.opt.stats().bytes["nvme"] == 0
     with pytest.raises(StorageError, match=r"Input/output error.*nvme\.path") as raised:
         run.backward().opt.step()
     assert not asks_for_a_checkpoint(raised.value)

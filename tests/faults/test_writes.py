@@ -78,7 +78,7 @@ def test_a_disk_that_stays_broken_is_logged_once_and_holds_nothing(healthy_folde
     held = set()
     for _ in range(20):
         if healthy_folders:
-            run.finish_step()
+            run.finish_step().opt.flush()
         else:
             with pytest.raises(StorageError):
                 run.opt.step()
