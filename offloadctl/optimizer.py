@@ -97,6 +97,11 @@ class AdaptiveOffload(Optimizer):
                 f"{type(optimizer).__name__} is itself a wrapper. Wrap the optimizer that it holds, before "
                 "handing that to the framework."
             )
+        if any(cls.__module__.startswith("deepspeed.runtime.zero.muon") for cls in type(optimizer).__mro__):
+            raise OffloadError(
+                f"{type(optimizer).__name__} is partly computed by DeepSpeed's engine, which would not know "
+                "it once it is wrapped. Use it without offloadctl."
+            )
         InnerHooks.require_unwrapped(optimizer)
         self.optimizer = optimizer
         self._session = Session(optimizer, load_policy(policy), model)
