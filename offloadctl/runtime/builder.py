@@ -30,13 +30,13 @@ def _move(param: Tensor, device: torch.device) -> None:
 
 
 class _Builder:
-    def __init__(self, policy: Policy, device: torch.device | None) -> None:
+    def __init__(self, policy: Policy, device: torch.device | None, parameter_bytes: int | None) -> None:
         self._device = device
         self._maybe_mapped: list[Tensor] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._thread = threading.get_ident()
         self._params: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        self._store = new_store(policy, {device or torch.empty(0).device}, parameter_bytes=None)
+        self._store = new_store(policy, {device or torch.empty(0).device}, parameter_bytes)
         no_optimizer = torch.optim.SGD([{"params": []}])
         self._inventory = Inventory(no_optimizer, self._params.values, self._store, Arithmetic(False, False))
         self._controller = Controller(self._inventory, self._store, policy)
@@ -104,12 +104,16 @@ class _Builder:
 
 
 @contextmanager
-def offloaded_init(policy: PolicySource = None, device: torch.device | str | None = None) -> Iterator[None]:
+def offloaded_init(
+    policy: PolicySource = None, device: torch.device | str | None = None, parameter_bytes: int | None = None
+) -> Iterator[None]:
     """Create or load a model in this block, and its parameters go to the tiers that have room for them.
 
     `device` is where they will compute. Then pass the model to `AdaptiveOffload` as `model=`.
+    Knowing the model's `parameter_bytes` keeps the staging buffers small for a small model.
     """
-    builder = _Builder(load_policy(policy), None if device is None else torch.empty(0, device=device).device)
+    home = None if device is None else torch.empty(0, device=device).device
+    builder = _Builder(load_policy(policy), home, parameter_bytes)
     with (
         modules.register_module_parameter_registration_hook(builder.on_parameter),
         modules.register_module_module_registration_hook(builder.on_module),
