@@ -14,7 +14,7 @@ help:
 	@echo "make test        run the tests"
 	@echo "make lint        check style and types"
 	@echo "make sanitize    run the native code under AddressSanitizer and ThreadSanitizer"
-	@echo "make bench       measure the NVMe step and the memory saved"
+	@echo "make bench       compare with DeepSpeed and fio, and measure the memory saved"
 	@echo "make gpu-check   test and benchmark on a real GPU, offline, with this machine's own torch"
 	@echo "make gpu-wheels  download what gpu-check may need, to carry to that machine"
 	@echo "make clean       remove build outputs and caches, but keep .venv"
@@ -34,8 +34,8 @@ lint: $(PACKAGE) $(TOOLS)
 sanitize:
 	bash tests/native/sanitize.sh $(ARGS)
 
-bench: $(PACKAGE)
-	$(BIN)/python benchmarks/nvme_step.py
+bench: $(PACKAGE) $(TOOLS)
+	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/peak_rss.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/large_stack.py
