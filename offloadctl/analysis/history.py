@@ -1,5 +1,6 @@
 """Folds a log's records into runs. Totals are exact, and detail is thinned so that memory stays bounded."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ PHASES = {
 _MOST_SAMPLES, _MOST_SAMPLES_IN_ALL, _FEWEST_SAMPLES = 512, 32_768, 4
 _MOST_EPISODES = 256
 _EPISODE_GAP_STEPS = 2
+_DEVICE_NAME = re.compile(r" \(\w+:\d+\)")
 
 
 class Headroom(NamedTuple):
@@ -39,6 +41,8 @@ class Sample:
     bytes: dict[Tier, int] = field(default_factory=dict)
     offload_fraction: float = 0.0
     headroom: dict[Tier, Headroom] = field(default_factory=dict)
+    other_bytes: dict[Tier, int] = field(default_factory=dict)
+    """The most that the process used of a tier besides the managed bytes."""
     seconds: dict[str, float] = field(default_factory=dict)
     timed_steps: int = 0
 
@@ -49,7 +53,9 @@ class Sample:
             least = limit.least_free_bytes
             free_bytes = limit.limit_bytes - limit.used_bytes if least is None else least
             room = Headroom(free_bytes, limit.reserve_bytes, limit.limit_bytes, limit.source)
-            sample._note("cpu" if device == "cpu" else "gpu", room)
+            tier: Tier = "cpu" if device == "cpu" else "gpu"
+            sample._note(tier, room)
+            sample.other_bytes[tier] = sample.other_bytes.get(tier, -sample.bytes[tier]) + limit.used_bytes
         if record.event == "step" and record.step_phases:
             between = record.between_steps
             sample.seconds = {name: record.step_phases.get(name, 0) + between.get(name, 0) for name in PHASES}
@@ -68,6 +74,8 @@ class Sample:
             self.bytes, self.offload_fraction = other.bytes, other.offload_fraction
         for tier, room in other.headroom.items():
             self._note(tier, room)
+        for tier, nbytes in other.other_bytes.items():
+            self.other_bytes[tier] = max(self.other_bytes.get(tier, 0), nbytes)
         for name, seconds in other.seconds.items():
             self.seconds[name] = self.seconds.get(name, 0) + seconds
         self.timed_steps += other.timed_steps
@@ -203,7 +211,9 @@ class Run:
         merged = _Episodes()
         of_streams = (episode for stream in self.streams for episode in stream.episodes.kept)
         for episode in sorted(of_streams, key=lambda episode: episode.first_step):
-            merged.add(replace(episode))
+            # Each rank names its own GPU, and still has the same reason as the others.
+            reason = _DEVICE_NAME.sub("", episode.reason) if len(self.streams) > 1 else episode.reason
+            merged.add(replace(episode, reason=reason))
         return merged.kept, merged.dropped + max(stream.episodes.dropped for stream in self.streams)
 
     def timeline(self) -> dict[int, Sample]:

@@ -28,8 +28,8 @@ _PHASE_COLOURS = {
     "moving": ALERT_COLOUR,
     "planning": "#7B5EA7",
 }
-_MOST_MARKS = 8
-_LINE_INCHES = 0.27
+_MOST_MARKS = 9
+_LINE_INCHES = 0.24
 # A step that holds an evaluation or a checkpoint would flatten all the others.
 _TALLEST_OVER_MEDIAN = 5
 _BADGE: dict[str, Any] = {"color": "white", "size": 9, "weight": "bold", "ha": "center", "va": "center"}
@@ -72,6 +72,18 @@ def _legend(axes: "Axes") -> None:
     """Above the panel and to the right of its title, where it hides no data."""
     style: dict[str, Any] = {"handlelength": 1, "handletextpad": 0.4, "columnspacing": 1, "borderpad": 0}
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1.03), ncols=5, borderaxespad=0, **style)
+
+
+def _draw_others(axes: "Axes", series: _Series, tiers: list[Tier]) -> None:
+    used = {tier: [sample.other_bytes.get(tier, 0) for sample in series.samples] for tier in tiers}
+    unit, axes_label = _size_unit(max(map(max, used.values()), default=0))
+    for tier, sizes in used.items():
+        style: dict[str, Any] = {"color": TIER_COLOURS[tier], "label": TIER_NAMES[tier], "linewidth": 2}
+        axes.stairs([size / unit for size in sizes], series.edges, baseline=None, **style)
+    axes.set_title("Used by the rest of the program")
+    axes.set_ylabel(axes_label)
+    axes.margins(y=0.15)
+    _legend(axes)
 
 
 def _draw_headroom(axes: "Axes", series: _Series, tier: Tier, tightest: str) -> None:
@@ -162,13 +174,14 @@ def draw_timeline(run: Run, path: Path) -> None:
     series, total, (episodes, forgotten) = _Series(run), run.total(), run.episodes()
     marked = largest(episodes, _MOST_MARKS)
     memories = [tier for tier in TIERS if tier in total.headroom]
-    heights = [*[1.15] * len(memories), 1.3, 0.65, *[1.3] * bool(total.timed_steps)]
+    heights = [0.8, *[1.0] * len(memories), 1.2, 0.55, *[1.3] * bool(total.timed_steps)]
     heights.append(_LINE_INCHES * max(len(marked), 0.1))
     with picture(path, sum(heights) + 0.36 * len(heights) + 0.5) as figure:
         *panels, listing = figure.subplots(len(heights), height_ratios=heights)
-        for axes, tier in zip(panels, memories, strict=False):
+        _draw_others(panels[0], series, memories)
+        for axes, tier in zip(panels[1:], memories, strict=False):
             _draw_headroom(axes, series, tier, total.headroom[tier].source)
-        placement, fraction, *timed = panels[len(memories) :]
+        placement, fraction, *timed = panels[1 + len(memories) :]
         title = "Bytes per tier" + f", mean of {len(run.streams)}" * (len(run.streams) > 1)
         has_gpu = any(sample.bytes["gpu"] for sample in series.samples)
         _draw_bytes(placement, series, list(TIERS if has_gpu else TIERS[1:]), title)

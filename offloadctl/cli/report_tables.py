@@ -180,6 +180,7 @@ def _extremes(total: Sample) -> dict[str, Any]:
     return {
         "most_offload_fraction": total.offload_fraction,
         "least_headroom": {tier: room._asdict() for tier, room in total.headroom.items()},
+        "most_other_bytes": total.other_bytes,
         "seconds_per_step": {name: seconds / total.timed_steps for name, seconds in total.seconds.items()},
     }
 

@@ -54,6 +54,9 @@ def test_the_example_is_reported_as_it_ran(command, log):
     }
     net_bytes = sum(each["bytes"] * (1 if each["target"] == "nvme" else -1) for each in summary["moves"])
     assert net_bytes == summary["ranks"][0]["bytes"]["nvme"]
+    state_bytes = sum(summary["ranks"][0]["bytes"].values())
+    quiet_bytes = json.loads(log.read_text().splitlines()[0])["limits"]["cpu"]["used_bytes"] - state_bytes
+    assert summary["most_other_bytes"]["cpu"] > quiet_bytes + state_bytes / 2
     assert all(seconds > 0 for seconds in summary["seconds_per_step"].values())
     logged_seconds = sum(summary["seconds_per_step"].values()) * summary["steps"]
     assert logged_seconds == pytest.approx(summary["ended"] - summary["started"], rel=0.2)
@@ -97,6 +100,14 @@ def test_the_tables_add_up_the_ranks(command, log, record):
         assert any(row.startswith(start) for row in rows), start
     assert command("report", log, "--rank", 1, "--json").json["moved_bytes"] == 30 * MiB
     assert command("report", log, "--rank", 2).error_line.endswith("only these ranks: 0-1, 3")
+
+
+def test_ranks_that_move_for_their_own_gpus_share_a_row(command, log, record):
+    for rank in range(8):
+        reason = f"short of room under GPU memory (cuda:{rank})"
+        append(log, record(1, rank=rank, moves=[move(MiB, reason, "gpu", "cpu")]))
+    (merged,) = command("report", log, "--json").json["moves"]
+    assert (merged["reason"], merged["bytes"]) == ("short of room under GPU memory", 8 * MiB)
 
 
 def test_several_calls_in_an_iteration_are_one_step(command, log, record):
