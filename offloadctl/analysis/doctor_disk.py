@@ -73,7 +73,7 @@ def _check_room(diagnosis: Diagnosis, policy: Policy, room: DiskRoom) -> None:
             gauge.reserve_bytes if policy.nvme.reserve else None,
         )
     )
-    if gauge.room_bytes < GiB and gauge.source != "nvme.limit":
+    if gauge.room_bytes < GiB and not gauge.source.startswith("nvme."):
         detail = f"{gauge.source} leaves only {format_bytes(gauge.room_bytes)} for swap files"
         diagnosis.add("disk", "warning", detail, "Free some space, or name another folder in nvme.path.")
     if len(systems) < len(room.folders):

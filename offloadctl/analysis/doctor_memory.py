@@ -48,7 +48,7 @@ def _check_room(
     source, limit_bytes = gauge.binding.source, gauge.binding.limit_bytes
     diagnosis.tiers.append(TierRoom(tier, name, capacity_bytes, source, limit_bytes, gauge.reserve_bytes))
     section = policy.cpu if device == HOST else policy.gpu
-    allows, is_own_limit = f"{source} allows {format_bytes(limit_bytes)}", source == f"{tier}.limit"
+    allows, is_own_limit = f"{source} allows {format_bytes(limit_bytes)}", source.startswith(f"{tier}.")
     if gauge.spare_bytes < 0:
         diagnosis.add(
             name,
@@ -61,9 +61,12 @@ def _check_room(
         flag = "-v" if source == "RLIMIT_AS" else "-d"
         fix = f"Lift it with `ulimit {flag} unlimited`, and set cpu.limit instead."
         diagnosis.add(name, "warning", f"{allows}, and counts memory that is mapped but unused", fix)
-    elif section.limit and section.limit.of(capacity_bytes) > capacity_bytes:
-        detail = f"{tier}.limit is {section.limit}, but there is only {format_bytes(capacity_bytes)}"
-        diagnosis.add(name, "warning", detail, f"Lower {tier}.limit, or ask for a larger machine or job.")
+    elif beyond := [
+        key for key, limit in section.limits().items() if limit and limit.of(capacity_bytes) > capacity_bytes
+    ]:
+        key = f"{tier}.{beyond[0]}"
+        detail = f"{key} is {section.limits()[beyond[0]]}, but there is only {format_bytes(capacity_bytes)}"
+        diagnosis.add(name, "warning", detail, f"Lower {key}, or ask for a larger machine or job.")
     elif not is_own_limit and limit_bytes < _MOSTLY_TAKEN_SHARE * capacity_bytes:
         detail = f"{allows} of {format_bytes(capacity_bytes)}: others hold the rest"
         diagnosis.add(name, "warning", detail, "End what is not needed, or expect more offloading.")
@@ -116,6 +119,6 @@ def _check_threads(diagnosis: Diagnosis, updates_on_cpu: bool) -> None:
     if threads > cores:
         diagnosis.add("threads", "warning", f"{detail}: they will wait for each other", fix)
     elif threads == 1 < cores and updates_on_cpu:
-        diagnosis.add("threads", "warning", f"{detail}: updates on the CPU will be slow", fix)
+        diagnosis.add("threads", "warning", f"{detail}: torch's updates on the CPU will be slow", fix)
     else:
         diagnosis.add("threads", "ok", detail)

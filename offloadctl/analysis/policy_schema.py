@@ -50,12 +50,15 @@ def _amount(description: str) -> Schema:
     return _key(description, sizes, _FRACTION, {"type": "number", "minimum": 1e6}, _words("auto", False))
 
 
-def _memory(description: str, what: str) -> Schema:
+_NODE_LIMIT = _amount("As limit, but for all of the job's ranks on one node together.")
+
+
+def _memory(description: str, what: str, **more: Schema) -> Schema:
     limit = _amount(f"A ceiling on {what}: a size, a share of the capacity, or auto.")
     reserve = _amount(
         "Headroom kept free at the forecast peak: a size, or a share of the limit. auto is 10%."
     )
-    return _key(description, _section(limit=limit, reserve=reserve), _words("auto", True))
+    return _key(description, _section(limit=limit, reserve=reserve, **more), _words("auto", True))
 
 
 def _nvme() -> Schema:
@@ -63,6 +66,7 @@ def _nvme() -> Schema:
     section = _section(
         limit=_amount("A ceiling on swap bytes over all folders. off or 0 is no disk."),
         reserve=_amount("Disk space kept free. auto is room for one checkpoint."),
+        node_limit=_NODE_LIMIT,
         path=_key("A folder for swap files, or one on each disk.", _PATH, folders, _words("auto", False)),
         engine=_key("How the disk is read and written.", _words(*get_args(Engine))),
     )
@@ -94,7 +98,7 @@ def policy_schema() -> Schema:
         placement=_placement(),
         offload=_offload(),
         gpu=_memory("The limits on each GPU.", "all that the process uses of each GPU"),
-        cpu=_memory("The limits on RAM.", "the process's resident memory"),
+        cpu=_memory("The limits on RAM.", "the process's resident memory", node_limit=_NODE_LIMIT),
         nvme=_nvme(),
         master_weights=_key("Keep fp32 masters and state for 16-bit parameters.", _words(True, False)),
         update_on=_key(

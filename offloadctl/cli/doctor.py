@@ -53,7 +53,8 @@ def _with_folders(policy: Policy, folders: list[Path]) -> Policy:
         if not folder.is_dir():
             raise OffloadError(f"--folder: there is no folder {folder}")
     changes = {"path": tuple(dict.fromkeys(folder.resolve() for folder in folders))}
-    nvme = policy.nvme.model_copy(update=changes if policy.nvme.enabled else changes | {"limit": None})
+    lifted = {} if policy.nvme.enabled else dict.fromkeys(policy.nvme.limits())
+    nvme = policy.nvme.model_copy(update=changes | lifted)
     return policy.model_copy(update={"nvme": nvme})
 
 

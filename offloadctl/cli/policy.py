@@ -65,7 +65,7 @@ def _settings(section: BaseModel, prefix: str = "") -> Iterator[list[str]]:
 
 def _spelt(key: str, value: object) -> str:
     match value:
-        case Amount(size=0) if key == "nvme.limit":
+        case Amount(size=0) if key.endswith("limit"):
             return "off"
         case Amount(size=int(size)) if format_bytes(size).replace(" ", "") != str(value):
             return f"{value} ({format_bytes(size)})"

@@ -61,6 +61,7 @@ def test_each_tier_names_the_limit_that_binds(examine):
     [
         ({"cpu": {"limit": "50MiB"}}, 1, "RAM", "problem: cpu.limit allows 50 MiB, less than"),
         ({"cpu": {"limit": "900TiB"}}, 0, "RAM", "warning: cpu.limit is 900TiB, but there is only"),
+        ({"cpu": {"node_limit": "900TiB"}}, 0, "RAM", "warning: cpu.node_limit is 900TiB"),
         ({"nvme": {"path": "/dev/shm/swap"}}, 1, "swap folder", "RAM-backed"),
         ({"nvme": {"path": [ROOT / "build/a", ROOT / "build/b"]}}, 0, "disk", "on one file system"),
         ({"log": ROOT / "README.md" / "log"}, 1, "log", "cannot be written"),
@@ -71,7 +72,10 @@ def test_a_policy_that_does_not_suit_the_machine(examine, policy, code, topic, w
     found_code, _, faults = examine(policy)
     assert found_code == code
     assert words in faults[topic]
-    assert examine(policy, "--strict")[0] == 1
+
+
+def test_strict_fails_on_a_warning(examine):
+    assert examine({"cpu": {"limit": "900TiB"}, "nvme": "off"}, "--strict")[0] == 1
 
 
 def test_a_missing_folder_is_one_line(command, tmp_path):

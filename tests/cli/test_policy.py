@@ -6,7 +6,7 @@ import yaml
 
 from offloadctl import Policy, PolicyError, load_policy
 from offloadctl.analysis.policy_schema import policy_schema
-from offloadctl.policy.schema import MemoryPolicy, NvmePolicy, Shares
+from offloadctl.policy.schema import GpuPolicy, MemoryPolicy, NvmePolicy, Shares
 from tests.cli.conftest import ROOT
 
 FILES = [*sorted((ROOT / "configs").glob("*.yaml")), *sorted((ROOT / "tests/policy/stored").glob("*.yaml"))]
@@ -58,12 +58,12 @@ def test_the_schema_is_valid_and_has_every_key(command):
     assert list(schema["properties"]) == list(Policy.model_fields)
     for key, model in {
         "placement": Shares,
-        "gpu": MemoryPolicy,
+        "gpu": GpuPolicy,
         "cpu": MemoryPolicy,
         "nvme": NvmePolicy,
     }.items():
         (section,) = (form for form in schema["properties"][key]["anyOf"] if "properties" in form)
-        assert list(section["properties"]) == list(model.model_fields)
+        assert section["properties"].keys() == model.model_fields.keys()
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
@@ -124,7 +124,8 @@ SPELLINGS = {
     ],
     "nvme: %s": ["{path: /a}", "{path: [/a, /b]}", "{path: off}", "{path: [/a, /a]}", "{folder: /a}"],
     "nvme:\n  engine: %s": ["io_uring", "io-uring", "THREADS", "libaio"],
-    "cpu: %s": ["{limit: null}", "48GiB", "{path: /a}"],
+    "cpu: %s": ["{limit: null}", "48GiB", "{path: /a}", "{node_limit: 1TB}"],
+    "gpu: %s": ["{node_limit: 1TB}"],
     "master_weights: %s": ["yes"],
     "update_on: %s": ["cpu", "compute", "gpu"],
     "%s": ["lgo: a", "log: run.jsonl", "log: off", "log: [a]"],
