@@ -11,6 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -59,42 +60,63 @@ def measure_memory(state_bytes: int, ram_bytes: int, folder: Path) -> str:
     return f"{fraction:.0%} on disk: save +{saving / MiB:.0f} MiB, load +{loading / MiB:.0f} MiB"
 
 
-def write_durably(path: Path, nbytes: int) -> float:
-    """The seconds that direct, sequential writes with a full queue take, with the sync."""
-    engine, slab, in_flight = open_engine("auto"), SlabPool().take(WRITE_BYTES), deque()
-    torch.frombuffer(slab, dtype=torch.float32).normal_()
-    started = time.perf_counter()
-    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
+def bare_seconds(target: Path, nbytes: int, source: Path | None = None, read_bytes: int = 0) -> float:
+    """Direct, sequential writes with a full queue, and the sync. Any reads are spread evenly among them."""
+    engine, pool, in_flight = open_engine("auto"), SlabPool(), deque()
+    outgoing, incoming = pool.take(WRITE_BYTES), pool.take(WRITE_BYTES)
+    torch.frombuffer(outgoing, dtype=torch.float32).normal_()
+    source_fd = source and os.open(source, os.O_RDONLY | os.O_DIRECT)
+    started, read_offset = time.perf_counter(), 0
+    fd = os.open(target, os.O_WRONLY | os.O_CREAT | os.O_DIRECT)
     allocate_space(fd, 0, nbytes)
     for offset in range(0, nbytes, WRITE_BYTES):
-        in_flight.append(engine.write([(fd, offset, slab, 0, WRITE_BYTES)]))
+        in_flight.append([engine.write([(fd, offset, outgoing, 0, WRITE_BYTES)])])
+        if read_offset * nbytes < read_bytes * (offset + WRITE_BYTES):
+            in_flight[-1].append(engine.read([(source_fd, read_offset, incoming, 0, WRITE_BYTES)]))
+            read_offset += WRITE_BYTES
         if len(in_flight) == WRITES_IN_FLIGHT:
-            in_flight.popleft().wait()
-    for transfer in in_flight:
+            for transfer in in_flight.popleft():
+                transfer.wait()
+    for transfer in chain.from_iterable(in_flight):
         transfer.wait()
     os.fsync(fd)
     seconds = time.perf_counter() - started
-    os.close(fd)
+    for each in filter(None, (fd, source_fd)):
+        os.close(each)
     engine.close()
     return seconds
 
 
+def compared(saves: list[float], bare: list[float], nbytes: int) -> str:
+    shares = [theirs / ours for ours, theirs in zip(saves, bare, strict=True)]
+    return (
+        f"{nbytes / MiB / statistics.median(bare):.0f} MiB/s, median share {statistics.median(shares):.0%} "
+        f"({min(shares):.0%} to {max(shares):.0%})"
+    )
+
+
 def measure_rate(state_bytes: int, ram_bytes: int | None, rounds: int, folder: Path) -> str:
-    """The two take turns, since a disk's rate drifts. Neither is timed removing its files."""
-    opt, saves, disk = trained(state_bytes, ram_bytes), [], []
+    """They take turns, since a disk's rate drifts. None is timed removing its files."""
+    opt, saves, writing, copying = trained(state_bytes, ram_bytes), [], [], []
+    swapped_bytes = opt.stats().bytes["nvme"]
     for _ in range(rounds):
         with tempfile.TemporaryDirectory(dir=folder) as target:
             started = time.perf_counter()
             opt.save(target)
-            saves.append(state_bytes / MiB / (time.perf_counter() - started))
+            saves.append(time.perf_counter() - started)
         with tempfile.TemporaryDirectory(dir=folder) as target:
-            disk.append(state_bytes / MiB / write_durably(Path(target, "bare"), state_bytes))
-    shares = [save / bare for save, bare in zip(saves, disk, strict=True)]
-    return (
-        f"{opt.stats().offload_fraction:.0%} on disk: save {statistics.median(saves):.0f} MiB/s, disk "
-        f"{statistics.median(disk):.0f} MiB/s, median share {statistics.median(shares):.0%} "
-        f"({min(shares):.0%} to {max(shares):.0%})"
-    )
+            first, second = Path(target, "first"), Path(target, "second")
+            writing.append(bare_seconds(first, state_bytes))
+            if swapped_bytes:
+                copying.append(bare_seconds(second, state_bytes, first, swapped_bytes))
+    rate = state_bytes / MiB / statistics.median(saves)
+    lines = [
+        f"{opt.stats().offload_fraction:.0%} on disk: save {rate:.0f} MiB/s",
+        f"  the disk, only writing: {compared(saves, writing, state_bytes)}",
+    ]
+    if copying:
+        lines.append(f"  the disk, with the same reads and writes: {compared(saves, copying, state_bytes)}")
+    return "\n".join(lines)
 
 
 def main() -> None:

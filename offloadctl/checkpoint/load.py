@@ -19,6 +19,7 @@ from offloadctl.checkpoint.weights import Weights
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Unborn
 from offloadctl.runtime.session import Session
+from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.tensors.aliases import as_buffer
 from offloadctl.tiers.tiers import HOST
 
@@ -127,7 +128,11 @@ def load_checkpoint(session: Session, load: LoadStateDict, folder: Path, with_we
     session.status.require_own_process()
     try:
         own = ranks.folder_to_load(folder)
-        with open_checkpoint(own) as (manifest, sources), open_channel(session) as channel:
+        with (
+            interrupts_deferred(),
+            open_checkpoint(own) as (manifest, sources),
+            open_channel(session) as channel,
+        ):
             ranks.require_same_save(folder, manifest)
             restoration = _Restoration(session, manifest, with_weights)
             for source in sources:

@@ -2,20 +2,22 @@
 
 import secrets
 from collections.abc import Hashable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from offloadctl.checkpoint import ranks, values, weights
 from offloadctl.checkpoint.manifest import Layout, Manifest, Placement, Shard, TensorRecord
 from offloadctl.checkpoint.publishing import publishing
-from offloadctl.checkpoint.shard_io import Channel, ShardWriter, open_channel
+from offloadctl.checkpoint.shard_io import Channel, OpenShard, ShardWriter, open_channel
 from offloadctl.checkpoint.shard_layout import header, lay_out
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory, leaves
 from offloadctl.runtime.session import Session
-from offloadctl.tensors.aliases import as_buffer
+from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.tiers.tiers import HOST
 
 
@@ -81,23 +83,27 @@ def _describe(session: Session, state_dict: dict[str, Any]) -> tuple[Manifest, d
     return manifest, catalogue.tensors
 
 
-def _write_shard(session: Session, channel: Channel, path: Path, shard: Shard, tensors: list[Tensor]) -> None:
-    with path.open("xb", buffering=0) as file:
-        writer = ShardWriter(channel, file.fileno(), shard.nbytes)
-        writer.write(memoryview(header(shard.tensors)))
-        session.store.read_bytes(tensors, lambda _, data: writer.write(as_buffer(data)))
-        shard.checksums = writer.finish()
+def _write_shards(
+    session: Session, channel: Channel, folder: Path, shards: list[Shard], tensors: dict[str, Tensor]
+) -> None:
+    contents = []
+    for shard in shards:
+        contents.append(torch.frombuffer(bytearray(header(shard.tensors)), dtype=torch.uint8))
+        contents += (tensors[record.name] for record in shard.tensors)
+    with ExitStack() as stack:
+        files = (stack.enter_context((folder / shard.file).open("xb", buffering=0)) for shard in shards)
+        writer = ShardWriter(channel, [OpenShard(s, f.fileno()) for s, f in zip(shards, files, strict=True)])
+        session.store.read_bytes(contents, lambda _, data: writer.write(data))
+        writer.finish()
 
 
 def save_checkpoint(session: Session, state_dict: dict[str, Any], folder: Path) -> None:
     session.status.require_own_process()
     try:
-        with open_channel(session) as channel:
+        with interrupts_deferred(), open_channel(session) as channel:
             manifest, tensors = _describe(session, state_dict)
             own = ranks.folder_to_save(folder)
             with publishing(own, manifest):
-                for shard in manifest.shards:
-                    contents = [tensors[record.name] for record in shard.tensors]
-                    _write_shard(session, channel, own / shard.file, shard, contents)
+                _write_shards(session, channel, own, manifest.shards, tensors)
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot save a checkpoint in {folder}. {error}") from error

@@ -1,5 +1,6 @@
 """Reads and writes shards through a few fixed buffers, past the page cache, with the disk kept busy."""
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -8,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import cycle, groupby
+
+from torch import Tensor
 
 from offloadctl import _native
 from offloadctl._native import ALIGNMENT, Slab
@@ -61,52 +64,63 @@ def open_channel(session: Session) -> Iterator[Channel]:
                 store.tiers.drop_ring(HOST)
 
 
-class ShardWriter:
-    def __init__(self, channel: Channel, fd: int, nbytes: int) -> None:
-        self._channel = channel
-        self._fd = fd
-        self._buffers = cycle(channel.buffers)
-        self._buffer = next(self._buffers)
-        self._filled_bytes = self._sent_bytes = 0
-        self._in_flight: deque[Transfer] = deque()
-        self._checksums: list[int] = []
-        channel.try_direct_io(fd, os.pwritev)
-        # A full disk then shows at once, and writes that do not extend the file can overlap.
-        _native.allocate_space(fd, 0, round_up(nbytes, ALIGNMENT))
-
-    def write(self, data: memoryview) -> None:
-        while data:
-            count = min(len(data), CHUNK_BYTES - self._filled_bytes)
-            memoryview(self._buffer)[self._filled_bytes : self._filled_bytes + count] = data[:count]
-            self._filled_bytes, data = self._filled_bytes + count, data[count:]
-            if self._filled_bytes == CHUNK_BYTES:
-                self._send()
-
-    def _send(self) -> None:
-        segment = (self._fd, self._sent_bytes, self._buffer, 0, self._filled_bytes)
-        self._in_flight.append(self._channel.engine.write([segment]))
-        self._sent_bytes, self._filled_bytes = self._sent_bytes + self._filled_bytes, 0
-        self._buffer = next(self._buffers)
-        if len(self._in_flight) == len(self._channel.buffers):
-            self._checksums += self._in_flight.popleft().wait()
-
-    def finish(self) -> list[str]:
-        """Make the file durable, and return its checksums."""
-        if self._filled_bytes:
-            self._send()
-        while self._in_flight:
-            self._checksums += self._in_flight.popleft().wait()
-        # The engine writes whole blocks, and safetensors refuses padding.
-        os.ftruncate(self._fd, self._sent_bytes)
-        os.fsync(self._fd)
-        os.posix_fadvise(self._fd, 0, 0, os.POSIX_FADV_DONTNEED)
-        return list(map(spell_checksum, self._checksums))
-
-
 @dataclass(frozen=True, eq=False)
 class OpenShard:
     shard: Shard
     fd: int
+
+
+class ShardWriter:
+    """Takes the bytes of all shards, headers included, as one stream, so that the queue never drains."""
+
+    def __init__(self, channel: Channel, targets: Sequence[OpenShard]) -> None:
+        self._channel = channel
+        self._targets = targets
+        self._chunks = zip(_chunks_of(targets), cycle(channel.buffers))
+        self._filling = next(self._chunks, None)
+        self._filled_bytes = 0
+        self._in_flight: deque[tuple[_Chunk, Transfer]] = deque()
+        for target in targets:
+            channel.try_direct_io(target.fd, os.pwritev)
+            # A full disk then shows at once, and writes that do not extend the file can overlap.
+            _native.allocate_space(target.fd, 0, round_up(target.shard.nbytes, ALIGNMENT))
+
+    def write(self, data: Tensor) -> None:
+        """`data` is contiguous and in RAM."""
+        address, stop = data.data_ptr(), data.data_ptr() + data.nbytes
+        while address < stop:
+            assert self._filling is not None
+            chunk, buffer = self._filling
+            count = min(stop - address, chunk.nbytes - self._filled_bytes)
+            # Unlike a memoryview's copy, this one releases the GIL.
+            ctypes.memmove(buffer.address + self._filled_bytes, address, count)
+            self._filled_bytes, address = self._filled_bytes + count, address + count
+            if self._filled_bytes == chunk.nbytes:
+                self._send(chunk, buffer)
+
+    def _send(self, chunk: "_Chunk", buffer: Slab) -> None:
+        segment = (chunk.source.fd, chunk.offset, buffer, 0, chunk.nbytes)
+        self._in_flight.append((chunk, self._channel.engine.write([segment])))
+        self._filling, self._filled_bytes = next(self._chunks, None), 0
+        if len(self._in_flight) == len(self._channel.buffers):
+            self._land()
+
+    def _land(self) -> None:
+        chunk, transfer = self._in_flight.popleft()
+        chunk.source.shard.checksums[chunk.index] = spell_checksum(transfer.wait()[0])
+
+    def finish(self) -> None:
+        """Make the files durable. Their shards then have their checksums."""
+        assert self._filling is None, "every byte was written"
+        while self._in_flight:
+            self._land()
+        for target in self._targets:
+            # The engine writes whole blocks, and safetensors refuses padding.
+            os.ftruncate(target.fd, target.shard.nbytes)
+        # The first sync flushes the disk's cache and the file system's log for all of them.
+        for target in self._targets:
+            os.fsync(target.fd)
+            os.posix_fadvise(target.fd, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 @dataclass(frozen=True)
@@ -162,9 +176,12 @@ def _verified(channel: Channel, chunks: Iterable[_Chunk]) -> Iterator[tuple[_Chu
         yield land()
 
 
-def verify(channel: Channel, sources: Sequence[OpenShard]) -> None:
-    chunks = (_Chunk(source, index) for source in sources for index in range(len(source.shard.checksums)))
-    deque(_verified(channel, chunks), maxlen=0)
+def _chunks_of(sources: Iterable[OpenShard]) -> Iterator[_Chunk]:
+    return (_Chunk(source, index) for source in sources for index in range(len(source.shard.checksums)))
+
+
+def verify(channel: Channel, sources: Iterable[OpenShard]) -> None:
+    deque(_verified(channel, _chunks_of(sources)), maxlen=0)
 
 
 class TensorReader:

@@ -160,7 +160,10 @@ def test_no_page_cache_thread_or_descriptor_is_left(engine, is_direct, folder, m
     def assert_nothing_is_left():
         with shards_of(folder)[0].open("r+b") as file:
             assert cached_page_count(file.fileno()) == 0
-        assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
+        # The monitor holds a file for a moment when it reads a sensor.
+        assert any(
+            len(list(Path("/proc/self/fd").iterdir())) <= descriptors or time.sleep(0.01) for _ in range(1000)
+        )
         # The kernel lists a thread for a moment after it was joined.
         assert any(len(thread_ids()) <= threads or time.sleep(0.01) for _ in range(1000))
 
