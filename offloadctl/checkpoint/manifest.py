@@ -12,7 +12,7 @@ from offloadctl.errors import CheckpointError
 from offloadctl.units import MiB, format_bytes
 
 FORMAT = "offloadctl-checkpoint"
-VERSION = 1
+VERSION = 2
 CHUNK_BYTES = 2 * MiB
 """A shard has a checksum for each run of this many bytes."""
 MOST_SHARDS = 16
@@ -55,6 +55,8 @@ class Layout(_Record):
     dtype: str
     shape: Sizes
     strides: Sizes
+    sharded_dims: Annotated[list[Count | None], Field(max_length=64)] | None = None
+    """Of a DTensor: for each dimension of its mesh, the dimension that is divided along it."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor, **fields: Any) -> Self:
@@ -78,9 +80,6 @@ class Layout(_Record):
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype].itemsize
 
-    def describe(self) -> str:
-        return f"{self.dtype} {self.shape}"
-
 
 class TensorRecord(Layout):
     name: str
@@ -91,6 +90,17 @@ class TensorRecord(Layout):
     parameter: Count | None
     """The index of the parameter whose state it is."""
     placement: Placement
+
+    @model_validator(mode="after")
+    def _check_place(self) -> Self:
+        if not len(self.shape) == len(self.global_shape) == len(self.global_offset) or any(
+            at + size > whole
+            for at, size, whole in zip(self.global_offset, self.shape, self.global_shape, strict=True)
+        ):
+            raise ValueError("it lies outside the tensor that it is part of")
+        if any(dim is not None and dim >= len(self.shape) for dim in self.sharded_dims or ()):
+            raise ValueError("it is sharded along a dimension that it lacks")
+        return self
 
 
 class Shard(_Record):
@@ -109,11 +119,24 @@ class Shard(_Record):
         return self
 
 
-class Manifest(_Record):
+class Stamp(_Record):
+    """The start of a manifest, which tells how it relates to those of the other ranks."""
+
     format: str = FORMAT
     version: int = VERSION
     id: Hex
     steps: Count
+    job: Hex | None = None
+    """The same on all ranks of the job that saved it."""
+    is_joint: bool = False
+    """Whether the ranks saved it in one collective call."""
+    microseconds: Count = 0
+    """Since the epoch."""
+    fingerprint: Hex | None = None
+    """Equal on ranks that hold the same things, but for their parts of DTensors and the model's buffers."""
+
+
+class Manifest(Stamp):
     optimizer: str
     master_weights: bool
     parameters: list[Annotated[list[Layout], Field(fail_fast=True)]] = Field(fail_fast=True)
@@ -138,6 +161,12 @@ class Manifest(_Record):
         """By name, in the order of their bytes."""
         return {tensor.name: tensor for shard in self.shards for tensor in shard.tensors}
 
+    def take_fingerprint(self, common: list[Shard], peers: list[int]) -> None:
+        """`peers` are the ranks that share its DTensors. Stages of a pipeline may differ in nothing else."""
+        described = self.model_dump(include={"steps", "optimizer", "master_weights", "parameters"})
+        contents = [shard.model_dump(exclude={"file"}) for shard in common]
+        self.fingerprint = checksum_of([described, self.state_dict, contents, peers])
+
     def to_bytes(self) -> bytes:
         document = self.model_dump(exclude={"state_dict", "model"})
         document |= {"state_dict": self.state_dict, "model": self.model}
@@ -154,7 +183,7 @@ def _compact(document: object) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
 
 
-def checksum_of(document: dict[str, Any]) -> str:
+def checksum_of(document: object) -> str:
     return spell_checksum(_native.checksum(_compact(document)))
 
 
@@ -163,9 +192,9 @@ def parse(text: bytes) -> Manifest:
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise CheckpointError("Its manifest was not written by offloadctl.")
-        if (version := document.get("version")) != VERSION:
+        if (version := document.get("version")) not in (1, VERSION):
             raise CheckpointError(
-                f"Its format has version {version!r:.20}, and this offloadctl reads version {VERSION}. "
+                f"Its format has version {version!r:.20}, and this offloadctl reads up to {VERSION}. "
                 "If that is newer, upgrade offloadctl."
             )
         checksum = document.pop("checksum", None)
@@ -179,4 +208,19 @@ def parse(text: bytes) -> Manifest:
         raise CheckpointError(f"Its manifest is invalid at {where}: {cause}.") from None
     except (ValueError, RecursionError) as error:
         raise CheckpointError(f"Its manifest is not readable JSON: {error}.") from None
+    return _migrated(manifest)
+
+
+def _migrated(manifest: Manifest) -> Manifest:
+    """Version 1 held no DTensors, so the defaults are right for all that it lacks but the fingerprint."""
+    if manifest.version == 1:
+        manifest.take_fingerprint(manifest.shards, [])
     return manifest
+
+
+def parse_stamp(start: bytes) -> Stamp | None:
+    """From the first bytes of a manifest, whose checksum is left to whoever loads it."""
+    try:
+        return Stamp.model_validate_json(start.partition(b'"optimizer"')[0].rstrip(b", \t\r\n") + b"}")
+    except ValidationError:
+        return None

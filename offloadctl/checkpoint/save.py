@@ -105,5 +105,6 @@ def save_checkpoint(session: Session, state_dict: dict[str, Any], folder: Path) 
             own = ranks.folder_to_save(folder)
             with publishing(own, manifest):
                 _write_shards(session, channel, own, manifest.shards, tensors)
+                manifest.take_fingerprint(manifest.shards, [])
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot save a checkpoint in {folder}. {error}") from error

@@ -52,12 +52,18 @@ def _shard(name: str, records: list[TensorRecord]) -> Shard:
     return Shard(file=name, nbytes=nbytes, checksums=["0" * 16] * -(-nbytes // CHUNK_BYTES), tensors=placed)
 
 
-def lay_out(checkpoint_id: str, records: Iterable[TensorRecord]) -> list[Shard]:
-    """The checksums are left for the writer to fill in."""
+def _runs(records: Iterable[TensorRecord], most: int) -> list[list[TensorRecord]]:
     # Safetensors allows no padding, so only this order aligns every tensor.
     ordered = sorted(records, key=lambda record: -DTYPES[record.dtype].itemsize)
-    shard_bytes = max(SHARD_BYTES, sum(record.nbytes for record in ordered) // MOST_SHARDS + 1)
+    shard_bytes = max(SHARD_BYTES, sum(record.nbytes for record in ordered) // most + 1)
     runs: dict[int, list[TensorRecord]] = {}
     for record, start in _starts(ordered):
         runs.setdefault(start // shard_bytes, []).append(record)
-    return [_shard(shard_name(checkpoint_id, index), run) for index, run in enumerate(runs.values())]
+    return list(runs.values())
+
+
+def lay_out(checkpoint_id: str, *kinds: list[TensorRecord]) -> list[Shard]:
+    """No shard mixes kinds, so that ranks can compare one kind by checksums, which the writer fills in."""
+    most = MOST_SHARDS // max(sum(map(bool, kinds)), 1)
+    runs = (run for records in kinds for run in _runs(records, most))
+    return [_shard(shard_name(checkpoint_id, index), run) for index, run in enumerate(runs)]

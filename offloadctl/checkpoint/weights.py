@@ -65,5 +65,7 @@ def _wrong_model(cause: str) -> CheckpointError:
 
 
 def require_alike(label: str, saved: Layout, tensor: Tensor) -> None:
-    if saved.describe() != (own := Layout.of(tensor).describe()):
-        raise _wrong_model(f"{label} is {saved.describe()} in the checkpoint, and {own} here")
+    shape = saved.global_shape if isinstance(saved, TensorRecord) else saved.shape
+    theirs, own = f"{saved.dtype} {shape}", f"{Layout.of(tensor).dtype} {list(tensor.shape)}"
+    if theirs != own:
+        raise _wrong_model(f"{label} is {theirs} in the checkpoint, and {own} here")

@@ -1,7 +1,8 @@
-"""Every later release must load the stored checkpoint. Never write it anew."""
+"""Every later release must load the stored checkpoints. Never write them anew."""
 
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn, optim
 
@@ -9,11 +10,12 @@ from offloadctl import AdaptiveOffload
 from tests.training import ON_DISK, assert_identical
 
 
-def test_the_stored_checkpoint_loads():
+@pytest.mark.parametrize("name", ["version_1", "version_2"])
+def test_the_stored_checkpoint_loads(name):
     model = nn.Linear(3, 2, bias=False, dtype=torch.bfloat16)
     model.register_buffer("seen", torch.tensor(0))
     opt = AdaptiveOffload(optim.Adam(model.parameters()), ON_DISK | {"master_weights": True}, model)
-    opt.load(Path(__file__).parent / "version_1")
+    opt.load(Path(__file__).parent / name)
     # One step from weights of 1, at a rate too small for bfloat16 to show, with half the gradient kept.
     gradient = torch.tensor([[1.0, 2, 4], [-1, -2, -4]])
     assert_identical(
