@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from offloadctl.errors import OffloadError
 from offloadctl.tensors import aliases
+from offloadctl.tensors.dtensor_dispatch import guard_shards
 from offloadctl.tensors.registry import managed_storage, resident
 
 if TYPE_CHECKING:
@@ -41,6 +42,16 @@ def _on_snapshot(tensor: Tensor) -> Tensor:
     if storage.device != tensor.device:
         setattr(storage, _HOME, str(tensor.device))
     return aliases.plain_alias(tensor, storage)
+
+
+def copy_if_evicted(tensor: Tensor) -> Tensor | None:
+    """A copy for the CPU to read, which takes no RAM that the policy lacks."""
+    managed = managed_storage(tensor) if aliases.has_guard_key(tensor) else None
+    if managed is None or not managed.blocks:
+        return None
+    copy = _on_snapshot(tensor)
+    # A visitor that could not leave is its own snapshot.
+    return None if managed_storage(copy) is managed else copy
 
 
 def _saved_device(storage: UntypedStorage) -> str | None:
@@ -138,6 +149,13 @@ class _Guarded:
         # `torch.save` keeps every tensor until it ends, so fetching them would need room for all.
         return _as_plain(self, _on_snapshot(self)).__reduce_ex__(protocol)
 
+    def __get_tensor_shard__(self: Any, _index: object) -> Tensor:
+        """`torch.distributed.checkpoint` saves from this, and loads into it. A DTensor asks its shard."""
+        shard: Tensor = self.detach()
+        shard.__class__ = _checkpoint_shard_class()
+        mark_for_export(shard)
+        return shard
+
     def __copy__(self: Any) -> Tensor:
         return _retyped(self, type(self), self.requires_grad)
 
@@ -158,11 +176,33 @@ def _guard_class(plain: type[Tensor]) -> type[Tensor]:
     return cls
 
 
+class _CheckpointShard:
+    """The writer keeps each tensor that it has brought to the CPU until its file is complete."""
+
+    __slots__ = ()
+
+    def detach(self: Any) -> Any:
+        return self
+
+    def cpu(self: Any) -> Tensor:
+        return self.to(device="cpu")  # type: ignore[no-any-return]
+
+    def to(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        copy = copy_if_evicted(self) if kwargs.get("device") == "cpu" else None
+        return Tensor.to(self if copy is None else copy, *args, **kwargs)
+
+
+@functools.cache
+def _checkpoint_shard_class() -> type[Tensor]:
+    return type("OffloadedShard", (_guard_class(Tensor),), dict(vars(_CheckpointShard)))
+
+
 def plain_class(cls: type[Tensor]) -> type[Tensor]:
     return getattr(cls, "_plain", cls)
 
 
 def wear(tensor: Tensor) -> Tensor:
+    guard_shards()
     tensor.__class__ = _guard_class(plain_class(type(tensor)))
     return tensor
 
