@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from offloadctl.errors import CapacityError
-from offloadctl.policy.placement import Kind, Split
+from offloadctl.policy.placement import Kind
 from offloadctl.runtime.arithmetic import MASTER
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.inner import State
@@ -26,6 +26,7 @@ from offloadctl.runtime.update import Workspace
 from offloadctl.sensors.process import mapped_files
 from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tensors.storage import born_evicted, is_manageable
 from offloadctl.tiers.disk import DiskRefused
 
@@ -40,10 +41,14 @@ class Loader:
         self._withheld: list[tuple[Tensor, State]] = []
         self._final: set[int] | None = None
 
-    def _survey_for(self, unborn: Sequence[Unborn]) -> tuple[Survey, dict[torch.device, Workspace]]:
-        """As if `unborn` had taken the place of the present state."""
+    def _survey_for(
+        self, unborn: Sequence[Unborn], replacing: bool
+    ) -> tuple[Survey, dict[torch.device, Workspace]]:
+        """As if `unborn` had come, beside the present state or in its place."""
         survey, outlook = self._inventory.survey(), self._controller.outlook
-        survey.storages = {s: device for s, device in survey.storages.items() if s.kind != Kind.OPTIMIZER}
+        if replacing:
+            lasting = {s for s in survey.storages if s.kind != Kind.OPTIMIZER} | survey.of_engine
+            survey.storages = {s: device for s, device in survey.storages.items() if s in lasting}
         survey.unborn += unborn
         for device in {tensor.device for tensor in unborn}:
             self._store.headroom.watch(device)
@@ -55,14 +60,17 @@ class Loader:
         return survey, {device: Workspace(temporary_bytes=coming[device]) for device in unmeasured}
 
     def require_room(self, unborn: Sequence[Unborn]) -> None:
-        if shortfall := self._controller.planner.plan(*self._survey_for(unborn)).shortfall:
+        if shortfall := self._controller.planner.plan(*self._survey_for(unborn, replacing=True)).shortfall:
             raise shortfall
 
     def replace_state(self, unborn: Sequence[Unborn]) -> dict[Unborn, Tensor]:
         """Drop the present state, and return unfilled tensors in its room, placed by the policy."""
         # A state dict shares the inner dicts, so those are dropped and not emptied.
         self._inventory.optimizer.state.clear()
-        plan, tensors = self._controller.rebalance(*self._survey_for(unborn)), {}
+        return self._create(unborn)
+
+    def _create(self, unborn: Sequence[Unborn]) -> dict[Unborn, Tensor]:
+        plan, tensors = self._controller.rebalance(*self._survey_for(unborn, replacing=False)), {}
         for tensor in unborn:
             like, device, split = tensor.like, tensor.device, plan.unborn[tensor]
             if split == at_home(device, like.nbytes):
@@ -135,7 +143,7 @@ class Loader:
     def place_loaded(self) -> None:
         """State that was kept as it came is still where it came."""
         self._store.headroom.recount_after(self._inventory.survey)
-        workspaces, survey = self._survey_for(())[1], self._inventory.survey()
+        survey, workspaces = self._survey_for((), replacing=False)
         with suppress(CapacityError, DiskRefused):  # The next step raises it, if it lasts.
             self._controller.carry_out(self._controller.planner.plan(survey, workspaces), promote=False)
 
@@ -167,49 +175,50 @@ class Loader:
     def _restage(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> None:
         """Replace tensors in `states` by copies that are placed by the policy."""
         arithmetic = self._inventory.arithmetic
-        survey, homes, files = self._inventory.survey(), {}, mapped_files()
+        homes, files = {}, mapped_files()
         for param, state in states:
             device = arithmetic.device(param)
             for key, value in state.items():
                 if not isinstance(value, Tensor) or value.requires_grad or self._is_final(value):
                     continue
-                dtype = self._dtype(param, key, value)
+                dtype, shard = self._dtype(param, key, value), local(value)
                 fits = value.dtype == dtype and value.device == device
                 # As in torch, a tensor that is right as it is becomes the state, and needs no room twice.
-                if fits and not (copy and self._is_unfit_to_keep(value, files)):
+                if fits and not (copy and self._is_unfit_to_keep(shard, files)):
                     continue
-                if is_manageable(value) and key != "step" and not param.is_meta:
-                    unborn = Unborn(param, key, torch.empty_like(value, dtype=dtype, device="meta"), device)
+                if is_manageable(shard) and key != "step" and not param.is_meta:
+                    unborn = Unborn(param, key, torch.empty_like(shard, dtype=dtype, device="meta"), device)
                     homes[unborn] = state
-                    self._store.headroom.watch(device)
                 else:
                     keeps_device = value.is_cpu and value.dim() == 0
-                    state[key] = value.to(value.device if keeps_device else device, dtype, copy=True)
+                    moved = shard.to(value.device if keeps_device else device, dtype, copy=True)
+                    state[key] = shaped_like(value, moved)
         if not homes:
             return
-        survey.unborn += homes
         try:
-            plan = self._controller.rebalance(survey)
+            tensors = self._create(list(homes))
         except CapacityError:
             if not copy:
                 raise
-            # There is no room for both, so the old state goes first.
+            tensors = {}
+        if not tensors:
+            # There is no room for both, so the old state goes first. The error no longer holds on to it.
             self.require_room(list(homes))
-            survey.tensors.clear()
             self._store.status.damage = "loading stopped halfway"
-            self._inventory.optimizer.state.clear()
-            plan = self._controller.rebalance(*self._survey_for(list(homes)))
-        survey.tensors.clear()
+            tensors = self.replace_state(list(homes))
         for unborn, state in homes.items():
-            state[unborn.key] = self._copy(state[unborn.key], unborn, plan.unborn[unborn])
+            self._fill(tensors[unborn], local(state[unborn.key]))
+            state[unborn.key] = shaped_like(state[unborn.key], tensors[unborn])
 
-    def _copy(self, source: Tensor, unborn: Unborn, split: Split) -> Tensor:
-        like = unborn.like
-        if split == at_home(unborn.device, like.nbytes):
-            return torch.empty_like(like, device=unborn.device).copy_(source)
-        is_ours_to_read = managed_storage(source) is None and source.stride() == like.stride()
-        if not (is_ours_to_read and source.dtype == like.dtype):
-            source = torch.empty_like(like, device=source.device).copy_(source)
-        mover, data = self._store.mover, aliases.memory_order(source).view(torch.uint8)
-        blocks = mover.write_out(data, mover.new_blocks(unborn.device, split, like.itemsize))
-        return born_evicted(like, unborn.device, blocks, self._store)
+    def _fill(self, target: Tensor, source: Tensor) -> None:
+        if (storage := managed_storage(target)) is None:
+            target.copy_(source)
+            return
+        is_ours_to_read = managed_storage(source) is None and source.stride() == target.stride()
+        if not (is_ours_to_read and source.dtype == target.dtype):
+            like = torch.empty_strided(
+                target.shape, target.stride(), dtype=target.dtype, device=source.device
+            )
+            source = like.copy_(source)
+        data = aliases.memory_order(source).view(torch.uint8)
+        storage.blocks = self._store.mover.write_out(data, storage.blocks)
