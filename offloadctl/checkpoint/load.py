@@ -3,17 +3,17 @@
 import logging
 import os
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from offloadctl.checkpoint import ranks, values
-from offloadctl.checkpoint.manifest import DTYPES, Manifest, TensorRecord
-from offloadctl.checkpoint.reading import open_checkpoint
-from offloadctl.checkpoint.shard_io import TensorReader, open_channel, verify
+from offloadctl.checkpoint import job, ranks, values
+from offloadctl.checkpoint.manifest import DTYPES, Layout, TensorRecord
+from offloadctl.checkpoint.resharding import SavedTensors
+from offloadctl.checkpoint.shard_io import Channel, open_channel, verify
 from offloadctl.checkpoint.suitability import require_loadable, require_same_optimizer
 from offloadctl.checkpoint.weights import Weights
 from offloadctl.errors import CheckpointError
@@ -21,23 +21,46 @@ from offloadctl.runtime.inventory import Unborn
 from offloadctl.runtime.session import Session
 from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.tensors.aliases import as_buffer
+from offloadctl.tensors.places import Box, Spread, box_of, sharded_dims
+from offloadctl.tensors.shards import local
 from offloadctl.tiers.tiers import HOST
 
 _logger = logging.getLogger("offloadctl")
 LoadStateDict = Callable[[dict[str, Any]], None]
 
 
+def _spread(record: TensorRecord, saved: Layout, param: Tensor) -> Spread | None:
+    """How this job divides a state tensor, if it does. `saved` describes the parameter as it was then."""
+    was_whole = saved.sharded_dims is None
+    if (dims := sharded_dims(param)) is None or not (record.shape if was_whole else record.sharded_dims):
+        return None
+    if record.global_shape == saved.shape and record.sharded_dims == saved.sharded_dims:
+        return Spread.beside(param, record.global_shape, dims)
+    is_comparable = saved.sharded_dims == dims and len(record.sharded_dims or ()) == len(dims)
+    own_dims = record.sharded_dims if is_comparable else None
+    return Spread.beside(param, record.global_shape, own_dims or [None] * len(dims))
+
+
+def _box_of_weight(name: str, weight: Tensor) -> Box:
+    if (box := box_of(weight)) is None:
+        raise CheckpointError(f"The DTensor for {name} is neither sharded nor replicated.")
+    return box
+
+
 class _Restoration:
     """Constructing one checks the manifest against the optimizer and its model, and changes nothing."""
 
-    def __init__(self, session: Session, manifest: Manifest, with_weights: bool) -> None:
+    def __init__(self, session: Session, saved: SavedTensors, with_weights: bool) -> None:
         self._session = session
-        self._manifest = manifest
+        self.saved = saved
+        self._manifest = manifest = saved.manifest
         self._records = manifest.records()
         self._params = [param for _, param in session.inventory.params()]
         self._saved_params = [layout for group in manifest.parameters for layout in group]
         self._likes: dict[str, Tensor] = {}
         """The tensors to create, on the meta device."""
+        self._boxes: dict[str, Box] = {}
+        self._spreads: dict[str, Spread] = {}
         self._weights: Weights | None = None
         require_same_optimizer(manifest, session.inventory)
         require_loadable(values.decode(manifest.state_dict, self._like), session.inventory.optimizer)
@@ -49,6 +72,8 @@ class _Restoration:
                 )
             self._weights = Weights(session.model, session.inventory, manifest.model, self._records)
             values.decode(list(self._weights.others.values()), self._like)
+            self._boxes |= {name: _box_of_weight(name, t) for name, t in self._weights.in_place.items()}
+        saved.locate(self._boxes)
         self._unborn = {
             name: Unborn(self._params[record.parameter], name, like, self._device(record))
             for name, like in self._likes.items()
@@ -59,15 +84,20 @@ class _Restoration:
 
     def _like(self, name: str) -> Tensor:
         record = self._records[name]
-        dtype, strides = DTYPES[record.dtype], record.strides
+        dtype, strides, box = DTYPES[record.dtype], record.strides, Box.whole(record.global_shape)
         if record.parameter is not None:
             param, saved = self._params[record.parameter], self._saved_params[record.parameter]
             if dtype == param.dtype and not self._manifest.master_weights:
                 dtype = self._session.inventory.arithmetic.dtype(param)
+            if spread := _spread(record, saved, param):
+                self._spreads[name], box = spread, spread.box
             # Fused kernels pair a parameter's elements with its state's by address.
-            if (record.shape, strides) == (saved.shape, saved.strides):
-                strides = type(saved).of(param).strides
-        like = torch.empty_strided(record.shape, strides, dtype=dtype, device="meta")
+            if (record.shape, strides) == (saved.shape, saved.strides) and box.shape == local(param).shape:
+                strides = Layout.of(local(param)).strides
+        if box.shape != tuple(record.shape):
+            strides = list(torch.empty(box.shape, device="meta").stride())
+        self._boxes[name] = box
+        like = torch.empty_strided(box.shape, strides, dtype=dtype, device="meta")
         return self._likes.setdefault(name, like)
 
     def _device(self, record: TensorRecord) -> torch.device:
@@ -75,12 +105,13 @@ class _Restoration:
             return HOST
         return self._session.inventory.arithmetic.device(self._params[record.parameter or 0])
 
-    def _fill(self, targets: dict[str, Tensor], open_reader: Callable[[set[str]], TensorReader]) -> None:
-        pairs = [(record, targets[name]) for name, record in self._records.items() if name in targets]
-        reader = open_reader(set(targets))
+    def _fill(self, targets: dict[str, Tensor], channel: Channel) -> None:
+        pairs = [(record, local(targets[name])) for name, record in self._records.items() if name in targets]
+        readers = self.saved.readers(channel, [record.name for record, _ in pairs])
 
         def fill(position: int, data: Tensor) -> None:
             record, target = pairs[position]
+            reader = readers[record.name]
             if DTYPES[record.dtype] == target.dtype:
                 reader.read_into(as_buffer(data))
                 return
@@ -99,19 +130,19 @@ class _Restoration:
             for name, like in self._likes.items()
         }
 
-    def carry_out(self, open_reader: Callable[[set[str]], TensorReader], load: LoadStateDict) -> None:
+    def carry_out(self, channel: Channel, load: LoadStateDict) -> None:
         session = self._session
         if session.status.damage:
             session.inventory.drop_paged_gradients()
         # Weights come first: making room for the state may move them, and damaged ones cannot be read.
         if self._weights is not None:
-            self._fill(self._weights.in_place, open_reader)
+            self._fill(self._weights.in_place, channel)
             torch.autograd.graph.increment_version(list(self._weights.in_place.values()))
         tensors = self._new_tensors()
-        self._fill(tensors, open_reader)
-        if session.model is not None and self._weights is not None and self._weights.others:
-            others = {k: values.decode(v, tensors.__getitem__) for k, v in self._weights.others.items()}
-            session.model.load_state_dict(others, strict=False)
+        self._fill(tensors, channel)
+        tensors |= {name: spread.around(tensors[name]) for name, spread in self._spreads.items()}
+        if self._weights is not None:
+            self._weights.load_others(tensors)
         with session.loader.leaving_alone(
             t for n, t in tensors.items() if self._records[n].parameter is not None
         ):
@@ -123,29 +154,44 @@ class _Restoration:
         session.loader.earlier_steps = self._manifest.steps - session.stepper.steps
 
 
+def _checked(session: Session, folder: Path, with_weights: bool, files: ExitStack) -> _Restoration:
+    choice = ranks.choose(folder)
+    while True:
+        with ExitStack() as attempt:
+            try:
+                restoration = _Restoration(session, SavedTensors(choice, attempt), with_weights)
+            except CheckpointError:
+                # A save may have replaced the checkpoint just now.
+                stale, choice = choice, ranks.choose(folder)
+                if choice == stale:
+                    raise
+                continue
+            files.push(attempt.pop_all())
+            choice.warn(folder)
+            return restoration
+
+
 def load_checkpoint(session: Session, load: LoadStateDict, folder: Path, with_weights: bool) -> None:
     session.status.require_open()
     session.status.require_own_process()
+    is_joint = job.acts_jointly(session.inventory)
     try:
-        own = ranks.folder_to_load(folder)
-        with (
-            interrupts_deferred(),
-            open_checkpoint(own) as (manifest, sources),
-            open_channel(session) as channel,
-        ):
-            ranks.require_same_save(folder, manifest)
-            restoration = _Restoration(session, manifest, with_weights)
-            for source in sources:
-                channel.try_direct_io(source.fd, os.preadv)
-            verify(channel, sources)
+        with interrupts_deferred(), ExitStack() as stack:
+            with job.together(is_joint):
+                channel = stack.enter_context(open_channel(session))
+                restoration = _checked(session, folder, with_weights, stack)
+                for source in restoration.saved.sources:
+                    channel.try_direct_io(source.fd, os.preadv)
+                verify(channel, restoration.saved.sources)
             try:
-                restoration.carry_out(partial(TensorReader, channel, sources), load)
+                with job.together(is_joint):
+                    restoration.carry_out(channel, load)
             except BaseException as error:
                 session.store.condemn(f"loading stopped halfway ({type(error).__name__}: {error})", [])
                 raise
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot load the checkpoint in {folder}. {error}") from error
-    if with_weights and session.model is not None and manifest.model is None:
+    if with_weights and session.model is not None and restoration.saved.manifest.model is None:
         _logger.warning(
             "The checkpoint in %s has no weights, so the model is unchanged. If you load them yourself, "
             "pass weights=False.",

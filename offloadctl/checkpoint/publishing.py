@@ -3,7 +3,7 @@
 Note [The journal]
     Each save's files carry a random id in their names, and the manifest, renamed into place last, says
     which id counts. Before a save creates anything, it adds its own id and the one that it replaces to the
-    journal. A file is removed only if the journal has its id, and the manifest does not. The journal is
+    journal. A file is removed only if the journal has its id, and no manifest does. The journal is
     also the lock between saves, and goes when the folder is tidy.
 """
 
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from offloadctl.checkpoint.manifest import FORMAT, MOST_SHARDS, Manifest, shard_name
-from offloadctl.checkpoint.reading import MANIFEST, open_within
+from offloadctl.checkpoint.reading import MANIFEST, PREVIOUS, open_within
 from offloadctl.errors import CheckpointError
 
 JOURNAL = "offloadctl.saving"
@@ -35,7 +35,7 @@ def _draft_name(checkpoint_id: str) -> str:
     return f"offloadctl-{checkpoint_id}.draft"
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(fd)
@@ -50,18 +50,18 @@ def _create_folder(folder: Path) -> None:
     missing = [each for each in (folder, *folder.parents) if not each.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     for each in missing:
-        _sync_folder(each.parent)
+        sync_folder(each.parent)
 
 
-def _published_id(folder: Path) -> str | None:
+def _published_id(folder: Path, name: str = MANIFEST) -> str | None:
     """Read leniently, so that a damaged checkpoint can be saved over."""
-    if not os.path.lexists(folder / MANIFEST):
+    if not os.path.lexists(folder / name):
         return None
-    with open_within(folder, MANIFEST) as file:
+    with open_within(folder, name) as file:
         start = file.read(4096).decode(errors="replace")
     match = re.search(rf'"format":\s*"{FORMAT}".*?"id":\s*"([0-9a-f]{{16}})"', start, re.DOTALL)
     if match is None:
-        raise _foreign(MANIFEST)
+        raise _foreign(name)
     return match[1]
 
 
@@ -98,9 +98,9 @@ def _listed_ids(journal: BinaryIO) -> set[str]:
 
 
 def _remove_unpublished(folder: Path, ids: set[str]) -> None:
-    if ids := ids and ids - {_published_id(folder)}:
+    if ids := ids and ids - {_published_id(folder), _published_id(folder, PREVIOUS)}:
         # The manifest that replaced theirs must be durable first.
-        _sync_folder(folder)
+        sync_folder(folder)
     for each in ids:
         for name in (_draft_name(each), *(shard_name(each, index) for index in range(MOST_SHARDS))):
             (folder / name).unlink(missing_ok=True)
@@ -114,26 +114,47 @@ def _tidy(folder: Path, ids: set[str]) -> None:
 
 
 @contextmanager
-def publishing(folder: Path, manifest: Manifest) -> Iterator[None]:
-    """Write the manifest's shards in this block, and make them durable. See Note [The journal]."""
-    _create_folder(folder)
+def _changing(folder: Path, new_id: str | None) -> Iterator[None]:
+    """Afterwards, the files that no manifest names any more are removed. See Note [The journal]."""
     with _locked_journal(folder / JOURNAL) as (journal, is_locked):
         listed = _listed_ids(journal)
         # Without the lock, a listed save may still be running.
         ids = listed if is_locked else set()
         try:
             _remove_unpublished(folder, ids)
-            ids |= (added := set(filter(None, [_published_id(folder), manifest.id])))
+            added = set(filter(None, [_published_id(folder), _published_id(folder, PREVIOUS), new_id]))
+            ids |= added
             journal.write("".join(f"offloadctl {each}\n" for each in added).encode())
             os.fsync(journal.fileno())
             yield
-            draft = folder / _draft_name(manifest.id)
-            with draft.open("xb") as file:
-                file.write(manifest.to_bytes())
-                file.flush()
-                os.fsync(file.fileno())
-            _sync_folder(folder)
-            draft.replace(folder / MANIFEST)
-            _sync_folder(folder)
         finally:
             _tidy(folder, ids)
+
+
+def _put(folder: Path, name: str, checkpoint_id: str, text: bytes) -> None:
+    draft = folder / _draft_name(checkpoint_id)
+    with draft.open("xb") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    sync_folder(folder)
+    draft.replace(folder / name)
+    sync_folder(folder)
+
+
+@contextmanager
+def publishing(folder: Path, manifest: Manifest, kept_id: str | None) -> Iterator[None]:
+    """Write the manifest's shards in this block, and make them durable. `kept_id` stays as the previous."""
+    _create_folder(folder)
+    with _changing(folder, manifest.id):
+        yield
+        if kept_id is not None and kept_id == _published_id(folder):
+            _put(folder, PREVIOUS, manifest.id, (folder / MANIFEST).read_bytes())
+        _put(folder, MANIFEST, manifest.id, manifest.to_bytes())
+
+
+def retire(folder: Path, name: str, checkpoint_id: str) -> None:
+    """Remove this manifest with its shards, unless another has taken its place."""
+    with _changing(folder, None):
+        if _published_id(folder, name) == checkpoint_id:
+            (folder / name).unlink()

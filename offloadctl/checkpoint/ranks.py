@@ -1,63 +1,166 @@
-"""Each rank of a distributed job keeps a checkpoint of its own, in a subfolder. No collective is needed."""
+"""Which ranks' parts of a folder make up its checkpoint.
 
+Note [Atomic over all ranks]
+    Each rank saves to a subfolder of its own, and keeps its part of the last complete save as the previous
+    one. A save is complete once every rank has a part of it, and only then is what came before retired.
+    So a complete save is always there, and no rank waits for another.
+"""
+
+import logging
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from torch import distributed
-
-from offloadctl.checkpoint.manifest import Manifest
-from offloadctl.checkpoint.reading import MANIFEST, read_manifest
+from offloadctl.checkpoint import job
+from offloadctl.checkpoint.manifest import Manifest, Stamp
+from offloadctl.checkpoint.publishing import retire, sync_folder
+from offloadctl.checkpoint.reading import MANIFEST, PREVIOUS, read_manifest, read_stamp
 from offloadctl.errors import CheckpointError
 
+_logger = logging.getLogger("offloadctl")
+_saved_to: set[Path] = set()
+"""By this process, without waiting for the other ranks."""
 
-def _own_folder(folder: Path, rank: int | None = None) -> Path:
-    if not (distributed.is_available() and distributed.is_initialized()) or distributed.get_world_size() == 1:
-        return folder
-    return (
-        folder / f"rank-{distributed.get_rank() if rank is None else rank}-of-{distributed.get_world_size()}"
+
+@dataclass(frozen=True)
+class Part:
+    folder: Path
+    name: str
+    id: str
+    stamp: Stamp = field(compare=False)
+
+    def belongs_with(self, other: "Part") -> bool:
+        ours, theirs = self.stamp, other.stamp
+        if ours.is_joint or theirs.is_joint:
+            return ours.job == theirs.job
+        return ours.steps == theirs.steps and (ours.job == theirs.job or None in (ours.job, theirs.job))
+
+    def read(self) -> Manifest:
+        if (manifest := read_manifest(self.folder, self.name)).id != self.id:
+            raise CheckpointError("A save has just replaced it.")
+        return manifest
+
+
+@dataclass
+class _Saves:
+    """What the jobs of one size have left."""
+
+    size: int
+    by_rank: dict[int, list[Part]] = field(default_factory=dict)
+    """The latest first."""
+
+    @property
+    def latest(self) -> list[Part]:
+        return [parts[0] for _, parts in sorted(self.by_rank.items())]
+
+    def last_complete(self) -> list[Part] | None:
+        for first in self.by_rank[0] if len(self.by_rank) == self.size else ():
+            matches = (filter(first.belongs_with, self.by_rank[rank]) for rank in range(self.size))
+            if len(parts := [part for each in matches if (part := next(each, None))]) == self.size:
+                return parts
+        return None
+
+    def describe(self) -> str:
+        parts = ", ".join(f"{part.folder.name} after step {part.stamp.steps}" for part in self.latest[:4])
+        return parts + ", …" * (len(self.by_rank) > 4)
+
+
+def _parts_in(folder: Path) -> list[Part]:
+    parts = []
+    for name in (MANIFEST, PREVIOUS):
+        try:
+            stamp = read_stamp(folder, name)
+        except CheckpointError:
+            if (folder / name).exists():
+                raise
+        else:
+            parts.append(Part(folder, name, stamp.id, stamp))
+    return parts
+
+
+def _survey(folder: Path, skips_damaged: bool) -> list[_Saves]:
+    """The latest first."""
+    places = {folder: (0, 1)}
+    for path in folder.glob("rank-*-of-*"):
+        if (match := re.fullmatch(r"rank-(\d+)-of-(\d+)", path.name)) and int(match[1]) < int(match[2]) > 1:
+            places[path] = int(match[1]), int(match[2])
+    found: dict[int, _Saves] = {}
+    for path, (rank, size) in places.items():
+        with suppress(*[CheckpointError, OSError] * skips_damaged):
+            if parts := _parts_in(path):
+                found.setdefault(size, _Saves(size)).by_rank[rank] = parts
+    return sorted(found.values(), key=lambda saves: -max(part.stamp.microseconds for part in saves.latest))
+
+
+def own_folder(folder: Path) -> Path:
+    return folder / f"rank-{job.rank()}-of-{job.size()}" if job.size() > 1 else folder
+
+
+def begin_save(folder: Path, is_joint: bool) -> str | None:
+    """The id of the part that this rank must keep. See Note [Atomic over all ranks]."""
+    if job.size() == 1:
+        return None
+    if not is_joint:
+        _saved_to.add(folder.resolve())
+    complete = (saves.last_complete() for saves in _survey(folder, True) if saves.size == job.size())
+    return next((parts[job.rank()].id for parts in complete if parts), None)
+
+
+def end_save(folder: Path, is_joint: bool) -> None:
+    """If all ranks have saved, retire what came before. Whatever stays is left to the next save."""
+    with suppress(OSError, CheckpointError):
+        found = _survey(folder, True)
+        own = next((saves for saves in found if saves.size == job.size()), None)
+        if own is None or not (is_joint or own.last_complete() == own.latest):
+            return
+        # Ranks that act jointly all get here. Of others, perhaps only the last does.
+        for_own = [own.by_rank.get(job.rank(), [])] if is_joint else own.by_rank.values()
+        older = [part for parts in for_own for part in parts[1:]]
+        others = [parts for saves in found if saves is not own for parts in saves.by_rank.values()]
+        replaced = [part for parts in others for part in parts if not part.folder.is_symlink()]
+        for part in own.latest if (older or replaced) and not is_joint else ():
+            sync_folder(part.folder)
+        for part in (*older, *replaced):
+            with suppress(OSError):
+                retire(part.folder, part.name, part.id)
+                if part in replaced and part.folder != folder:
+                    part.folder.rmdir()
+
+
+@dataclass(frozen=True)
+class Choice:
+    parts: list[Part]
+    """Of one save."""
+    own: Part | None
+    """This rank's, if the job that saved had as many ranks as this one."""
+    passed_over: str | None = field(default=None, compare=False)
+
+    def warn(self, folder: Path) -> None:
+        if self.passed_over:
+            _logger.warning(
+                "The latest save in %s did not end on all ranks (%s), so the one after step %d is used.",
+                *(folder, self.passed_over, self.parts[0].stamp.steps),
+            )
+
+
+def choose(folder: Path) -> Choice:
+    """The latest complete save."""
+    if not (found := _survey(folder, skips_damaged=False)):
+        raise CheckpointError(f"{MANIFEST} is missing.")
+    newest, latest = found[0], found[0].latest
+    # Ranks that do not act jointly may have saved to disks of their own, beside an old copy.
+    for saves in found if latest[0].stamp.is_joint else found[:1]:
+        parts = saves.last_complete()
+        # After this process's own save the others may be busy with theirs, and would then choose that.
+        if parts and (parts == latest or folder.resolve() not in _saved_to):
+            own = parts[job.rank()] if saves.size == job.size() else None
+            return Choice(parts, own, None if parts == latest else newest.describe())
+    is_own = newest.size == job.size() and job.rank() in newest.by_rank
+    if is_own and all(map(latest[0].belongs_with, latest)):
+        return Choice(latest, newest.by_rank[job.rank()][0])
+    raise CheckpointError(
+        f"It has no complete save of its {newest.size} ranks, only {newest.describe()}. A save was "
+        "interrupted, or has not ended yet. If every rank holds the same state, as under DDP, load one of "
+        "those subfolders."
     )
-
-
-def _saved_folders(folder: Path) -> list[Path]:
-    return [
-        path.parent for each in (MANIFEST, f"rank-*-of-*/{MANIFEST}") for path in sorted(folder.glob(each))
-    ]
-
-
-def folder_to_save(folder: Path) -> Path:
-    def ranks(path: Path) -> str:
-        return "1" if path == folder else path.name.rpartition("-")[2]
-
-    own = _own_folder(folder)
-    # It would stay behind, and a later load could take it for the latest.
-    if other := next((path for path in _saved_folders(folder) if ranks(path) != ranks(own)), None):
-        raise CheckpointError(
-            f"It holds the checkpoint of a job of {ranks(other)} rank(s), and this job has {ranks(own)}. "
-            "Choose another folder."
-        )
-    return own
-
-
-def folder_to_load(folder: Path) -> Path:
-    own, saved = _own_folder(folder), _saved_folders(folder)
-    if own in saved:
-        return own
-    if saved and folder not in saved:
-        raise CheckpointError(
-            f"It has no checkpoint for this rank, only {', '.join(path.name for path in saved[:4])}. If "
-            "every rank holds the same state, as under DDP, load one of those subfolders."
-        )
-    return folder
-
-
-def require_same_save(folder: Path, manifest: Manifest) -> None:
-    """Each rank's save is atomic by itself, so a kill can leave some ranks ahead of others."""
-    first = _own_folder(folder, rank=0)
-    if (
-        first != folder
-        and (first / MANIFEST).exists()
-        and (steps := read_manifest(first).steps) != manifest.steps
-    ):
-        raise CheckpointError(
-            f"This rank's part was saved after step {manifest.steps}, and rank 0's after step {steps}. "
-            "A save was interrupted, or has not ended yet."
-        )

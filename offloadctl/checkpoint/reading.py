@@ -1,17 +1,18 @@
 """Opens a checkpoint's files, and nothing outside its folder."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
-from offloadctl.checkpoint.manifest import LARGEST_MANIFEST_BYTES, Manifest, Shard, parse
+from offloadctl.checkpoint.manifest import LARGEST_MANIFEST_BYTES, Manifest, Shard, Stamp, parse, parse_stamp
 from offloadctl.checkpoint.shard_io import OpenShard
 from offloadctl.errors import CheckpointError
 from offloadctl.units import format_bytes
 
 MANIFEST = "offloadctl.json"
+PREVIOUS = "offloadctl.previous.json"
+"""A rank's part of the last complete save, until all ranks have ended a later one."""
 
 
 def open_within(folder: Path, name: str) -> BinaryIO:
@@ -27,33 +28,21 @@ def open_within(folder: Path, name: str) -> BinaryIO:
         raise CheckpointError(f"{name} is missing.") from None
 
 
-def read_manifest(folder: Path) -> Manifest:
-    with open_within(folder, MANIFEST) as file:
+def read_manifest(folder: Path, name: str) -> Manifest:
+    with open_within(folder, name) as file:
         if os.fstat(file.fileno()).st_size > LARGEST_MANIFEST_BYTES:
             raise CheckpointError(f"Its manifest is larger than {format_bytes(LARGEST_MANIFEST_BYTES)}.")
         return parse(file.read())
 
 
-def _open_shard(folder: Path, shard: Shard, files: ExitStack) -> OpenShard:
+def read_stamp(folder: Path, name: str) -> Stamp:
+    with open_within(folder, name) as file:
+        return parse_stamp(file.read(4096)) or read_manifest(folder, name)
+
+
+def open_shard(folder: Path, shard: Shard, files: ExitStack) -> OpenShard:
     fd = files.enter_context(open_within(folder, shard.file)).fileno()
     if (nbytes := os.fstat(fd).st_size) != shard.nbytes:
         change = "truncated" if nbytes < shard.nbytes else "altered"
         raise CheckpointError(f"{shard.file} was {change}: it has {nbytes} bytes, not {shard.nbytes}.")
     return OpenShard(shard, fd)
-
-
-@contextmanager
-def open_checkpoint(folder: Path) -> Iterator[tuple[Manifest, list[OpenShard]]]:
-    manifest = read_manifest(folder)
-    while True:
-        with ExitStack() as files:
-            try:
-                sources = [_open_shard(folder, shard, files) for shard in manifest.shards]
-            except CheckpointError:
-                # A save may have replaced the checkpoint just now.
-                stale_id, manifest = manifest.id, read_manifest(folder)
-                if manifest.id == stale_id:
-                    raise
-                continue
-            yield manifest, sources
-            return

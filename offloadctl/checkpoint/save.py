@@ -1,6 +1,7 @@
 """`AdaptiveOffload.save`."""
 
 import secrets
+import time
 from collections.abc import Hashable
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offloadctl.checkpoint import ranks, values, weights
-from offloadctl.checkpoint.manifest import Layout, Manifest, Placement, Shard, TensorRecord
+from offloadctl.checkpoint import job, ranks, values, weights
+from offloadctl.checkpoint.manifest import Layout, Manifest, Placement, Shard, Stamp, TensorRecord
 from offloadctl.checkpoint.publishing import publishing
 from offloadctl.checkpoint.shard_io import Channel, OpenShard, ShardWriter, open_channel
 from offloadctl.checkpoint.shard_layout import header, lay_out
@@ -18,7 +19,13 @@ from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory, leaves
 from offloadctl.runtime.session import Session
 from offloadctl.runtime.status import interrupts_deferred
+from offloadctl.tensors.places import box_of, ranks_sharing, sharded_dims
+from offloadctl.tensors.shards import is_sharded
 from offloadctl.tiers.tiers import HOST
+
+
+def _layout(param: Tensor) -> Layout:
+    return Layout.of(param, sharded_dims=sharded_dims(param))
 
 
 class _Catalogue:
@@ -26,61 +33,75 @@ class _Catalogue:
 
     def __init__(self, inventory: Inventory) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.records: list[TensorRecord] = []
+        self.common: list[TensorRecord] = []
+        """Equal on ranks that are replicas of each other."""
+        self.pieces: list[TensorRecord] = []
+        self.buffers: list[TensorRecord] = []
+        """Even under DDP, each rank's running statistics are its own."""
+        self.peers: set[int] = set()
         self._names: dict[Hashable, str] = {}
+        self._params = set(map(id, inventory.all_params()))
         self._owners: dict[int, tuple[int, Placement]] = {}
         for index, (_, param) in enumerate(inventory.params()):
-            state, is_on_host = (
-                inventory.optimizer.state.get(param),
-                inventory.arithmetic.device(param) == HOST,
-            )
+            state = inventory.optimizer.state.get(param)
+            is_on_host = inventory.arithmetic.device(param) == HOST
             movable = {id(tensor) for _, tensor in leaves(state)}
             step = state.get("step") if isinstance(state, dict) else None
             for tensor in values.tensors_within(state):
                 stays = tensor.is_cpu and (tensor is step or not is_on_host)
-                placement: Placement = "cpu" if stays else "policy" if id(tensor) in movable else "compute"
-                self._owners[id(tensor)] = (index, placement)
+                # A shard that is empty here may not be on the rank that loads it.
+                moves = id(tensor) in movable or is_sharded(tensor)
+                self._owners[id(tensor)] = (index, "cpu" if stays else "policy" if moves else "compute")
+
+    def _place(self, tensor: Tensor, where: str, is_owned: bool) -> dict[str, Any]:
+        if (box := box_of(tensor)) is None or (is_sharded(tensor) and not is_owned):
+            raise CheckpointError(
+                f"{where} cannot be stored: a DTensor must be sharded or replicated, and be a weight, "
+                "a buffer or the state of a parameter."
+            )
+        self.peers.update(ranks_sharing(tensor))
+        shape, dims = list(tensor.shape), sharded_dims(tensor)
+        return {"global_shape": shape, "global_offset": list(box.offset), "sharded_dims": dims}
 
     def name(self, tensor: Tensor, where: str, whole: Tensor) -> str:
         # State that aliases a weight is stored apart from it, since a load may leave the weights out.
-        section = where.partition(".")[0]
-        if (key := (section, weights.identity(tensor))) in self._names:
+        is_models = where.startswith("model.")
+        if (key := (is_models, weights.identity(tensor))) in self._names:
             return self._names[key]
         name = where.encode(errors="replace").decode()
         while name in self.tensors:
             name += "'"
-        owner = self._owners.get(id(whole)) if section == "optimizer" else None
+        owner = None if is_models else self._owners.get(id(whole))
         parameter, placement = owner or (None, "cpu" if tensor.is_cpu else "compute")
-        place = {"global_shape": list(tensor.shape), "global_offset": [0] * tensor.dim()}
-        self.records.append(
-            TensorRecord.of(tensor, name=name, parameter=parameter, placement=placement, **place)
-        )
+        place = self._place(whole if is_sharded(whole) else tensor, where, is_models or owner is not None)
+        is_buffer = is_models and id(whole) not in self._params
+        kind = self.pieces if is_sharded(whole) else self.buffers if is_buffer else self.common
+        kind.append(TensorRecord.of(tensor, name=name, parameter=parameter, placement=placement, **place))
         self._names[key], self.tensors[name] = name, tensor
         return name
 
 
-def _describe(session: Session, state_dict: dict[str, Any]) -> tuple[Manifest, dict[str, Tensor]]:
+def _describe(session: Session, state_dict: dict[str, Any], stamp: Stamp) -> tuple[Manifest, _Catalogue]:
     inventory, optimizer = session.inventory, session.inventory.optimizer
-    catalogue, checkpoint_id, model = _Catalogue(inventory), secrets.token_hex(8), None
-    if session.model is not None:
-        entries = weights.entries(session.model, inventory)
-        model = {key: values.encode(value, f"model.{key}", catalogue.name) for key, value in entries.items()}
+    # First, because FSDP2 puts its sharded parameters back into the model when asked for them.
+    entries = None if session.model is None else weights.entries(session.model, inventory)
+    catalogue = _Catalogue(inventory)
+    model = entries and {key: values.encode(v, f"model.{key}", catalogue.name) for key, v in entries.items()}
     encoded = values.encode(state_dict, "optimizer", catalogue.name)
     manifest = Manifest(
-        id=checkpoint_id,
-        steps=session.loader.earlier_steps + session.stepper.steps,
+        **stamp.model_dump(),
         optimizer=type(optimizer).__name__,
         master_weights=any(
             inventory.arithmetic.has_master(param) and optimizer.state.get(param)
             for _, param in inventory.params()
         ),
-        parameters=[list(map(Layout.of, group["params"])) for group in optimizer.param_groups],
+        parameters=[list(map(_layout, group["params"])) for group in optimizer.param_groups],
         state_dict=encoded,
         model=model,
-        shards=lay_out(checkpoint_id, catalogue.records),
+        shards=lay_out(stamp.id, catalogue.common, catalogue.pieces, catalogue.buffers),
     )
     manifest.to_bytes()  # One that is too large is refused before anything is written.
-    return manifest, catalogue.tensors
+    return manifest, catalogue
 
 
 def _write_shards(
@@ -97,14 +118,30 @@ def _write_shards(
         writer.finish()
 
 
+def _save_part(session: Session, state_dict: dict[str, Any], folder: Path, stamp: Stamp) -> None:
+    with open_channel(session) as channel:
+        manifest, catalogue = _describe(session, state_dict, stamp)
+        own, names = ranks.own_folder(folder), {record.name for record in catalogue.common}
+        with publishing(own, manifest, ranks.begin_save(folder, stamp.is_joint)):
+            _write_shards(session, channel, own, manifest.shards, catalogue.tensors)
+            common = [shard for shard in manifest.shards if shard.tensors[0].name in names]
+            manifest.take_fingerprint(common, sorted(catalogue.peers))
+
+
 def save_checkpoint(session: Session, state_dict: dict[str, Any], folder: Path) -> None:
     session.status.require_own_process()
+    is_joint = job.acts_jointly(session.inventory)
     try:
-        with interrupts_deferred(), open_channel(session) as channel:
-            manifest, tensors = _describe(session, state_dict)
-            own = ranks.folder_to_save(folder)
-            with publishing(own, manifest):
-                _write_shards(session, channel, own, manifest.shards, tensors)
-                manifest.take_fingerprint(manifest.shards, [])
+        with interrupts_deferred():
+            stamp = Stamp(
+                id=secrets.token_hex(8),
+                steps=session.loader.earlier_steps + session.stepper.steps,
+                job=job.identity(is_joint),
+                is_joint=is_joint,
+                microseconds=time.time_ns() // 1000,
+            )
+            with job.together(is_joint):
+                _save_part(session, state_dict, folder, stamp)
+            ranks.end_save(folder, is_joint)
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot save a checkpoint in {folder}. {error}") from error

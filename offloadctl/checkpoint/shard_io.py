@@ -14,7 +14,7 @@ from torch import Tensor
 
 from offloadctl import _native
 from offloadctl._native import ALIGNMENT, Slab
-from offloadctl.checkpoint.manifest import CHUNK_BYTES, Shard, TensorRecord, spell_checksum
+from offloadctl.checkpoint.manifest import CHUNK_BYTES, Shard, spell_checksum
 from offloadctl.errors import CapacityError, CheckpointError
 from offloadctl.runtime.session import Session
 from offloadctl.tiers.engines import Engine, Transfer, open_engine
@@ -184,32 +184,25 @@ def verify(channel: Channel, sources: Iterable[OpenShard]) -> None:
     deque(_verified(channel, _chunks_of(sources)), maxlen=0)
 
 
-class TensorReader:
-    """The bytes of some tensors, one after the other as they lie in the shards, verified once more."""
-
-    def __init__(self, channel: Channel, sources: Sequence[OpenShard], names: set[str]) -> None:
-        parts = [
-            part
-            for source in sources
-            for record in source.shard.tensors
-            if record.name in names
-            for part in _parts(source, record)
-        ]
-        by_chunk = {chunk: [span for _, span in run] for chunk, run in groupby(parts, lambda part: part[0])}
-        self._runs = (data[span] for chunk, data in _verified(channel, by_chunk) for span in by_chunk[chunk])
-        self._run = memoryview(b"")
-
-    def read_into(self, target: memoryview) -> None:
-        while target:
-            run = self._run or next(self._runs)
-            count = min(len(run), len(target))
-            target[:count] = run[:count]
-            target, self._run = target[count:], run[count:]
+Run = tuple[OpenShard, int, int]
+"""A file, an offset in it and a length."""
 
 
-def _parts(source: OpenShard, record: TensorRecord) -> Iterator[tuple[_Chunk, slice]]:
-    start, stop = record.offset, record.offset + record.nbytes
+def _parts(source: OpenShard, start: int, nbytes: int) -> Iterator[tuple[_Chunk, slice]]:
+    stop = start + nbytes
     while start < stop:
         chunk = _Chunk(source, start // CHUNK_BYTES)
         yield chunk, slice(start - chunk.offset, stop - chunk.offset)
         start = chunk.offset + CHUNK_BYTES
+
+
+def verified_runs(channel: Channel, runs: Iterable[Run]) -> Iterator[memoryview]:
+    """Their bytes in portions, each of which lasts until the next is asked for."""
+    spans: deque[list[slice]] = deque()
+
+    def chunks() -> Iterator[_Chunk]:
+        for chunk, parts in groupby((part for run in runs for part in _parts(*run)), lambda part: part[0]):
+            spans.append([span for _, span in parts])
+            yield chunk
+
+    return (data[span] for _, data in _verified(channel, chunks()) for span in spans.popleft())

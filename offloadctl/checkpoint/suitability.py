@@ -28,9 +28,6 @@ def require_same_optimizer(manifest: Manifest, inventory: Inventory) -> None:
             "It holds fp32 master weights and state, whose precision this policy would lose. "
             "Set master_weights: true."
         )
-    for record in manifest.records().values():
-        if record.global_shape != record.shape or any(record.global_offset):
-            raise CheckpointError(f"{record.name:.200} is part of a larger tensor, and cannot be resharded.")
 
 
 def require_loadable(state_dict: object, optimizer: Optimizer) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from offloadctl.checkpoint.manifest import DTYPES
 from offloadctl.errors import CheckpointError
 from offloadctl.tensors.guarded_class import plain_class
+from offloadctl.tensors.shards import is_sharded, local
 
 NameTensor = Callable[[Tensor, str, Tensor], str]
 """Gets a dense tensor, where it lies, and the value that it is or is part of. Returns its name."""
@@ -54,6 +55,8 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _encode_tensor(tensor: Tensor, where: str, name: NameTensor) -> dict[str, Any]:
+    if is_sharded(tensor) and is_plain(local(tensor)):
+        return {"tensor": name(local(tensor), where, tensor)}
     if not _is_ordinary(tensor) or tensor.layout not in (torch.strided, torch.sparse_coo):
         raise CheckpointError(
             f"{where} cannot be stored: it is a {type(tensor).__name__} ({tensor.dtype}, {tensor.layout}, on "

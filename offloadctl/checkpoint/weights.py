@@ -4,24 +4,32 @@ from collections.abc import Hashable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from offloadctl.checkpoint import values
 from offloadctl.checkpoint.manifest import Layout, TensorRecord
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory
 from offloadctl.tensors.aliases import storage_id
+from offloadctl.tensors.shards import local
 
 
 def identity(tensor: Tensor) -> Hashable:
     """The same for tied tensors. Asking for an address would fetch an offloaded one."""
+    tensor = local(tensor)
     return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def bare(model: nn.Module) -> nn.Module:
+    """Its keys lack DDP's prefix, so that a single process loads them too."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
 
 
 def entries(model: nn.Module, inventory: Inventory) -> dict[str, Any]:
     """The model's state dict, with the optimizer's parameters that lie outside the model."""
     inside = set(map(id, model.parameters()))
     outside = {f"(parameter {at})": p for at, (_, p) in enumerate(inventory.params()) if id(p) not in inside}
-    return model.state_dict(keep_vars=True) | outside
+    return bare(model).state_dict(keep_vars=True) | outside
 
 
 class Weights:
@@ -34,11 +42,15 @@ class Weights:
         """By the name of the saved tensor."""
         self.others: dict[str, Any] = {}
         """Still encoded: extra state and whatever else only the model's own loader can take."""
+        self._model = bare(model)
         own = entries(model, inventory)
+        if own.keys() == (unprefixed := {k.removeprefix("module."): v for k, v in saved.items()}).keys():
+            saved = unprefixed  # Version 1 kept DDP's prefix.
         if differing := [key for key in (*own, *saved) if key not in own or key not in saved]:
             side = "the checkpoint" if differing[0] in own else "this model"
             raise _wrong_model(f"{side} has no {differing[0]:.200}")
-        live = {storage_id(t) for t in (*inventory.all_params(), *model.buffers()) if values.is_plain(t)}
+        shards = map(local, (*inventory.all_params(), *model.buffers()))
+        live = {storage_id(tensor) for tensor in shards if values.is_plain(tensor)}
         names: dict[Hashable, str] = {}
         for key, value in own.items():
             name = saved[key].get("tensor") if isinstance(saved[key], dict) else None
@@ -47,7 +59,7 @@ class Weights:
                 raise CheckpointError(
                     f"This model's {key} is on the meta device, so nothing can be put in it."
                 )
-            if not (values.is_plain(value) and storage_id(value) in live):
+            if not (values.is_plain(local(value)) and storage_id(local(value)) in live):
                 self.others[key] = saved[key]
                 continue
             if record is None:
@@ -58,6 +70,11 @@ class Weights:
                 value
             ):
                 raise _wrong_model(f"{key} is tied to another weight in only one of them")
+
+    def load_others(self, tensors: dict[str, Tensor]) -> None:
+        if self.others:
+            others = {key: values.decode(value, tensors.__getitem__) for key, value in self.others.items()}
+            self._model.load_state_dict(others, strict=False)
 
 
 def _wrong_model(cause: str) -> CheckpointError:

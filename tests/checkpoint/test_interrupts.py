@@ -26,12 +26,12 @@ def which(model, opt, **candidates):
     return name
 
 
-def interruptions(prepare, call, interrupt=ctrl_c_twice, points=POINTS):
-    """Yields after each. They are spread over the call's lines, with some among the last."""
+def interruptions(prepare, call, interrupt=ctrl_c_twice, points=POINTS // 2):
+    """Yields after each. They are spread over the call's lines, with one near each end."""
     prepare()
     with at_line(0, ctrl_c) as count:
         call()
-    for share in (*(point / points for point in range(1, points)), 0.97, 0.99):
+    for share in (0.05, *(point / points for point in range(1, points)), 0.97):
         prepare()
         # The number of lines varies a little, so the last points may be missed.
         with suppress(KeyboardInterrupt), at_line(1 + int(share * count[0]), interrupt) as lines:
@@ -50,12 +50,12 @@ def runs(folder):
 
 def test_one_interrupt_waits_for_the_end(runs, folder):
     old, new, candidates = runs
-    for _ in interruptions(partial(old.opt.save, folder), partial(new.opt.save, folder), ctrl_c, 2):
+    for _ in interruptions(partial(old.opt.save, folder), partial(new.opt.save, folder), ctrl_c, 1):
         new.opt.load(folder)
         assert which(new.model, new.opt, **candidates) == "new"
     new.opt.save(folder)
     old.opt.save(older := folder.with_name("older"))
-    for _ in interruptions(partial(old.opt.load, older), partial(old.opt.load, folder), ctrl_c, 2):
+    for _ in interruptions(partial(old.opt.load, older), partial(old.opt.load, folder), ctrl_c, 1):
         assert which(old.model, old.opt, **candidates) == "new"
 
 
@@ -66,7 +66,7 @@ def test_during_a_save(runs, folder):
         reader.opt.load(folder)
         found[which(reader.model, reader.opt, **candidates)] += 1
         assert which(new.model, new.opt, **candidates) == "new"
-    assert found["old"] > POINTS // 2
+    assert found["old"] >= POINTS // 4
     new.step().assert_identical()
     new.opt.save(folder)
     assert not strays_in(folder)

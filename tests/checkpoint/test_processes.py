@@ -1,4 +1,4 @@
-"""Kills, restarts, ranks and real memory limits, in child processes."""
+"""Kills, restarts and real memory limits, in child processes."""
 
 import hashlib
 import os
@@ -8,15 +8,14 @@ import shutil
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
 import pytest
 import torch
-from torch import distributed, nn, optim
+from torch import nn, optim
 
-from offloadctl import AdaptiveOffload, CheckpointError
+from offloadctl import AdaptiveOffload
 from tests.checkpoint.folders import strays_in
 from tests.children import MiB, cap_data, run_child, status_bytes
 from tests.native.system import set_limit
@@ -115,44 +114,6 @@ def test_kills_at_random_moments_leave_a_checkpoint_and_nothing_else(folder, swa
     print(f"{interrupted} of {KILLS} kills left a save unfinished")
     assert not strays_in(folder)
     assert not list(swap_folder.iterdir())
-
-
-def save_as_rank(rank, folder, rendezvous):
-    folder, param = Path(folder), nn.Parameter(torch.zeros(100 + rank))
-    param.grad = torch.full_like(param, rank + 1)
-    opt = AdaptiveOffload(optim.SGD([param], momentum=1), ON_DISK)
-    opt.save(folder / f"alone-{rank}")
-    distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    with pytest.raises(CheckpointError, match="job of 1 rank"):
-        opt.save(folder / f"alone-{rank}")
-    for _ in range(2):
-        opt.step()
-        opt.save(folder / "both")
-    distributed.barrier()
-    opt.step()
-    opt.load(folder / "both")
-    assert opt.state[param]["momentum_buffer"].eq(2 * (rank + 1)).all()
-    distributed.barrier()
-    if rank == 0:
-        opt.step()
-        opt.save(folder / "both")
-    distributed.barrier()
-    if rank == 1:
-        with pytest.raises(CheckpointError, match="after step 2, and rank 0's after step 3"):
-            opt.load(folder / "both")
-    distributed.destroy_process_group()
-
-
-def test_two_ranks_save_to_one_folder_twice(folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    with ThreadPoolExecutor() as pool:
-        arguments = {"folder": folder, "rendezvous": tmp_path / "rendezvous"}
-        list(pool.map(lambda rank: run_child(save_as_rank, rank=rank, **arguments), range(2)))
-    opt = AdaptiveOffload(optim.SGD([nn.Parameter(torch.zeros(101))]))
-    with pytest.raises(CheckpointError, match="only rank-0-of-2, rank-1-of-2"):
-        opt.load(folder / "both")
-    opt.load(folder / "both/rank-1-of-2")
-    assert not any(map(strays_in, (folder / "both").iterdir()))
 
 
 def resident_range(call):

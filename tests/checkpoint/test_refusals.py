@@ -103,7 +103,7 @@ def test_a_damaged_manifest(damage, cause, twins, folder):
         ((*TENSOR, "dtype"), "load", "no such dtype"),
         ((*TENSOR, "strides"), [1 << 40], "strides"),
         ((*TENSOR, "parameter"), 6, "not listed"),
-        ((*TENSOR, "global_shape"), [1000], r"is float32 \[1000\] in the checkpoint|resharded"),
+        ((*TENSOR, "global_shape"), [1000], r"is float32 \[1000\] in the checkpoint"),
         ((*TENSOR, "global_offset"), [1], "outside the tensor"),
         ((*TENSOR, "sharded_dims"), [1], "dimension that it lacks"),
         (

@@ -1,5 +1,6 @@
 """Every later release must load the stored checkpoints. Never write them anew."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,18 @@ from torch import nn, optim
 from offloadctl import AdaptiveOffload
 from tests.training import ON_DISK, assert_identical
 
+STORED = Path(__file__).parent
 
+
+@pytest.mark.parametrize("as_replicas", [False, True])
 @pytest.mark.parametrize("name", ["version_1", "version_2"])
-def test_the_stored_checkpoint_loads(name):
+def test_the_stored_checkpoint_loads(name, as_replicas, folder):
+    for place in ("rank-0-of-2", "rank-1-of-2") if as_replicas else (".",):
+        shutil.copytree(STORED / name, folder / place)
     model = nn.Linear(3, 2, bias=False, dtype=torch.bfloat16)
     model.register_buffer("seen", torch.tensor(0))
     opt = AdaptiveOffload(optim.Adam(model.parameters()), ON_DISK | {"master_weights": True}, model)
-    opt.load(Path(__file__).parent / name)
+    opt.load(folder)
     # One step from weights of 1, at a rate too small for bfloat16 to show, with half the gradient kept.
     gradient = torch.tensor([[1.0, 2, 4], [-1, -2, -4]])
     assert_identical(
@@ -33,3 +39,21 @@ def test_the_stored_checkpoint_loads(name):
     group = opt.param_groups[0]
     assert (group["lr"], group["betas"], group["foreach"]) == (1 / 1024, (0.5, 0.75), None)
     assert (group["param_names"], group["best_loss"]) == (["weight"], float("inf"))
+
+
+def test_the_stored_dtensors_load():
+    """Two ranks divided the first parameter by rows, and the second by columns."""
+    model = nn.ParameterList(torch.zeros(3, 5) for _ in range(2))
+    opt = AdaptiveOffload(optim.SGD(model.parameters(), momentum=1), ON_DISK, model)
+    opt.load(STORED / "version_2_sharded")
+    gradient = torch.arange(15.0).view(3, 5)
+    for param in model:
+        assert_identical([param, opt.state[param]["momentum_buffer"]], [0 - gradient, gradient])
+
+
+def test_weights_that_version_1_saved_with_ddps_prefix(folder):
+    model = nn.Linear(3, 2)
+    AdaptiveOffload(optim.SGD(model.parameters()), model=nn.ModuleDict({"module": model})).save(folder)
+    other = nn.Linear(3, 2)
+    AdaptiveOffload(optim.SGD(other.parameters()), model=other).load(folder)
+    assert_identical(other.state_dict(), model.state_dict())

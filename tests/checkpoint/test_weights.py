@@ -52,7 +52,7 @@ def test_the_whole_model_is_covered_and_loaded_in_place(policy, folder):
     assert loader.stats().bytes == placed
     assert model.first.weight is weight is model.second.weight
     assert_identical([model.state_dict(), scale], [saved.state_dict(), saved_scale])
-    stock = load_file(*shards_of(folder))
+    stock = {name: tensor for path in shards_of(folder) for name, tensor in load_file(path).items()}
     assert "model.second.weight" not in stock
     assert torch.equal(stock["model.first.weight"], saved.first.weight)
 

@@ -1,0 +1,68 @@
+"""A save is atomic over all ranks, whether they hold DTensors or partitions of their own."""
+
+import shutil
+
+import pytest
+import torch
+from torch import nn, optim
+
+from offloadctl import AdaptiveOffload, CheckpointError
+from tests.checkpoint.folders import strays_in
+from tests.integrations.torch_jobs import ranks
+
+both_kinds = pytest.mark.parametrize("is_sharded", [False, True], ids=["private", "DTensor"])
+
+
+def alone():
+    return AdaptiveOffload(optim.SGD([nn.Parameter(torch.zeros(100))], momentum=1))
+
+
+def momentum_in(folder):
+    (opt := alone()).load(folder)
+    return opt.state_dict()["state"][0]["momentum_buffer"].unique().tolist()
+
+
+@both_kinds
+def test_a_rank_that_is_killed_leaves_the_last_save_of_all(is_sharded, folder):
+    job = {"folder": folder, "is_sharded": is_sharded}
+    survivor, victim = ranks().attempt("count_and_save", **job, saves=[1, 2, 3], killed=1)
+    assert "ended with -9" in str(victim)
+    assert "Another rank has ended" in str(survivor) if is_sharded else survivor is None
+    # Now the other rank has a part from the same step, but from another job.
+    ranks().attempt("count_and_save", **job, saves=[3], killed=0)
+    assert ranks().run("loaded_count", **job) == [2, 2]
+    ranks().run("resume_and_save", **job)
+    assert ranks().run("loaded_count", **job) == [3, 3]
+    assert [strays_in(part) for part in folder.iterdir()] == [set(), set()]
+
+
+def test_private_partitions_are_never_taken_for_replicas(folder):
+    ranks().run("count_and_save", folder=folder, is_sharded=False, saves=[1])
+    with pytest.raises(CheckpointError, match="2 ranks saved different states"):
+        alone().load(folder)
+    assert momentum_in(folder / "rank-1-of-2") == [2]
+    shutil.rmtree(folder / "rank-1-of-2")
+    with pytest.raises(CheckpointError, match="only rank-0-of-2 after step 1"):
+        alone().load(folder)
+    # As where each node has a disk of its own.
+    first, second = ranks().attempt("loaded_count", folder=folder, is_sharded=False)
+    assert first == 1
+    assert "no complete save" in str(second)
+
+
+def test_a_job_of_another_size_saves_over_what_it_loaded(folder):
+    ranks().run("count_and_save", folder=folder, is_sharded=True, saves=[1])
+    with pytest.raises(CheckpointError, match="only part of"):
+        alone().load(folder / "rank-1-of-2")
+    (folder / "rank-1-of-2/notes").touch()
+    ranks().run("resume_and_save", 3, folder=folder, is_sharded=True)
+    assert [path.name for path in folder.glob("*-of-2/*")] == ["notes"]
+    assert momentum_in(folder) == [2]
+    (opt := alone()).load(folder)
+    opt.save(folder)
+    assert strays_in(folder) == {"rank-1-of-2"}
+    assert ranks().run("loaded_count", folder=folder, is_sharded=True) == [2, 2]
+
+
+def test_one_ranks_error_is_raised_on_all(folder):
+    ranks().run("one_rank_fails", folder=folder)

@@ -1,0 +1,38 @@
+"""DDP on real gloo ranks, against the same engine unwrapped. The wrapper is given the model."""
+
+import pytest
+
+from tests.integrations.ranks import RankFailed
+from tests.integrations.torch_jobs import long, ranks
+
+SAVERS = ["opt.save", "dcp.save"]
+
+
+@pytest.fixture
+def folder(swap_folder):
+    return swap_folder.parent / "checkpoints"
+
+
+@pytest.mark.parametrize("engine", [pytest.param("ddp", marks=long), "ddp with bucket views"])
+def test_two_ranks_train_save_and_resume(engine, folder):
+    job = {"engine": engine, "folder": folder, "savers": SAVERS[:1]}
+    expected, _ = ranks().run("train_and_save", 2, **job, dtypes=["float32", "bfloat16"])
+    ranks().run("resume", 2, **job, expected=expected, is_as_saved=True)
+
+
+def test_two_ranks_checkpoint_loads_on_three_and_without_ddp(folder):
+    job = {"folder": folder, "savers": SAVERS}
+    expected, _ = ranks().run("train_and_save", 2, engine="ddp", **job, dtypes=["float32"])
+    ranks().run("resume", 3, engine="ddp", **job, expected=expected)
+    ranks().run("resume", 1, engine="none", **job, expected=expected)
+
+
+def test_rank_0_may_save_alone(folder):
+    ranks().run("rank_0_saves_alone", folder=folder)
+
+
+def test_one_ranks_error_ends_the_job():
+    first, second = ranks().attempt("one_rank_has_no_room", engine="ddp")
+    assert "CapacityError" in str(second)
+    assert isinstance(first, RankFailed)
+    assert "RuntimeError" in str(first)

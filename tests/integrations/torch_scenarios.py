@@ -1,0 +1,274 @@
+"""What each rank does in the tests of DDP, FSDP2 and several ranks' checkpoints."""
+
+import contextlib
+import copy
+import io
+import os
+import runpy
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed, nn, optim
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from offloadctl import AdaptiveOffload, CheckpointError
+from offloadctl.checkpoint import resharding
+from offloadctl.tensors.shards import local
+from tests.checkpoint.folders import flip_bit, shards_of
+from tests.children import MiB, cap_data
+from tests.integrations.torch_runs import POLICIES, Run, join
+from tests.training import ON_DISK, assert_identical
+
+
+class RowScaled(optim.Optimizer):
+    """Has a sharded tensor with a value for each row, and a replicated one with a value for each column."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in (param for param in self.param_groups[0]["params"] if param.dim() == 2):
+            state, squares = self.state[param], param.grad.square()
+            columns = squares.sum(0).redistribute(placements=[Replicate()])
+            state["rows"] = state.get("rows", 0) + squares.sum(1, keepdim=True)
+            state["columns"] = state.get("columns", 0) + columns
+            param.sub_(param.grad / (1 + state["rows"] + state["columns"]))
+
+
+def _on_disk(opt):
+    return opt.stats().bytes["nvme"]
+
+
+def train_and_save(engine, dtypes, savers, folder, is_factored=False):
+    """By dtype, the unwrapped run's contents when the wrapped one saved, and a step later."""
+    expected, make = {}, RowScaled if is_factored else optim.AdamW
+    for dtype in dtypes:
+        plain, run = Run(engine, dtype, make=make), Run(engine, dtype, ON_DISK, make=make)
+        initial, on_disk = copy.deepcopy(local(plain.bare[2].weight.detach())), []
+        for step in range(3):
+            plain.train(step)
+            on_disk.append(_on_disk(run.train(step, moves=True).opt))
+        assert min(on_disk) == 0 < max(on_disk)
+        assert not torch.equal(local(run.bare[2].weight), initial)
+        run.opt.set_policy(ON_DISK)
+        run.train(3)
+        uploads = [run.save(saver, folder / dtype / saver) for saver in savers]
+        expected[dtype] = plain.train(3).contents(), plain.train(4).contents()
+        assert_identical(run.train(4).contents(), expected[dtype][1])
+        for upload in filter(None, uploads):
+            upload.result()
+    return expected
+
+
+def resume(engine, savers, folder, expected, is_as_saved=False, is_factored=False):
+    make = RowScaled if is_factored else optim.AdamW
+    resharding.BAND_BYTES = 1000 if join()[1] == 3 else 50_000  # Less than a row, and many rows.
+    for dtype, (saved, final) in expected.items():
+        endings = [final] if is_as_saved else []
+        for saver in savers:
+            run = Run(engine, dtype, POLICIES[2 * (join()[0] % 2)], seed=1, make=make)
+            assert _on_disk(run.load(saver, folder / dtype / saver).opt) > 0
+            assert_identical(run.contents(), saved)
+            endings.append(run.train(4).contents())
+            assert_identical(endings[-1], endings[0])
+        assert not torch.equal(endings[-1]["weights"]["2.weight"], saved["weights"]["2.weight"])
+
+
+def with_masters(folder):
+    """Against fp32 AdamW on copies of the shards. The state passes through a checkpoint and a state dict."""
+
+    class Mixed(optim.AdamW):
+        def __init__(self, params):
+            self.weights = list(params)
+            super().__init__(weight.detach().float() for weight in self.weights)
+
+        def step(self):
+            pairs = list(zip(self.weights, self.param_groups[0]["params"], strict=True))
+            for weight, master in pairs:
+                master.grad, weight.grad = weight.grad.float(), None
+            super().step()
+            for weight, master in pairs:
+                weight.detach().copy_(master)
+
+    policy = ON_DISK | {"master_weights": True}
+    Run("fsdp2", "bfloat16", policy).train(0).opt.save(folder)
+    run = Run("fsdp2", "bfloat16", policy, seed=1).load("opt.save", folder).train(2)
+    run.opt.load_state_dict(copy.deepcopy(run.opt.state_dict()))
+    plain = Run("fsdp2", "bfloat16", make=Mixed).train(0, 2, 4)
+    shards = [[local(param) for param in each.model.parameters()] for each in (run.train(4), plain)]
+    assert_identical(*shards)
+    assert _on_disk(run.opt) == 12 * sum(shard.numel() for shard in shards[0])
+
+
+def touch_offloaded_state():
+    """Twice, since DTensor takes a shorter way through an operator that it has seen."""
+
+    def touch(run):
+        first, second = (run.opt.state[run.bare[index].weight] for index in (2, 0))
+        first["exp_avg"].mul_(2)
+        view = first["exp_avg_sq"].detach()[:, 5:9]
+        run.train(1)
+        view.add_(1)
+        torch._foreach_add_([first["exp_avg"], second["exp_avg"]], 0.5)
+        seen = (
+            first["exp_avg"].norm(),
+            second["exp_avg"] + second["exp_avg_sq"],
+            copy.deepcopy(first)["exp_avg"],
+        )
+        return [tensor.full_tensor() for tensor in seen], run.train(2).contents()
+
+    plain, run = Run("fsdp2").train(0), Run("fsdp2", policy=ON_DISK).train(0)
+    for _ in range(2):
+        assert_identical(touch(run), touch(plain))
+    assert run.train(3).opt.stats().offload_fraction == 1
+
+
+def _counter(is_sharded):
+    """After n steps, its momentum is n times the rank's number, or n for a DTensor."""
+    rank, world_size = join()
+    param = torch.zeros(100)
+    if is_sharded:
+        param = distribute_tensor(param, init_device_mesh("cpu", (world_size,)), [Shard(0)])
+    param = nn.Parameter(param)
+    param.grad = torch.full_like(param, 1 if is_sharded else rank + 1)
+    return AdaptiveOffload(optim.SGD([param], momentum=1), ON_DISK)
+
+
+def _count(opt):
+    (param,) = opt.param_groups[0]["params"]
+    (count,) = (local(opt.state[param]["momentum_buffer"]) / local(param.grad)).unique().tolist()
+    return count
+
+
+def count_and_save(folder, is_sharded, saves, killed=None):
+    """Saves after each of these steps. Rank `killed` dies in the last, once the others have published."""
+    opt = _counter(is_sharded)
+    for step in range(1, max(saves) + 1):
+        opt.step()
+        distributed.barrier()
+        if step == max(saves) and distributed.get_rank() == killed:
+            _die_before_publishing(folder)
+        if step in saves:
+            opt.save(folder)
+
+
+def _die_before_publishing(folder):
+    other = folder / f"rank-{1 - distributed.get_rank()}-of-{distributed.get_world_size()}/offloadctl.json"
+    before = other.exists() and other.read_text()
+
+    def die(*_):
+        while not other.exists() or other.read_text() == before:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    Path.replace = die
+
+
+def loaded_count(folder, is_sharded):
+    (opt := _counter(is_sharded)).load(folder)
+    return _count(opt)
+
+
+def resume_and_save(folder, is_sharded):
+    (opt := _counter(is_sharded)).load(folder)
+    opt.step()
+    distributed.barrier()
+    opt.save(folder)
+
+
+def one_rank_fails(folder):
+    """Each error is raised on both ranks, which then carry on together."""
+    opt, rank = _counter(is_sharded=True), join()[0]
+    opt.step()
+    opt.save(folder)
+    opt.step()
+    opt.param_groups[0]["extra"] = print if rank else None
+    with pytest.raises(CheckpointError, match="extra cannot be stored"):
+        opt.save(folder)
+    opt.load(folder)
+    assert _count(opt) == 1
+    opt.step()
+    opt.save(folder)
+    opt.step()
+    if rank:
+        flip_bit(*shards_of(folder / "rank-1-of-2"), -1)
+    with pytest.raises(CheckpointError, match="was altered"):
+        opt.load(folder)
+    assert _count(opt) == 3
+
+
+def rank_0_saves_alone(folder):
+    run = Run("ddp", policy=ON_DISK).train(0)
+    if run.rank == 0:
+        run.opt.save(folder)
+    distributed.barrier()
+    loaded = Run("ddp", policy=ON_DISK, seed=1).load("opt.save", folder / "rank-0-of-2")
+    assert_identical(loaded.contents(), run.contents())
+
+
+def one_rank_has_no_room(engine):
+    run = Run(engine, policy=ON_DISK).train(0)
+    if run.rank == 1:
+        run.opt.set_policy(ON_DISK | {"nvme": {"limit": "1KiB"}})
+    run.train(1, 2)
+
+
+def _large():
+    """128 MiB of Adam's state on each of two ranks."""
+    mesh = init_device_mesh("cpu", (join()[1],))
+    shards = (
+        distribute_tensor(torch.zeros(1024, 1024), mesh, [Shard(0)], src_data_rank=None) for _ in range(32)
+    )
+    model = nn.ParameterList(shard.clone() for shard in shards)
+    gradient = torch.ones_like(model[0])
+    for param in model:
+        param.grad = gradient
+    opt = AdaptiveOffload(optim.Adam(model.parameters(), betas=(0.5, 0.5), fused=True), ON_DISK)
+    opt.step()
+    return model, opt
+
+
+def save_under_a_cap(folder):
+    model, opt = _large()
+    group = distributed.new_group()
+    dcp.async_save({"warm": torch.ones(1)}, checkpoint_id=folder / "warm", process_group=group).result()
+    cap_data(96 * MiB)
+    opt.save(folder / "opt")
+    dcp.save(get_optimizer_state_dict(model, opt), checkpoint_id=folder / "dcp")
+    state = get_optimizer_state_dict(model, opt)
+    upload = dcp.async_save(state, checkpoint_id=folder / "async", process_group=group)
+    opt.step()
+    upload.result()
+    return _on_disk(opt)
+
+
+def load_under_a_cap(folder):
+    def assert_loaded():
+        assert all(local(state["exp_avg"]).eq(0.5).all() for state in opt.state.values())
+        opt.step()
+
+    model, opt = _large()
+    opt.step()
+    cap_data(96 * MiB)
+    opt.load(folder / "opt")
+    assert_loaded()
+    for name in ("dcp", "async"):
+        dcp.load(state := get_optimizer_state_dict(model, opt), checkpoint_id=folder / name)
+        set_optimizer_state_dict(model, opt, state)
+        assert_loaded()
+    return _on_disk(opt)
+
+
+def run_example(arguments):
+    sys.argv = ["fsdp2.py", *map(str, arguments)]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path("examples/fsdp2.py", run_name="__main__")
+    return output.getvalue()
