@@ -216,7 +216,7 @@ class Inventory:
                     survey.tensors.append(tensor)
                     survey.storages[storage] = param.device if isinstance(param, Tensor) else tensor.device
         for group, param in {id(param): (group, param) for group, param in stepping}.values():
-            survey.unborn += self._foresee(group, param, kwargs or {})
+            survey.unborn += self.foresee(group, param, kwargs or {})
         for device in {storage.device for storage in survey.storages} | {u.device for u in survey.unborn}:
             self._store.headroom.watch(device)
         self._store.storages.clear()
@@ -237,7 +237,7 @@ class Inventory:
             return 0
         return self._probe.appetite(group, param, self.arithmetic, kwargs).temporaries
 
-    def _foresee(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> list[Unborn]:
+    def foresee(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> list[Unborn]:
         state: State = self.optimizer.state.get(param, {})
         wants_master = self.arithmetic.has_master(param) and MASTER not in state
         is_new = not any(key != MASTER and isinstance(v, Tensor) and v.dim() for key, v in state.items())

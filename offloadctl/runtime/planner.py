@@ -45,6 +45,9 @@ class Plan:
     shortfall: CapacityError | None = None
     """Set if it breaks a limit."""
     overfills_disk: bool = False
+    items: list[Item] = field(default_factory=list)
+    splits: list[Split] = field(default_factory=list)
+    """What placement was asked, and what it answered."""
 
 
 class Planner:
@@ -147,11 +150,23 @@ class Planner:
             if disk_bytes > room_bytes:
                 splits = self._place(list(items.values()), rooms, room_bytes)
         plan = _summed_up(dict(zip(items, splits, strict=True)), survey)
+        plan.items, plan.splits = list(items.values()), splits
         plan.overfills_disk = disk is not None and plan.disk_bytes > disk.room_bytes
         plan.shortfall = self._memory_shortfall(plan, rooms, extra_bytes)
         if plan.overfills_disk and disk is not None and plan.shortfall is None:
             plan.shortfall = shortfall.of_disk(plan.disk_bytes, disk, self.policy, self._headroom.read(HOST))
         return plan
+
+    def still_holds(self, plan: Plan, workspaces: Mapping[torch.device, Workspace]) -> bool:
+        """Whether a plan that pages nothing is still met, and today's room would give it again."""
+        held = self._headroom.recount() + self._headroom.promised_bytes
+        if held != plan.totals + Counter(self._store.tiers.all_staging_bytes()):
+            return False
+        rooms = {
+            d: self._room(d, workspaces.get(d, Workspace()), 0, Survey()) for d in self._headroom.devices
+        }
+        is_same = self._place(plan.items, rooms, _UNLIMITED) == plan.splits
+        return is_same and not self._memory_shortfall(plan, rooms, {})
 
     def _all_stays(self, survey: Survey, rooms: dict[torch.device, Room]) -> bool:
         wanted = survey.bytes_by_device()

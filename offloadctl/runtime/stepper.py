@@ -4,8 +4,9 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from offloadctl.runtime.pressure import FASTEST_GROWTH_BYTES_PER_SECOND, NEAR_LI
 from offloadctl.runtime.rescue import is_out_of_memory
 from offloadctl.runtime.resident_adam import resident_step
 from offloadctl.runtime.store import Store
-from offloadctl.runtime.update import StreamedUpdate, Workspace
+from offloadctl.runtime.update import Shortcuts, StreamedUpdate, Workspace
 from offloadctl.runtime.update_units import may_communicate
 from offloadctl.runtime.whole_update import step_everything
 from offloadctl.tensors.registry import managed_storage
@@ -34,6 +35,8 @@ _logger = logging.getLogger("offloadctl")
 # Memory that the program has freed shows as room only once malloc has given it back.
 _CACHE_RELEASE_STEPS = 4
 _MOST_SETTLED_CALLS = 256
+# A survey then finds what no total shows, such as a tensor that the user has let go of.
+_ROUTINE_STEPS = 7
 _LONGEST_TRUST_SECONDS = 0.25
 
 
@@ -47,6 +50,17 @@ class _Settled:
     """Memory cannot run short before then, so there is no need to read it."""
 
 
+@dataclass
+class _Routine:
+    """What is known of a streamed call that moved nothing, and that the next few like it can rely on."""
+
+    plan: Plan
+    workspaces: dict[torch.device, Workspace]
+    shortcuts: Shortcuts
+    disk_bytes: dict[Path, int]
+    uses_left: int = _ROUTINE_STEPS
+
+
 class Stepper:
     def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
         self.steps = 0
@@ -58,12 +72,14 @@ class Stepper:
         self._controller = controller
         self._workspaces: dict[torch.device, Workspace] = {}
         self._settled: dict[Hashable, _Settled] = {}
+        self._routines: dict[Hashable, _Routine] = {}
         self._has_warned = False
         self._stepped_in_iteration: set[int] = set()
 
     def unsettle(self) -> None:
         """Have the next step look at every tensor again."""
         self._settled.clear()
+        self._routines.clear()
 
     def _begin_call(self) -> None:
         """ZeRO calls `step` several times an iteration, each time with other parameters in the groups."""
@@ -124,7 +140,34 @@ class Stepper:
                     return self._undivided(step)
                 del step
                 with self._store.working():
-                    return self._plan_and_step(kwargs)
+                    return None if self._repeat(kwargs) else self._plan_and_step(kwargs)
+
+    def _repeat(self, kwargs: dict[str, Any]) -> bool:
+        """Step by the routine, if there is one and it still holds."""
+        routine = self._routines.pop(self._signature(), None)
+        if not (routine and routine.uses_left):
+            return False
+        self._store.end_loans()
+        if routine.disk_bytes != self._store.tiers.disk.bytes_by_folder():
+            return False
+        stepping = self._inventory.with_gradients()
+        update = StreamedUpdate(self._inventory, self._store, stepping, (), kwargs, routine.shortcuts)
+        if update.has_surprises or not self._controller.planner.still_holds(routine.plan, routine.workspaces):
+            return False
+        self._workspaces = routine.workspaces
+        self._stream(update, routine.plan)
+        self._after(routine.plan)
+        routine.uses_left -= 1
+        self._routines[self._signature()] = routine
+        return True
+
+    def _stream(self, update: StreamedUpdate, plan: Plan) -> None:
+        self.last_mode = "streamed"
+        self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
+        with self._store.tiers.stopwatch.timing("computing"):
+            update.run(plan.unborn)
+        if not self.continues_iteration:
+            self._store.tiers.overlap.expect(update.first_layouts)
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
         self._inventory.expect_these_gradients()
@@ -135,8 +178,9 @@ class Stepper:
     def _plan_and_step(self, kwargs: dict[str, Any]) -> Any:
         self._settled.pop(self._signature(), None)
         survey = self._survey(kwargs)
+        stepping, moved_bytes = self._inventory.with_gradients(), self._store.mover.moved_bytes
         update = StreamedUpdate(
-            self._inventory, self._store, self._inventory.with_gradients(), survey.unborn_state, kwargs
+            self._inventory, self._store, stepping, survey.unborn_state, kwargs, Shortcuts()
         )
         self._workspaces = update.workspaces()
         plan = self._controller.rebalance(survey, self._workspaces)
@@ -144,21 +188,31 @@ class Stepper:
         survey.tensors.clear()
         all_fits = not plan.streaming and self._own_step_fits(plan.totals)
         is_own, result = all_fits and update.is_optimizers_own, None
-        self.last_mode = "own" if is_own else "streamed"
         if is_own:
+            self.last_mode = "own"
+            self._store.tiers.overlap.expect([])
             result = self._undivided(lambda: own_step(self._inventory.optimizer, **kwargs))
         else:
-            self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
-            with self._store.tiers.stopwatch.timing("computing"):
-                update.run(plan.unborn)
-        if not self.continues_iteration:
-            self._store.tiers.overlap.expect(update.first_layouts)
-        if survey.unborn_state or (update.steps_whole_parameters and not is_own):
+            self._stream(update, plan)
+        is_untidy = survey.unborn_state or (update.steps_whole_parameters and not is_own)
+        if is_untidy:
             plan = self._tidy()
         self._after(plan)
+        if moved_bytes != self._store.mover.moved_bytes or len(self._routines) >= _MOST_SETTLED_CALLS:
+            self._routines.clear()
         if is_own or (all_fits and update.is_all_native):
             self._settle(is_native=not is_own)
+        if not (
+            is_own or is_untidy or plan.paging or any(storage.is_visiting for storage in survey.storages)
+        ):
+            self._remember(plan, update)
         return result
+
+    def _remember(self, plan: Plan, update: StreamedUpdate) -> None:
+        disk_bytes = self._store.tiers.disk.bytes_by_folder()
+        # Without its storages, whose blocks it must not keep alive.
+        plan = replace(plan, storages={})
+        self._routines[self._signature()] = _Routine(plan, self._workspaces, update.shortcuts(), disk_bytes)
 
     def _undivided(self, step: Callable[[], Any]) -> Any:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
@@ -195,7 +249,7 @@ class Stepper:
     def _after(self, plan: Plan) -> None:
         self._controller.rest_rings(plan)
         if plan.streaming:
-            self.unsettle()
+            self._settled.clear()
         if plan.streaming and self._controller.is_adaptive and self.steps % _CACHE_RELEASE_STEPS == 0:
             self._headroom.release_caches(HOST)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from offloadctl.policy.placement import Split
 from offloadctl.runtime.cores import one_core_spared
 from offloadctl.runtime.inner import Group, State, replace_contents, step_part
-from offloadctl.runtime.inventory import Inventory, Unborn, leaves
+from offloadctl.runtime.inventory import Inventory, Unborn, is_paged, leaves
 from offloadctl.runtime.mover import at_home
 from offloadctl.runtime.resident_adam import is_for_kernel
 from offloadctl.runtime.sliced_update import SlicedParam, sliced_jobs
@@ -62,6 +62,16 @@ class _Part:
     is_native: bool
 
 
+@dataclass(frozen=True)
+class Shortcuts:
+    """What one step found out, and the next ones need not while nothing moves."""
+
+    small_at_home: frozenset[int] = frozenset()
+    """The ids of parameters that the optimizer can step as they are, with no look at their tensors."""
+    without_foreach: frozenset[int] = frozenset()
+    """The positions of groups. Torch picks `foreach` by the whole group, and it may round differently."""
+
+
 class StreamedUpdate:
     def __init__(
         self,
@@ -70,7 +80,10 @@ class StreamedUpdate:
         stepping: Sequence[tuple[Group, Tensor]],
         unborn: Sequence[Unborn],
         kwargs: dict[str, Any],
+        shortcuts: Shortcuts,
     ) -> None:
+        self._as_they_are = [pair for pair in stepping if id(pair[1]) in shortcuts.small_at_home]
+        stepping = [pair for pair in stepping if id(pair[1]) not in shortcuts.small_at_home]
         self.first_layouts: list[Layout] = []
         """What the step wrote first, and so what the next one will read first."""
         self._inventory = inventory
@@ -100,12 +113,24 @@ class StreamedUpdate:
             self._parts.append(
                 _Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes, hosts, is_native)
             )
-        # Torch picks `foreach` by looking at the whole group, and its kernels may round differently.
         self._without_foreach = {
             id(part.group)
             for part in self._parts
             if self._arithmetic.device(part.param) == HOST or not takes_foreach(part.param)
-        }
+        } | {id(self._optimizer.param_groups[position]) for position in shortcuts.without_foreach}
+
+    def shortcuts(self) -> Shortcuts:
+        """After `run`, for an update that was given none."""
+        groups = enumerate(self._optimizer.param_groups)
+        return Shortcuts(
+            frozenset(id(part.param) for part in self._parts if self._is_small_at_home(part)),
+            frozenset(position for position, group in groups if id(group) in self._without_foreach),
+        )
+
+    def _is_small_at_home(self, part: _Part) -> bool:
+        is_plain = part.repeats == 1 and not (part.is_native or self._arithmetic.needs_stand_in(part.param))
+        state = (tensor for _, tensor in leaves(self._optimizer.state.get(part.param)))
+        return is_plain and _batch_bytes(part) <= self._geometry.slot_bytes and not any(map(is_paged, state))
 
     @property
     def is_optimizers_own(self) -> bool:
@@ -119,6 +144,12 @@ class StreamedUpdate:
     @property
     def steps_whole_parameters(self) -> bool:
         return not all(part.is_sliced for part in self._parts)
+
+    @property
+    def has_surprises(self) -> bool:
+        """Whether it would meet tensors that only a survey can place, as when the user has replaced some."""
+        is_new = (self._inventory.foresee(part.group, part.param, self._kwargs) for part in self._parts)
+        return self.steps_whole_parameters or any(is_new)
 
     @property
     def devices_of_slices(self) -> set[torch.device]:
@@ -178,9 +209,19 @@ class StreamedUpdate:
                             self._stream_whole(run, reserved)
                     if visitors or not is_sliced:
                         self._store.settle()
+                self._step_as_they_are()
                 # Some optimizers count steps in the group. Each call began from the same count.
                 for group, final in self._final_groups.values():
                     group.update(final)
+
+    def _step_as_they_are(self) -> None:
+        # Half a slot of weights has about a slot of state, which is what temporaries were planned for.
+        most_bytes, state = self._geometry.slot_bytes // 2, self._optimizer.state
+        for batch in batched(self._as_they_are, lambda p: local(p[1]).nbytes, most_bytes, lambda p: id(p[0])):
+            states = self._step(batch[0][0], [(param, state.get(param, {})) for _, param in batch])
+            for (_, param), stepped in zip(batch, states, strict=True):
+                if stepped is not state.get(param):
+                    self._commit(param, stepped)
 
     def _stream_slices(self, params: list[SlicedParam]) -> None:
         jobs = sliced_jobs(params, self._arithmetic, self._geometry, self._step, self._begin)

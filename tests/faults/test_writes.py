@@ -83,7 +83,8 @@ def test_a_disk_that_stays_broken_is_logged_once_and_holds_nothing(healthy_folde
             with pytest.raises(StorageError):
                 run.opt.step()
         run.opt._session.store.tiers.disk.collect()
-        held.add((descriptor_count(), run.opt._session.store.tiers._slabs.mapped_bytes))
+        with run.opt._session.store.lock:  # or the monitor may have a file open
+            held.add((descriptor_count(), run.opt._session.store.tiers._slabs.mapped_bytes))
     assert len(held) == 1
     assert caplog.text.count("A write to") == 1
     run.assert_identical()

@@ -1,0 +1,56 @@
+"""Steps that rely on what an earlier one found out."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn, optim
+
+from offloadctl import AdaptiveOffload
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp
+
+
+def python_calls(function):
+    calls = []
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code.co_filename))
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return sum("/offloadctl/" in name for name in calls)
+
+
+def calls_in_a_step(small_tensors, policy):
+    params = [nn.Parameter(torch.ones(size)) for size in [1 << 18] + [4] * small_tensors]
+    opt = AdaptiveOffload(optim.AdamW(params, fused=True), policy)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    return min(python_calls(opt.step) for _ in range(5))
+
+
+@pytest.mark.parametrize(("policy", "most_calls"), [(ADAPTIVE, 0.1), (HALF_ON_DISK, 30)])
+def test_a_small_resident_tensor_costs_next_to_no_python(policy, most_calls):
+    assert calls_in_a_step(401, policy) - calls_in_a_step(1, policy) <= 400 * most_calls
+
+
+@pytest.mark.parametrize("make", [optim.AdamW, optim.NAdam, optim.SGD])
+def test_many_steps_with_nothing_moving_are_identical(make, device):
+    Twins(make, HALF_ON_DISK, mlp(device)).step(12).assert_identical()
+
+
+@pytest.mark.parametrize("layer", [2, 4], ids=["large", "small"])
+@pytest.mark.parametrize("keeps_the_old", [False, True])
+def test_state_that_the_user_replaces_or_resets_is_stepped_and_placed_again(layer, keeps_the_old):
+    twins = Twins(policy=ON_DISK if layer == 2 else HALF_ON_DISK).step(3)
+    placed = twins.opt.stats().bytes
+    old = []
+    for model, opt in twins.runs:
+        old += [*opt.state[model[layer].weight].values()] * keeps_the_old
+        opt.state[model[layer].weight]["exp_avg"] = torch.ones_like(model[layer].weight)
+    assert twins.step(8 if keeps_the_old else 1).opt.stats().bytes == placed
+    twins.step(2)
+    for model, opt in twins.runs:
+        old += [*opt.state[model[layer].weight].values()] * keeps_the_old
+        opt.state[model[layer].weight].clear()
+    assert twins.step(8 if keeps_the_old else 1).opt.stats().bytes == placed
+    twins.assert_identical()
