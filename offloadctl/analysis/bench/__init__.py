@@ -1,0 +1,1 @@
+"""The work behind `offloadctl bench`. Only its child processes import torch."""

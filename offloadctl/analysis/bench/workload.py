@@ -1,0 +1,85 @@
+"""What is trained, and the modes that it is trained in."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from offloadctl.errors import OffloadError
+from offloadctl.sensors.disk import check_swap_folder, default_swap_folder
+from offloadctl.units import spell_size
+
+BUILTIN = "builtin:"
+MODE_NAMES = ("none", "cpu", "nvme", "nvme-all", "adaptive")
+ENGINES = ("io_uring", "threads", "aiofiles")
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    AUTOCAST = "autocast"
+    PURE_BF16 = "pure-bf16"
+    BF16 = "bf16"
+    """With fp32 masters."""
+
+
+class OptimizerName(StrEnum):
+    ADAMW = "adamw"
+    ADAMW_FUSED = "adamw-fused"
+    SGD = "sgd"
+    ADAFACTOR = "adafactor"
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: str
+    swap_folder: Path
+    steps: int
+    """Timed ones, after a first that creates the state."""
+    batch: int
+    seq_len: int
+    precision: Precision = Precision.FP32
+    optimizer: OptimizerName = OptimizerName.ADAMW
+    device: str = "auto"
+    engine: str = "auto"
+    random_weights: bool = False
+    trust_remote_code: bool = False
+    deterministic: bool = True
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    cpu_limit_bytes: int | None = None
+    gpu_limit_bytes: int | None = None
+    """Only `adaptive` has limits."""
+
+    @property
+    def moves_the_model(self) -> bool:
+        return self.name in ("nvme-all", "adaptive")
+
+    def policy(self, workload: Workload) -> dict[str, Any] | None:
+        """None is the optimizer without a wrapper."""
+        masters = {"master_weights": True} if workload.precision is Precision.BF16 else {}
+        if self.name == "none":
+            return {"offload": "none"} | masters if masters else None
+        if self.name == "cpu":
+            return {"placement": {"cpu": "100%"}} | masters
+        engine = {} if workload.engine == "auto" else {"engine": workload.engine}
+        # In a policy's paths, a single $ starts a variable.
+        disk = {"nvme": {"path": str(workload.swap_folder).replace("$", "$$")} | engine}
+        if self.name != "adaptive":
+            return {"placement": {"nvme": "100%"}} | disk | masters
+        limits = {"gpu": self.gpu_limit_bytes, "cpu": self.cpu_limit_bytes}
+        return {tier: {"limit": spell_size(n)} for tier, n in limits.items() if n} | disk | masters
+
+
+def choose_folder(named: Path | None) -> Path:
+    """One that exists, so that measuring leaves no new folder behind."""
+    if named is None:
+        if (default := default_swap_folder()) is None:
+            raise OffloadError("no local disk was found for swap files; name a folder on one")
+        return next(folder for folder in (default, *default.parents) if folder.exists())
+    if not named.is_dir():
+        raise OffloadError(f"{named}: {'not a folder' if named.exists() else 'no such folder'}")
+    check_swap_folder(named)
+    return named.absolute()

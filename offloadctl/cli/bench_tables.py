@@ -1,0 +1,140 @@
+"""How `offloadctl bench` prints."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from rich.bar import Bar
+from rich.table import Table
+from rich.text import Text
+
+from offloadctl.analysis.bench import advice
+from offloadctl.analysis.bench.results import PARTS, Memory, Results, Row, Spread, format_size
+from offloadctl.analysis.bench.transfers import EngineRow
+from offloadctl.cli.output import console, plain, show, table
+from offloadctl.units import GiB, format_bytes
+
+_BAR_COLUMNS = 18
+_PART_HEADINGS = {
+    "libraries": "Python,\nlibraries",
+    "optimizer": "optimizer\nstate",
+    "transient": "activations,\ntemporaries",
+}
+
+
+def waiting(description: str) -> AbstractContextManager[object]:
+    """A spinner on a terminal, and nothing elsewhere."""
+    return console(stderr=True).status(plain(description))
+
+
+def _size(nbytes: int | None) -> str:
+    return "" if nbytes is None else format_size(nbytes) if nbytes else "0"
+
+
+def _spread(spread: Spread | None, unit: float = 1) -> str:
+    if spread is None:
+        return ""
+    median, least, most = spread.median / unit, spread.least / unit, spread.most / unit
+    digits = 3 if median < 0.1 else 2 if median < 10 else 1
+    return f"{median:.{digits}f} ({least:.{digits}f}-{most:.{digits}f})"
+
+
+def _losses(row: Row) -> str | Text:
+    if not row.runs:
+        return plain(row.status, "red")
+    if row.losses_match is None:
+        return "reference"
+    return "equal" if row.losses_match else plain("DIFFER", "bold red")
+
+
+def _compact(made: Table) -> Table:
+    """So that it fits 80 columns more often."""
+    made.collapse_padding = True
+    return made
+
+
+def _modes_table(results: Results) -> Table:
+    peaks = [{"gpu": ">peak\nGPU", "cpu": ">peak\nRSS"}[memory] for memory in results.memories]
+    columns = [
+        "mode",
+        *peaks,
+        ">page\ncache",
+        ">disk\nspace",
+        ">written\na step",
+        ">seconds a step\n(range)",
+        "losses",
+    ]
+    rows = [
+        [
+            row.label,
+            *(_size(row.peak_bytes(memory)) if row.runs else "" for memory in results.memories),
+            *map(_size, (row.page_cache_bytes, row.disk_bytes, row.written_bytes_per_step)),
+            _spread(row.step_seconds),
+            _losses(row),
+        ]
+        for row in results.rows
+    ]
+    return _compact(table(columns, rows))
+
+
+def _parts_table(results: Results, memory: Memory) -> Table:
+    columns = ["mode", *(f">{_PART_HEADINGS.get(part, name)}" for part, name in PARTS.items())]
+    rows = [[row.label, *(_size(row.parts(memory)[part]) for part in PARTS)] for row in results.finished]
+    return _compact(table(columns, rows, title=f"What stayed in {advice.MEMORY_NAMES[memory]}"))
+
+
+def _sweep_chart(results: Results) -> Table:
+    rows = sorted(results.finished, key=results.saved_bytes)
+    most_saved, most_lost = max(map(results.saved_bytes, rows)), max(map(results.time_lost, rows))
+    saved = f">{advice.MEMORY_NAMES[results.setup.compute_memory]} saved"
+    title = f"Memory saved against time lost, compared with {results.finished[0].label}"
+    chart = table(["mode", saved, "", ">time lost", ""], [], title=title)
+    for row in rows:
+        chart.add_row(
+            plain(row.label),
+            plain(_size(results.saved_bytes(row))),
+            Bar(most_saved, 0, results.saved_bytes(row), width=_BAR_COLUMNS, color="blue"),
+            plain(f"{results.time_lost(row):z.0%}"),
+            Bar(most_lost, 0, results.time_lost(row), width=_BAR_COLUMNS, color="yellow"),
+        )
+    return _compact(chart)
+
+
+def show_results(results: Results, recommendation: advice.Recommendation, sweep: bool) -> None:
+    engines = {run.engine for row in results.rows for run in row.runs if run.engine}
+    swap = f"Swap files in {results.workload.swap_folder}" + "".join(f", through {name}" for name in engines)
+    show(plain(results.title, "bold"), swap, "", _modes_table(results))
+    if results.finished:
+        for memory in results.memories:
+            show("", _parts_table(results, memory))
+    for lines in (advice.notes(results), advice.nvme_against_cpu(results)):
+        if lines:
+            show("", *lines)
+    if sweep:
+        is_swept = any(row.is_sweep for row in results.rows)
+        show("", _sweep_chart(results) if is_swept else "There is no sweep: it needs two modes that finish.")
+    show("", plain("Recommendation", "bold"), recommendation.text)
+    show(*(f"    {line}" for line in recommendation.code))
+
+
+def show_engines(place: str, nbytes: int, rows: Sequence[EngineRow], fastest: str | None) -> None:
+    columns = ["engine", ">write", ">read", ">both at once,\neach way", ">CPU s\na GiB", ">page\ncache"]
+    cells = [
+        [
+            row.engine,
+            *(
+                _spread(rate, GiB)
+                for rate in (row.write_bytes_per_second, row.read_bytes_per_second, row.both_bytes_per_second)
+            ),
+            f"{row.cpu_seconds_per_gib:.2f}",
+            _size(row.page_cache_bytes),
+        ]
+        for row in rows
+        if row.reason is None
+    ]
+    show(plain(f"{place}, a file of {format_bytes(nbytes)}", "bold"), "GiB/s: median (range)", "")
+    show(_compact(table(columns, cells)), "")
+    show(*(f"{row.engine}: {row.reason}" for row in rows if row.reason))
+    if any(row.is_direct is False for row in rows):
+        show("This file system refuses direct I/O, so each transfer passes through the page cache.")
+    if fastest is not None:
+        show(f"A step reads and writes at once, and the fastest at that is `nvme: {{engine: {fastest}}}`.")
