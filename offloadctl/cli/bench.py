@@ -49,7 +49,9 @@ def bench(
         ),
     ] = f"{BUILTIN}60M",
     batch: Annotated[int, typer.Option(min=1, help="Sequences a step.", rich_help_panel=_JOB)] = 1,
-    seq_len: Annotated[int, typer.Option(min=1, help="Tokens a sequence.", rich_help_panel=_JOB)] = 128,
+    sequence: Annotated[
+        int, typer.Option("--sequence", "--seq", min=1, help="Tokens a sequence.", rich_help_panel=_JOB)
+    ] = 128,
     precision: Annotated[
         Precision,
         typer.Option(
@@ -143,7 +145,7 @@ def bench(
         swap_folder=choose_folder(folder),
         steps=steps,
         batch=batch,
-        seq_len=seq_len,
+        sequence=sequence,
         precision=precision,
         optimizer=optimizer,
         device=device,

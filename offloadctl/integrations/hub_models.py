@@ -10,10 +10,17 @@ import torch
 
 from offloadctl.errors import OffloadError
 
+# In transformers' own order of preference.
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+
 
 def _transformers() -> Any:
     try:
-        import accelerate  # noqa: F401 - loading onto the meta device needs it
         import transformers
     except ModuleNotFoundError as error:
         raise OffloadError(
@@ -32,16 +39,16 @@ class HubModel:
     random_weights: bool = False
     """Then only the config is read."""
 
-    def skeleton(self, seq_len: int) -> Any:
+    def skeleton(self, sequence: int) -> Any:
         """The model on the meta device. Whatever `load` needs is downloaded by the time this returns."""
         self._check_folder()
         with self._explained():
             config = self._config(local_files_only=False)
             context = getattr(config.get_text_config(), "max_position_embeddings", None)
-            if context and 0 < context < seq_len:
-                raise OffloadError(f"{self.name} takes at most {context} tokens a sequence, not {seq_len}")
+            if context and 0 < context < sequence:
+                raise OffloadError(f"{self.name} takes at most {context} tokens a sequence, not {sequence}")
             if not self.random_weights:
-                return self._pretrained(device_map="meta")
+                self._fetch_weights()
             with torch.device("meta"):
                 return self._random(config)
 
@@ -49,15 +56,31 @@ class HubModel:
         """In training mode, and without the network."""
         if self.random_weights:
             return self._random(self._config(local_files_only=True), dtype=dtype).train()
-        return self._pretrained(dtype=dtype, local_files_only=True).train()
+        loader, trust = _transformers().AutoModelForCausalLM, self.trust_remote_code
+        return loader.from_pretrained(
+            self.name, dtype=dtype, trust_remote_code=trust, local_files_only=True
+        ).train()
 
     def _config(self, **options: object) -> Any:
         loader = _transformers().AutoConfig
         return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
 
-    def _pretrained(self, **options: object) -> Any:
-        loader = _transformers().AutoModelForCausalLM
-        return loader.from_pretrained(self.name, trust_remote_code=self.trust_remote_code, **options)
+    def _fetch_weights(self) -> None:
+        """from_pretrained cannot download them without also loading them."""
+        from safetensors import safe_open
+
+        for path in self._weight_files():
+            if path.endswith(".safetensors"):
+                safe_open(path, "pt")  # Refuses one that was cut short.
+
+    def _weight_files(self) -> list[str]:
+        hub = _transformers().utils.hub
+        for name in _WEIGHT_FILES:
+            if path := hub.cached_file(self.name, name, _raise_exceptions_for_missing_entries=False):
+                return (
+                    hub.get_checkpoint_shard_files(self.name, path)[0] if name.endswith(".json") else [path]
+                )
+        raise OffloadError(f"{self.name} has no weights; pass --random-weights to go by its config alone")
 
     def _random(self, config: Any, **options: object) -> Any:
         loader = _transformers().AutoModelForCausalLM

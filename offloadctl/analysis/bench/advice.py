@@ -120,7 +120,9 @@ def _nothing_will_do(results: Results) -> str:
         return "None: no mode both fitted and trained correctly."
     if "nvme-all" not in (row.mode for row in results.rows):
         return "None of these modes fits. Try nvme-all, which moves parameters and gradients too."
-    return "No mode fits, not even nvme-all. Lower --batch or --seq-len, use pure-bf16, or allow more memory."
+    return (
+        "No mode fits, not even nvme-all. Lower --batch or --sequence, use pure-bf16, or allow more memory."
+    )
 
 
 def _without_offloading(results: Results, plain: Row) -> Recommendation:

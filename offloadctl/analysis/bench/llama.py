@@ -58,8 +58,7 @@ class Layer(nn.Module):
         )
         hidden = hidden + self.mix(attended.transpose(1, 2).flatten(2))
         normed = self.feed_forward_norm(hidden)
-        hidden = hidden + self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return hidden
+        return torch.add(hidden, self.down(functional.silu(self.gate(normed)) * self.up(normed)))
 
 
 class Llama(nn.Module):

@@ -43,7 +43,7 @@ def prepare(workload: Workload) -> int:
         with torch.device("meta"):
             model = Llama(_builtin_shape(workload.model))
     else:
-        model = _hub_model(workload).skeleton(workload.seq_len)
+        model = _hub_model(workload).skeleton(workload.sequence)
     return sum(param.numel() for param in model.parameters())
 
 

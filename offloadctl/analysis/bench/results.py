@@ -141,7 +141,7 @@ class Results:
         where = setup.gpu_name or f"the CPU with {setup.threads} thread{'s' * (setup.threads > 1)}"
         return (
             f"{workload.model}, {setup.parameters / 1e6:,.0f}M parameters, {workload.precision}, "
-            f"{workload.optimizer}, {workload.batch}x{workload.seq_len} tokens, on {where}"
+            f"{workload.optimizer}, {workload.batch}x{workload.sequence} tokens, on {where}"
         )
 
     @property

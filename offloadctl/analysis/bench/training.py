@@ -101,7 +101,7 @@ class _Training:
     def _step(self) -> tuple[float, float]:
         workload, started = self._workload, self._now()
         self._opt.zero_grad()
-        tokens = torch.randint(self._learner.vocabulary, (workload.batch, workload.seq_len + 1))
+        tokens = torch.randint(self._learner.vocabulary, (workload.batch, workload.sequence + 1))
         with torch.autocast(self._device.type, torch.bfloat16, workload.precision is Precision.AUTOCAST):
             loss = self._learner.loss(tokens.to(self._device))
         loss.backward()

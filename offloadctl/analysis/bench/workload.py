@@ -36,7 +36,7 @@ class Workload:
     steps: int
     """Timed ones, after a first that creates the state."""
     batch: int
-    seq_len: int
+    sequence: int
     precision: Precision = Precision.FP32
     optimizer: OptimizerName = OptimizerName.ADAMW
     device: str = "auto"
