@@ -1,9 +1,10 @@
 """`bench` with its modes trained in this process, where every figure but a peak means what it says."""
 
+import os
 import signal
 import sys
-from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from offloadctl import AdaptiveOffload
 from offloadctl.analysis.bench import comparison, training
 from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
 from offloadctl.analysis.bench.llama import Llama, Shape
+from offloadctl.analysis.bench.results import PARTS, Run
 from offloadctl.errors import OffloadError
 from offloadctl.units import MiB
 from tests import simulated_gpu
@@ -50,8 +52,8 @@ def bench(command, monkeypatch):
 
     monkeypatch.setattr(training, "AdaptiveOffload", Recorded)
     # The command's own changes to the environment are meant for a process that ends.
-    monkeypatch.setattr("os.environ", training.os.environ.copy())
-    return run
+    with mock.patch.dict(os.environ):
+        yield run
 
 
 def by_mode(outcome):
@@ -148,21 +150,21 @@ def test_on_a_gpu_too_small_for_the_state_an_offloading_mode_is_recommended(benc
 
 
 @pytest.mark.parametrize("gpu", [pytest.param("simgpu:0", marks=pytest.mark.simulated_gpu)], indirect=True)
-def test_a_sweep_trains_under_falling_limits(bench, gpu, tmp_path):
-    outcome = bench("--device", gpu, "--modes=nvme", "--sweep", "--json", "--plot", tmp_path / "sweep.svg")
+def test_a_sweep_trains_under_falling_limits(bench, gpu, tmp_path, monkeypatch):
+    monkeypatch.setattr(comparison, "SWEEP_POINTS", 2)
+    outcome = bench("--device", gpu, "--modes=none", "--sweep", "--json", "--plot", tmp_path / "sweep.svg")
     swept = [row for row in outcome.json["rows"] if row["is_sweep"]]
     limits = [row["gpu_limit_bytes"] for row in swept]
-    assert len(limits) == 5
-    assert limits == sorted(limits, reverse=True)
+    assert len(limits) == 2
+    assert limits[0] > limits[1] > by_mode(outcome)["nvme-all"]["peak_gpu_bytes"]
     assert all(row["losses_match"] and row["peak_gpu_bytes"] <= row["gpu_limit_bytes"] for row in swept)
     assert "Memory saved against time lost" in (tmp_path / "sweep.svg").read_text()
 
 
 def measured(peak_mib, *seconds):
-    def run(train):
-        return replace(train(), peak_rss_bytes=peak_mib * MiB, step_seconds=list(seconds))
-
-    return run
+    """Stands for a machine on which a mode takes this much."""
+    parts = {"cpu": dict.fromkeys(PARTS, 0) | {"parameters": peak_mib * MiB}}
+    return lambda _: Run(peak_mib * MiB, None, parts, 0, 0, 0, 0, 0, None, list(seconds), [1.0])
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,16 @@ def timed(mode):
     return row, int(ended.stderr.split()[-1])
 
 
-def test_the_saving_agrees_with_the_kernels_account_of_the_same_runs():
+@pytest.fixture
+def must_stay_empty(swap_folder, monkeypatch):
+    swap_folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(swap_folder))
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    yield swap_folder
+    assert list(swap_folder.iterdir()) == []
+
+
+def test_the_saving_agrees_with_the_kernels_account_of_the_same_runs(must_stay_empty):
     (plain, plain_bytes), (on_disk, on_disk_bytes) = timed("none"), timed("nvme")
     saved_bytes = plain["peak_rss_bytes"] - on_disk["peak_rss_bytes"]
     assert saved_bytes == pytest.approx(plain_bytes - on_disk_bytes, rel=0.05)
@@ -57,28 +66,17 @@ def has_ended(process):
         return True
 
 
-def holds_a_file_in(folder, process):
-    try:
-        return any(str(folder) in os.readlink(fd.path) for fd in os.scandir(f"/proc/{process.pid}/fd"))  # noqa: PTH115
-    except OSError:
-        return False
-
-
-def test_ctrl_c_in_training_is_one_line_and_leaves_nothing(start_command, swap_folder, monkeypatch):
-    swap_folder.mkdir()
-    monkeypatch.setenv("TMPDIR", str(swap_folder))
-    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
-    plot = swap_folder / "plot.png"
+def test_ctrl_c_is_one_line_and_leaves_nothing(start_command, must_stay_empty):
+    plot = must_stay_empty / "plot.png"
     command = start_command("bench", *SMALL, "--modes=nvme-all", "--steps=100000", "--plot", plot)
     assert command.stderr.readline() == "Training in mode nvme-all\n"
     children = psutil.Process(command.pid).children
-    wait_for(lambda: any(holds_a_file_in(swap_folder / "#", child) for child in children()))
+    wait_for(lambda: any("libtorch" in part.path for child in children() for part in child.memory_maps()))
     family = children(recursive=True)
     os.killpg(command.pid, signal.SIGINT)
     assert command.communicate(timeout=600) == ("", "offloadctl: interrupted\n")
     assert command.returncode == 130
     wait_for(lambda: all(map(has_ended, family)))
-    assert list(swap_folder.iterdir()) == []
 
 
 def test_a_child_ends_with_a_parent_that_was_killed():

@@ -104,7 +104,7 @@ def _sweep_modes(results: Results) -> list[Mode]:
 def _round_size(nbytes: float) -> int:
     """To three digits, as a person would write a limit."""
     unit_bytes = GiB if nbytes >= 10 * GiB else MiB
-    return int(float(f"{nbytes / unit_bytes:.3g}") * unit_bytes) // MiB * MiB or MiB
+    return max(round(float(f"{nbytes / unit_bytes:.3g}") * unit_bytes / MiB), 1) * MiB
 
 
 def _row(mode: Mode, workload: Workload, outcomes: Sequence[Run | Failure]) -> Row:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -98,26 +99,35 @@ class _Training:
         self._device_module.synchronize(self._device)
         return time.perf_counter()
 
-    def _step(self) -> tuple[float, float]:
-        workload, started = self._workload, self._now()
+    def _step(self) -> float:
+        workload = self._workload
         self._opt.zero_grad()
         tokens = torch.randint(self._learner.vocabulary, (workload.batch, workload.sequence + 1))
         with torch.autocast(self._device.type, torch.bfloat16, workload.precision is Precision.AUTOCAST):
             loss = self._learner.loss(tokens.to(self._device))
         loss.backward()
         self._opt.step()
-        return loss.item(), self._now() - started
+        tick()
+        return loss.item()
+
+    def _steps(self, count: int) -> tuple[list[float], list[float]]:
+        """Losses and seconds. The clock never stops, since a step's last writes outlast it."""
+        losses, times = [], [self._now()]
+        for index in range(count):
+            losses.append(self._step())
+            if index == count - 1 and isinstance(self._opt, AdaptiveOffload):
+                self._opt.flush()
+            times.append(self._now())
+        return losses, [end - start for start, end in pairwise(times)]
 
     def _written_bytes(self) -> int:
         return self._opt.stats().disk_written_bytes if isinstance(self._opt, AdaptiveOffload) else 0
 
     def run(self) -> Run:
-        steps, footprints, written = [], [], []
-        for _ in range(self._workload.steps + 1):
-            steps.append(self._step())
-            footprints.append(swap_footprint(self._workload.swap_folder))
-            written.append(self._written_bytes())
-            tick()
+        first_losses, _ = self._steps(1)
+        footprints, written_bytes = [swap_footprint(self._workload.swap_folder)], self._written_bytes()
+        losses, step_seconds = self._steps(self._workload.steps)
+        footprints.append(swap_footprint(self._workload.swap_folder))
         stats = self._opt.stats() if isinstance(self._opt, AdaptiveOffload) else None
         parts = self._parts(stats.staging_bytes if stats else 0)
         return Run(
@@ -127,11 +137,11 @@ class _Training:
             swapped_out_bytes=field_bytes(read_file("/proc/self/status"), b"\nVmSwap:") or 0,
             page_cache_bytes=max(footprint.page_cache_bytes for footprint in footprints),
             disk_bytes=max(footprint.disk_bytes for footprint in footprints),
-            written_bytes_per_step=(written[-1] - written[0]) // self._workload.steps,
+            written_bytes_per_step=(self._written_bytes() - written_bytes) // self._workload.steps,
             offloaded_bytes=round(stats.offload_fraction * sum(stats.bytes.values())) if stats else 0,
             engine=stats.engine if stats else None,
-            step_seconds=[seconds for _, seconds in steps[1:]],
-            losses=[loss for loss, _ in steps],
+            step_seconds=step_seconds,
+            losses=first_losses + losses,
         )
 
     def _parts(self, staging_bytes: int) -> dict[Memory, dict[str, int]]:
