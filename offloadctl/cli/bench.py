@@ -48,9 +48,14 @@ def bench(
             rich_help_panel=_JOB,
         ),
     ] = f"{BUILTIN}60M",
-    batch: Annotated[int, typer.Option(min=1, help="Sequences a step.", rich_help_panel=_JOB)] = 1,
+    batch: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Sequences a step.", rich_help_panel=_JOB)
+    ] = 1,
     sequence: Annotated[
-        int, typer.Option("--sequence", "--seq", min=1, help="Tokens a sequence.", rich_help_panel=_JOB)
+        int,
+        typer.Option(
+            "--sequence", "--seq", min=1, metavar="N", help="Tokens a sequence.", rich_help_panel=_JOB
+        ),
     ] = 128,
     precision: Annotated[
         Precision,
@@ -92,10 +97,16 @@ def bench(
         ),
     ] = ",".join(MODE_NAMES),
     steps: Annotated[
-        int, typer.Option(min=1, help="Timed steps, after an untimed first.", rich_help_panel=_COMPARISON)
+        int,
+        typer.Option(
+            min=1, metavar="N", help="Timed steps, after an untimed first.", rich_help_panel=_COMPARISON
+        ),
     ] = 5,
     rounds: Annotated[
-        int, typer.Option(min=1, help="Run every mode this often, in turns.", rich_help_panel=_COMPARISON)
+        int,
+        typer.Option(
+            min=1, metavar="N", help="Run every mode this often, in turns.", rich_help_panel=_COMPARISON
+        ),
     ] = 1,
     sweep: Annotated[
         bool,
@@ -122,7 +133,6 @@ def bench(
 
     Trains a model in each of these modes, in a fresh process for each:
 
-    \b
     none      the optimizer, unwrapped
     cpu       optimizer state in RAM
     nvme      optimizer state on disk
@@ -183,7 +193,9 @@ def io(
     ] = None,
     size: Annotated[int, size_option(help="Of the file. A round writes it three times.")] = "1GiB",  # type: ignore[assignment]
     engines: Annotated[str, typer.Option(help="Which to run, with commas between.")] = ",".join(ENGINES),
-    rounds: Annotated[int, typer.Option(min=1, help="Run every engine this often, in turns.")] = 3,
+    rounds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Run every engine this often, in turns.")
+    ] = 3,
     as_json: JsonOption = False,
 ) -> None:
     """Measure each disk engine on a folder, with checksums and past the page cache."""

@@ -42,7 +42,7 @@ def _losses(row: Row) -> str | Text:
     if not row.runs:
         return plain(row.status, "red")
     if row.losses_match is None:
-        return "reference"
+        return "baseline"
     return "equal" if row.losses_match else plain("DIFFER", "bold red")
 
 
@@ -111,7 +111,7 @@ def show_results(results: Results, recommendation: advice.Recommendation, sweep:
             show("", *lines)
     if sweep:
         is_swept = any(row.is_sweep for row in results.rows)
-        show("", _sweep_chart(results) if is_swept else "There is no sweep: it needs two modes that finish.")
+        show("", _sweep_chart(results) if is_swept else "There is no sweep: no mode saved memory on another.")
     show("", plain("Recommendation", "bold"), recommendation.text)
     show(*(f"    {line}" for line in recommendation.code))
 

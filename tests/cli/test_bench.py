@@ -152,11 +152,12 @@ def test_on_a_gpu_too_small_for_the_state_an_offloading_mode_is_recommended(benc
 @pytest.mark.parametrize("gpu", [pytest.param("simgpu:0", marks=pytest.mark.simulated_gpu)], indirect=True)
 def test_a_sweep_trains_under_falling_limits(bench, gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(comparison, "SWEEP_POINTS", 2)
-    outcome = bench("--device", gpu, "--modes=none", "--sweep", "--json", "--plot", tmp_path / "sweep.svg")
+    outcome = bench("--device", gpu, "--modes=nvme", "--sweep", "--json", "--plot", tmp_path / "sweep.svg")
     swept = [row for row in outcome.json["rows"] if row["is_sweep"]]
     limits = [row["gpu_limit_bytes"] for row in swept]
     assert len(limits) == 2
-    assert limits[0] > limits[1] > by_mode(outcome)["nvme-all"]["peak_gpu_bytes"]
+    peaks = {mode: row["peak_gpu_bytes"] for mode, row in by_mode(outcome).items()}
+    assert peaks["none"] + MiB > limits[0] > limits[1] > peaks["nvme"]
     assert all(row["losses_match"] and row["peak_gpu_bytes"] <= row["gpu_limit_bytes"] for row in swept)
     assert "Memory saved against time lost" in (tmp_path / "sweep.svg").read_text()
 

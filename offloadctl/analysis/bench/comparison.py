@@ -91,11 +91,15 @@ class Comparison:
 def _sweep_modes(results: Results) -> list[Mode]:
     """`adaptive` under limits that are spread evenly from the highest peak down to the lowest."""
     memory = results.setup.compute_memory
-    peaks = [row.peak_bytes(memory) for row in results.finished]
-    if len(peaks) < 2:
+    # A small model's nvme-all can peak highest of all, because of its staging buffers.
+    peaks = [row.peak_bytes(memory) for row in results.finished if row.mode != "nvme-all"]
+    top_bytes = max(peaks, default=0)
+    gap_bytes = (
+        top_bytes - min((row.peak_bytes(memory) for row in results.finished), default=0)
+    ) / SWEEP_POINTS
+    if gap_bytes <= 0:
         return []
-    gap_bytes = (max(peaks) - min(peaks)) / SWEEP_POINTS
-    limits = dict.fromkeys(_round_size(max(peaks) - index * gap_bytes) for index in range(SWEEP_POINTS))
+    limits = dict.fromkeys(_round_size(top_bytes - index * gap_bytes) for index in range(SWEEP_POINTS))
     if memory == "cpu":
         return [Mode("adaptive", cpu_limit_bytes=limit) for limit in limits]
     return [Mode("adaptive", results.cpu_limit_bytes, limit) for limit in limits]

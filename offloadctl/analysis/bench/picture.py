@@ -55,7 +55,7 @@ def _draw_times(axes: "Axes", rows: Sequence[Row]) -> None:
             whiskers = [[spread.median - spread.least], [spread.most - spread.median]]
             axes.barh(y, spread.median, _BAR_HEIGHT, color=MUTED_COLOUR, xerr=whiskers, capsize=3)
             _label_bar(axes, f"{spread.median:.2f} s", spread.most, y)
-    axes.set(title="Time a step", xlabel="seconds: median and range")
+    axes.set(title="Time per step", xlabel="seconds: median and range")
     axes.set_xlim(0, axes.get_xlim()[1] * 1.25)
 
 
@@ -108,7 +108,7 @@ def _draw_sweep(axes: "Axes", results: Results) -> None:
         for row in results.finished
         if row is baseline or row.mode.startswith("nvme") or (row.mode == "cpu" and memory == "gpu")
     ]
-    draw(swept, "o-", TIER_COLOURS["cpu"], f"adaptive, under a {memory}.limit of")
+    draw(swept, "o-", TIER_COLOURS["cpu"], f"adaptive, under the {memory}.limit shown")
     draw(fixed, "s", TIER_COLOURS["nvme"], "a fixed placement")
     for row in swept:
         limit = format_size(row.gpu_limit_bytes or row.cpu_limit_bytes or 0)
@@ -126,10 +126,10 @@ def _draw_sweep(axes: "Axes", results: Results) -> None:
     axes.set(
         title=f"Memory saved against time lost, compared with {baseline.label}",
         xlabel=f"{MEMORY_NAMES[memory]} saved, {unit}",
-        ylabel="time lost a step",
+        ylabel="time lost per step",
     )
     axes.yaxis.set_major_formatter("{x:.0f}%")
-    axes.margins(x=0.1, y=0.12)
+    axes.margins(x=0.12, y=0.12)
     axes.legend(loc="upper left")
 
 
