@@ -107,11 +107,10 @@ class _Restoration:
 
     def _fill(self, targets: dict[str, Tensor], channel: Channel) -> None:
         pairs = [(record, local(targets[name])) for name, record in self._records.items() if name in targets]
-        readers = self.saved.readers(channel, [record.name for record, _ in pairs])
+        reader = self.saved.reader(channel, [record.name for record, _ in pairs])
 
         def fill(position: int, data: Tensor) -> None:
             record, target = pairs[position]
-            reader = readers[record.name]
             if DTYPES[record.dtype] == target.dtype:
                 reader.read_into(as_buffer(data))
                 return

@@ -61,6 +61,10 @@ def _bands(wanted: Box, pieces: Sequence[_Piece]) -> Iterator[tuple[Box, list[tu
         yield band.overlap(wanted), [(piece, cut) for piece, cut in cuts if cut.volume]
 
 
+def _shaped(scratch: torch.Tensor, box: Box, itemsize: int) -> torch.Tensor:
+    return scratch[: box.volume * itemsize].view(*box.shape, itemsize)
+
+
 class Bytes:
     """Hands out the bytes of some runs in whatever portions are asked for."""
 
@@ -68,12 +72,17 @@ class Bytes:
         self._runs = runs
         self._run = memoryview(b"")
 
-    def read_into(self, target: memoryview) -> None:
-        while target:
+    def take(self, nbytes: int) -> Iterator[memoryview]:
+        while nbytes:
             run = self._run or next(self._runs)
-            count = min(len(run), len(target))
-            target[:count] = run[:count]
-            target, self._run = target[count:], run[count:]
+            portion, self._run = run[:nbytes], run[nbytes:]
+            nbytes -= len(portion)
+            yield portion
+
+    def read_into(self, target: memoryview) -> None:
+        for portion in self.take(len(target)):
+            target[: len(portion)] = portion
+            target = target[len(portion) :]
 
 
 class SavedTensors:
@@ -149,20 +158,26 @@ class SavedTensors:
         for _, cuts in _bands(self._wanted[name], [*self._pieces[name].values()]):
             yield from (piece.run(cut) for piece, cut in cuts)
 
-    def _rearranged(self, name: str, saved: Bytes) -> Iterator[memoryview]:
-        pieces = [*self._pieces[name].values()]
-        itemsize = DTYPES[pieces[0].record.dtype].itemsize
-        for band, cuts in _bands(self._wanted[name], pieces):
-            data = torch.empty(*band.shape, itemsize, dtype=torch.uint8, device=HOST)
-            for _, cut in cuts:
-                rows = torch.empty(*cut.shape, itemsize, dtype=torch.uint8, device=HOST)
-                saved.read_into(as_buffer(rows))
-                common = band.overlap(cut)
-                data[common.within(band)] = rows[common.within(cut)]
-            yield as_buffer(data)
+    def _in_order(self, names: Sequence[str], saved: Bytes) -> Iterator[memoryview]:
+        scratch = None
+        for name in names:
+            if piece := self._whole_piece(name):
+                yield from saved.take(piece.record.nbytes)
+                continue
+            if scratch is None:
+                scratch = torch.empty(2, BAND_BYTES, dtype=torch.uint8, device=HOST)
+            pieces = [*self._pieces[name].values()]
+            itemsize = DTYPES[pieces[0].record.dtype].itemsize
+            for band, cuts in _bands(self._wanted[name], pieces):
+                data = _shaped(scratch[0], band, itemsize)
+                for _, cut in cuts:
+                    rows, common = _shaped(scratch[1], cut, itemsize), band.overlap(cut)
+                    saved.read_into(as_buffer(rows))
+                    data[common.within(band)] = rows[common.within(cut)]
+                yield as_buffer(data)
 
-    def readers(self, channel: Channel, names: Sequence[str]) -> dict[str, Bytes]:
-        """Each box's bytes in row-major order, verified once more. Read them in the order of the names."""
+    def reader(self, channel: Channel, names: Sequence[str]) -> Bytes:
+        """The boxes' bytes, one after the other and each in row-major order, verified once more."""
         names = [name for name in names if self._wanted[name].volume]
         saved = Bytes(verified_runs(channel, (run for name in names for run in self._runs(name))))
-        return {n: saved if self._whole_piece(n) else Bytes(self._rearranged(n, saved)) for n in names}
+        return Bytes(self._in_order(names, saved))
