@@ -1,0 +1,145 @@
+"""Real ColossalAI on gloo ranks. Most assertions are in the scenarios, on the ranks."""
+
+import os
+
+import pytest
+
+from tests.children import MiB
+from tests.integrations.ranks import Launcher
+from tests.training import ON_DISK, assert_identical
+
+# Each has 2**20 parameters.
+LAYERS = int(os.environ.get("OFFLOADCTL_TEST_GEMINI_LAYERS", "32"))
+long = pytest.mark.skipif(not os.environ.get("OFFLOADCTL_TEST_GEMINI_ALL"), reason="the longer matrix")
+
+
+def if_long(*values):
+    return [pytest.param(value, marks=long) for value in values]
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Launcher("tests.integrations.colossalai_scenarios") as launcher:
+        yield launcher
+
+
+@pytest.mark.parametrize(
+    "variant",
+    ["bf16", "fp16-accumulating", "keep-gathered", *if_long("fp16", "prefetch", "zero-2", "replicated")],
+)
+def test_weights_are_stock_geminis_while_each_rank_changes_placement(ranks, variant):
+    first, second = ranks.run("tours_the_tiers", variant=variant)
+    weight_bytes = 0 if variant == "keep-gathered" else 2
+    assert first.on_disk[0] == first.on_disk[4] == second.on_disk[3] == 0
+    assert first.on_disk[3] == 12 * first.elements
+    assert first.on_disk[5] == (12 + weight_bytes) * first.elements
+    assert second.on_disk[4] == (12 + weight_bytes) * second.elements
+    assert first.norm is None or first.norm > 0.5
+    (steps,) = first.steps
+    assert 1 < steps < 6 if "fp16" in variant else steps == 6
+
+
+@long
+def test_weights_are_those_of_mixed_precision_adamw_in_plain_torch(ranks):
+    ranks.run("matches_plain_torch")
+
+
+@pytest.mark.simulated_gpu
+def test_shards_and_state_move_between_a_gpu_ram_and_disk(ranks):
+    assert ranks.run("tours_from_a_gpu")[0] == [{"gpu", "cpu", "nvme"}, {"cpu"}, {"gpu"}]
+
+
+def test_pieces_are_never_touched_on_geminis_side_streams(ranks):
+    ranks.run("keeps_pieces_on_the_compute_stream")
+
+
+def test_adam_and_hybrid_adam_train_and_keep_their_scheduler(ranks, tmp_path):
+    ranks.run("takes_other_optimizers", folder=tmp_path)
+
+
+@pytest.mark.parametrize("variant", ["prefetch", *if_long("bf16", "zero-2", "keep-gathered")])
+def test_loaded_weights_replace_the_masters(ranks, variant):
+    ranks.run("evaluates_and_loads_weights", variant=variant)
+
+
+@long
+def test_an_optimizer_may_cover_part_of_the_model(ranks, tmp_path):
+    assert sorted(ranks.run("trains_part_of_a_model", folder=tmp_path)) == [0, 2]
+
+
+@pytest.mark.parametrize("variant", ["bf16", "fp16", *if_long("keep-gathered")])
+def test_a_resume_in_new_processes_is_exact(ranks, tmp_path, variant):
+    _, expected = ranks.run("saves", folder=tmp_path, variant=variant)[0]
+    assert_identical(ranks.run("resumes", folder=tmp_path, variant=variant), [expected] * 2)
+
+
+@long
+def test_the_state_loads_on_another_number_of_ranks(ranks, tmp_path):
+    whole, _ = ranks.run("saves", folder=tmp_path, variant="fp16")[0]
+    ranks.run("loads_elsewhere", 1, folder=tmp_path, variant="fp16", whole=whole)
+
+
+@long
+def test_a_checkpoint_of_stock_gemini_loads(ranks, tmp_path):
+    ranks.run("loads_a_stock_checkpoint", folder=tmp_path)
+
+
+@long
+def test_a_save_that_fails_on_one_rank_raises_on_all_and_training_goes_on(ranks, tmp_path):
+    ranks.run("one_rank_cannot_save", folder=tmp_path)
+
+
+def test_saving_and_loading_gather_nothing_and_take_little_memory(ranks, swap_folder):
+    for rank in ranks.run("saves_without_gathering", folder=swap_folder, layers=LAYERS):
+        print(f"RSS rose {rank.saving / MiB:.0f} MiB saving, and {rank.loading / MiB:.0f} MiB loading")
+        assert max(rank.saving, rank.loading) <= 128 * MiB < rank.state_bytes
+
+
+@pytest.mark.parametrize(
+    ("policy", "least", "most"),
+    [
+        pytest.param(None, 13.5, 15, marks=long),
+        (ON_DISK | {"offload": ["optimizer"]}, 2, 4.5),
+        (ON_DISK, 0, 2.5),
+    ],
+    ids=["geminis-cpu-offload", "state-on-disk", "all-on-disk"],
+)
+def test_resident_bytes_a_parameter_between_steps(ranks, policy, least, most):
+    for measured in ranks.run("resident_bytes_a_parameter", policy=policy, layers=LAYERS):
+        print(f"{measured:.2f} bytes a parameter")
+        assert least <= measured <= most
+
+
+@long
+def test_shards_leave_as_one_ranks_headroom_falls_and_come_back(ranks):
+    (roomy, pressed, relieved), other = ranks.run("follows_headroom", layers=12)
+    assert roomy["nvme"] == 0
+    assert pressed["nvme"] > 12 / 14 * roomy["cpu"]
+    assert relieved == roomy
+    assert all(placed["nvme"] == 0 for placed in other)
+
+
+def test_what_cannot_be_honoured_is_refused_before_the_model_changes(ranks):
+    ranks.run("refuses", 1)
+
+
+def test_a_version_whose_seams_moved_is_refused(ranks):
+    ranks.run("meets_another_version", 1)
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision", "shard"), [pytest.param(1, "fp32", False, marks=long), (2, "bf16", True)]
+)
+def test_low_level_zero_takes_the_wrapper_as_it_is(ranks, tmp_path, stage, precision, shard):
+    ranks.run("low_level_zero", stage=stage, precision=precision, shard=shard, folder=tmp_path)
+
+
+def test_the_example_trains_and_resumes(ranks, tmp_path):
+    (policy := tmp_path / "policy.yaml").write_text("placement: {nvme: 100%}")
+    small = ["README.md", "--layers", "1", "--heads", "1", "--policy", policy]
+    in_halves = [*small, "--steps", "2", "--checkpoint", tmp_path / "run"]
+    whole = ranks.run("runs_the_example", arguments=[*small, "--steps", "4"])[0]
+    halves = [line for _ in range(2) for line in ranks.run("runs_the_example", arguments=in_halves)[0]]
+    assert halves == whole
+    losses = [float(line.split()[3].rstrip(";")) for line in whole]
+    assert losses[-1] < losses[0]
