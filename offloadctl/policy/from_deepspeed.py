@@ -104,6 +104,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _translate(config: dict[str, Any]) -> Translation:
     config["zero_allow_untested_optimizer"] = True
+    if _is_on(config, "compile", "deepcompile"):
+        raise SettingError(
+            "reads tensors by address, so none may move; turn it off", ("compile", "deepcompile")
+        )
+    _refuse_16_bit_masters(config)
     zero = config.get(_ZERO, False)
     if isinstance(zero, bool):
         return Translation({}, config, [])
@@ -130,8 +135,19 @@ def _refuse_other_offloaders(zero: Mapping[str, Any]) -> None:
     for key in ("zenflow", "reflow"):
         if zero.get(key) not in (None, "auto"):
             raise SettingError(reason, (key,))
-    if isinstance(block := zero.get(_STATE), Mapping) and values.word(block.get("super_offload")) == "on":
+    if _is_on(zero, _STATE, "super_offload"):
         raise SettingError(reason, (_STATE, "super_offload"))
+
+
+def _refuse_16_bit_masters(config: Mapping[str, Any]) -> None:
+    for precision in ("fp16", "bf16"):
+        key = f"{precision}_master_weights_and_grads"
+        if _is_on(config, precision, key) and not _is_on(config, precision, "bf16_optimizer_states"):
+            raise SettingError("works only with DeepSpeed's own CPU optimizer; remove it", (precision, key))
+
+
+def _is_on(config: Mapping[str, Any], section: str, key: str) -> bool:
+    return isinstance(block := config.get(section), Mapping) and values.word(block.get(key)) == "on"
 
 
 def _take_block(zero: dict[str, Any], name: str) -> _Block | None:

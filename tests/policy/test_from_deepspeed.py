@@ -84,6 +84,8 @@ def test_each_setting_without_effect_has_a_note():
         (ds_config(CPU, cpu_offload=True), "cpu_offload: says the same"),
         (ds_config("cpu"), "offload_optimizer: 'cpu' is not understood"),
         ({"zero_optimization": 3}, "zero_optimization: 3 is not understood"),
+        ({"compile": {"deepcompile": True}}, "compile.deepcompile"),
+        ({"fp16": {"fp16_master_weights_and_grads": True}}, "fp16.fp16_master_weights_and_grads"),
         (None, "not a ds_config"),
     ],
 )

@@ -1,0 +1,147 @@
+"""The real DeepSpeed on two gloo ranks, with offloadctl and without."""
+
+import os
+import shutil
+import tempfile
+from itertools import product
+
+import pytest
+
+from tests.integrations.ranks import ROOT, Launcher
+from tests.training import ON_DISK
+
+ENGINES = list(product((1, 2, 3), ("fp32", "bf16")))
+CASES = [(way, *engine) for way in ("client", "initialize") for engine in ENGINES]
+CASES += [("client with model", stage, "bf16") for stage in (1, 2, 3)]
+PARAMETERS = 3 * (301 * 301 + 301)
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    with Launcher("tests.integrations.deepspeed_scenarios", timeout_seconds=900) as launcher:
+        yield launcher
+
+
+@pytest.fixture(scope="module")
+def folder():
+    (ROOT / "build").mkdir(exist_ok=True)
+    path = tempfile.mkdtemp(prefix="deepspeed-", dir=ROOT / "build")
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture(scope="module")
+def trained(ranks, folder):
+    return ranks.run("train_and_save", cases=[*(("stock", *e) for e in ENGINES), *CASES], folder=folder)
+
+
+@pytest.fixture(scope="module")
+def resumed(ranks, folder, trained):
+    return ranks.run("resume", cases=CASES, folder=folder)
+
+
+def movable_bytes(way, stage, precision):
+    """Of one rank: two moments, and with initialize the masters and ZeRO-3's 16-bit partitions."""
+    each = 8 if way != "initialize" else 14 if (stage, precision) == (3, "bf16") else 12
+    return pytest.approx(each * PARAMETERS / 2, rel=0.01)
+
+
+@each_case
+def test_results_equal_deepspeeds_own(trained, case):
+    for of_rank in trained:
+        ours, stock = of_rank[case], of_rank["stock", *case[1:]]
+        assert ours["trained"] == stock["trained"]
+        assert not set(ours["trained"]["weights"]) & set(ours["initial"])
+        assert ours["norm"] == stock["norm"] > 0.01, "clipping must have had an effect"
+
+
+@each_case
+def test_each_rank_follows_its_own_policy(trained, case):
+    first, second = (of_rank[case]["tiers"] for of_rank in trained)
+    assert second[0]["nvme"] == first[2]["nvme"] == 0
+    assert min(first[1]["nvme"], first[1]["cpu"]) > 0
+    for tiers in (first[0], first[3], second[3]):
+        assert tiers["nvme"] == movable_bytes(*case)
+
+
+@each_case
+def test_a_resume_in_new_processes_is_exact(trained, resumed, case):
+    for of_rank, uninterrupted in zip(resumed, trained, strict=True):
+        assert of_rank[case]["trained"] == uninterrupted["stock", *case[1:]]["trained"]
+        assert of_rank[case]["tiers"]["nvme"] == movable_bytes(*case)
+
+
+@each_case
+def test_zero_to_fp32_finds_the_masters(trained, case):
+    assert trained[0][case]["consolidated"] == trained[0]["stock", *case[1:]]["saved masters"]
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_zero_init_and_edited_partitions(ranks, folder, world_size):
+    for stock, ours in ranks.run("load_weights_alone", world_size, folder=f"{folder}/alone-{world_size}"):
+        assert ours == stock
+
+
+def test_other_ways_to_set_deepspeed_up(ranks, folder):
+    for name, (stock, ours, tiers) in ranks.run("other_set_ups", 1, folder=folder)[0].items():
+        assert ours == stock, name
+        assert ours["weights"][-1] != ours["initial"][-1], name
+        assert tiers["nvme"] > 2 * PARAMETERS, name
+        assert tiers["cpu"] == pytest.approx(tiers["nvme"] * name.startswith("half"), rel=0.2), name
+    assert (ROOT / folder / "named").is_dir()
+
+
+@pytest.mark.skipif(not os.environ.get("OFFLOADCTL_TEST_DEEPSPEED_OPS"), reason="compiles DeepSpeed's kernel")
+@pytest.mark.parametrize("stage", [2, 3])
+def test_fused_adam_is_exact_in_slices(ranks, stage):
+    ((stock, ours, tiers),) = ranks.run("fused_adam", 1, stage=stage)
+    assert ours == stock
+    assert ours["weights"][-1] != ours["initial"][-1]
+    assert tiers["nvme"] > tiers["cpu"] == 0
+
+
+def test_the_example_trains_and_resumes(ranks, folder):
+    options = ["--checkpoint", f"{folder}/example", "--steps"]
+    (first,), (second,) = (ranks.run("run_example", 1, options=[*options, steps])[0] for steps in "12")
+    assert (first[:7], second[:7]) == ("step 1:", "step 2:")
+    assert second.endswith("cpu 0 B, nvme 28 MiB")
+
+
+def test_refusals_name_their_cause(ranks):
+    (messages,) = ranks.run("refusals", 1)
+    for name, words in {
+        "seam": "it has no deepspeed.runtime.zero.stage3.defragment. Install deepspeed==",
+        "no optimizer": "needs an optimizer",
+        "two configs": "needs one ds_config",
+        "Muon": "MuonWithAuxAdam",
+        "offload_states": "set_policy",
+        "no room": "nvme.limit",
+    }.items():
+        assert words in messages[name]
+
+
+@pytest.fixture(scope="module")
+def memory(ranks, folder):
+    """Rank 0's, in bytes a parameter."""
+    figures = {
+        "stock": ranks.run("measure", policy=None, folder=f"{folder}/stock")[0],
+        "state": ranks.run("measure", policy=ON_DISK | {"offload": "optimizer"})[0],
+        "all": ranks.run("measure", policy=ON_DISK, folder=f"{folder}/large")[0],
+    }
+    print(figures)
+    return figures
+
+
+@pytest.mark.parametrize(("moved", "least_fall"), [("state", 10), ("all", 12)])
+def test_resident_memory_falls_between_steps(memory, moved, least_fall):
+    assert memory["stock"]["between steps"] - memory[moved]["between steps"] >= least_fall
+
+
+def test_set_up_never_holds_the_masters(memory):
+    assert memory["stock"]["set-up"] - memory["state"]["set-up"] > 4
+
+
+def test_saving_and_loading_hold_under_half_of_the_12_bytes_a_parameter(memory):
+    assert memory["all"]["save"] < 6
+    assert memory["all"]["load"] < 6 < memory["stock"]["load"]
