@@ -36,7 +36,7 @@ sanitize:
 
 bench: $(PACKAGE) $(TOOLS)
 	$(BIN)/python benchmarks/peers.py
-	$(BIN)/python benchmarks/peak_rss.py
+	$(BIN)/python -m offloadctl bench --model openai-community/gpt2 --rounds 3
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/large_stack.py
 

@@ -15,11 +15,11 @@ from itertools import chain
 from pathlib import Path
 
 import torch
-from fresh_process import Failure, in_fresh_process
 from torch import nn
 
 from offloadctl import AdaptiveOffload
 from offloadctl._native import SlabPool, allocate_space
+from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
 from offloadctl.sensors.disk import default_swap_folder
 from offloadctl.tiers.engines import open_engine
 from offloadctl.units import KiB, MiB, format_bytes

@@ -3,8 +3,6 @@
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-ON_DISK = {"placement": {"nvme": "100%"}}
-
 
 def build(**shape: int) -> GPT2LMHeadModel:
     torch.manual_seed(0)

@@ -14,11 +14,11 @@ from statistics import median
 from typing import Any
 
 import torch
-from fresh_process import Failure, in_fresh_process
 from link_rates import DiskRate, PcieRates, measure_disk, measure_pcie
-from llama import Shape
 from llama_training import Mode, Run, Workload, train
 
+from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
+from offloadctl.analysis.bench.llama import Shape
 from offloadctl.units import GiB, MiB, format_bytes
 
 MODES = {

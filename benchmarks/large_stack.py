@@ -11,11 +11,11 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
-from bare_transfers import BareTransfers
 from figures import spread
 from torch import nn
 
 from offloadctl import AdaptiveOffload, offloaded_init
+from offloadctl.analysis.bench.transfers import BareTransfers
 from offloadctl.sensors.disk import default_swap_folder
 from offloadctl.units import KiB, format_bytes
 

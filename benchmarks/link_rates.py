@@ -9,8 +9,8 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from bare_transfers import BareTransfers
 
+from offloadctl.analysis.bench.transfers import BareTransfers
 from offloadctl.sensors.disk import default_swap_folder
 
 

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
-from llama import Llama, Shape
 from torch import Tensor, distributed
 from torch.optim import AdamW, Optimizer
 
 from offloadctl import AdaptiveOffload
+from offloadctl.analysis.bench.llama import Llama, Shape
+from offloadctl.analysis.bench.training import deterministic
 
 
 @dataclass(frozen=True)
@@ -42,21 +43,6 @@ class Run:
     peak_bytes: int
     placed_bytes: dict[str, int]
     """By tier, where offloadctl placed the state."""
-
-
-@contextmanager
-def _deterministic() -> Iterator[None]:
-    """Attention's backward pass otherwise adds in any order, and no two runs would have the same losses."""
-    settings = torch.utils.deterministic
-    was_enabled, did_fill = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
-    torch.use_deterministic_algorithms(True)
-    # Filling every new tensor would be timed too.
-    settings.fill_uninitialized_memory = False
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(was_enabled)
-        settings.fill_uninitialized_memory = did_fill
 
 
 @contextmanager
@@ -112,7 +98,7 @@ def train(mode: Mode, workload: Workload, wanted_seconds: float) -> Run:
         module.synchronize(device)
         return time.perf_counter()
 
-    with _deterministic(), _optimizer(mode, model, device) as opt:
+    with deterministic(), _optimizer(mode, model, device) as opt:
         module.reset_peak_memory_stats(device)
         loss = forward(batches[0])
         losses, iterations, steps = [loss.item()], [], []

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from fresh_process import Failure, in_fresh_process
-
+from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
 from offloadctl.cli.main import app
 from offloadctl.sensors.process import read_process_memory
 from offloadctl.units import MiB

@@ -97,7 +97,7 @@ def test_without_time_one_step_is_still_measured(run):
 
 
 def test_the_default_model_has_about_a_billion_parameters(benchmark_module):
-    llama = importlib.import_module("llama")
+    llama = importlib.import_module("offloadctl.analysis.bench.llama")
     with torch.device("meta"):
         model = llama.Llama(benchmark_module.Shape())
     assert sum(param.numel() for param in model.parameters()) == pytest.approx(1e9, rel=0.1)
