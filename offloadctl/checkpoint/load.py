@@ -27,6 +27,7 @@ from offloadctl.tiers.tiers import HOST
 
 _logger = logging.getLogger("offloadctl")
 LoadStateDict = Callable[[dict[str, Any]], None]
+OpenSaved = Callable[[ranks.Choice, ExitStack], SavedTensors]
 
 
 def _spread(record: TensorRecord, saved: Layout, param: Tensor) -> Spread | None:
@@ -153,12 +154,14 @@ class _Restoration:
         session.loader.earlier_steps = self._manifest.steps - session.stepper.steps
 
 
-def _checked(session: Session, folder: Path, with_weights: bool, files: ExitStack) -> _Restoration:
+def _checked(
+    session: Session, folder: Path, with_weights: bool, files: ExitStack, open_saved: OpenSaved
+) -> _Restoration:
     choice = ranks.choose(folder)
     while True:
         with ExitStack() as attempt:
             try:
-                restoration = _Restoration(session, SavedTensors(choice, attempt), with_weights)
+                restoration = _Restoration(session, open_saved(choice, attempt), with_weights)
             except CheckpointError:
                 # A save may have replaced the checkpoint just now.
                 stale, choice = choice, ranks.choose(folder)
@@ -170,7 +173,14 @@ def _checked(session: Session, folder: Path, with_weights: bool, files: ExitStac
             return restoration
 
 
-def load_checkpoint(session: Session, load: LoadStateDict, folder: Path, with_weights: bool) -> None:
+def load_checkpoint(
+    session: Session,
+    load: LoadStateDict,
+    folder: Path,
+    with_weights: bool,
+    open_saved: OpenSaved = SavedTensors,
+) -> None:
+    """An integration that knows how its engine divides the state can bring its own `open_saved`."""
     session.status.require_open()
     session.status.require_own_process()
     is_joint = job.acts_jointly(session.inventory)
@@ -178,7 +188,7 @@ def load_checkpoint(session: Session, load: LoadStateDict, folder: Path, with_we
         with interrupts_deferred(), ExitStack() as stack:
             with job.together(is_joint):
                 channel = stack.enter_context(open_channel(session))
-                restoration = _checked(session, folder, with_weights, stack)
+                restoration = _checked(session, folder, with_weights, stack, open_saved)
                 for source in restoration.saved.sources:
                     channel.try_direct_io(source.fd, os.preadv)
                 verify(channel, restoration.saved.sources)
