@@ -151,7 +151,7 @@ class AdaptiveOffload(Optimizer):
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Stream the state, and any model given when wrapping, to a folder. The save is atomic."""
-        save_checkpoint(self._session, self.state_dict(), Path(folder))
+        save_checkpoint(self._session, self.state_dict, Path(folder))
 
     def load(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
         """Check a saved folder in full, then stream it to where the policy wants it.

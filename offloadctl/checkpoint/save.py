@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -128,7 +128,8 @@ def _save_part(session: Session, state_dict: dict[str, Any], folder: Path, stamp
             manifest.take_fingerprint(common, sorted(catalogue.peers))
 
 
-def save_checkpoint(session: Session, state_dict: dict[str, Any], folder: Path) -> None:
+def save_checkpoint(session: Session, state_dict: Callable[[], dict[str, Any]], folder: Path) -> None:
+    session.status.require_open()
     session.status.require_own_process()
     is_joint = job.acts_jointly(session.inventory)
     try:
@@ -141,7 +142,7 @@ def save_checkpoint(session: Session, state_dict: dict[str, Any], folder: Path) 
                 microseconds=time.time_ns() // 1000,
             )
             with job.together(is_joint):
-                _save_part(session, state_dict, folder, stamp)
+                _save_part(session, state_dict(), folder, stamp)
             ranks.end_save(folder, is_joint)
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot save a checkpoint in {folder}. {error}") from error

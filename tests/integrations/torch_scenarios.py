@@ -193,6 +193,9 @@ def one_rank_fails(folder):
     opt.param_groups[0]["extra"] = print if rank else None
     with pytest.raises(CheckpointError, match="extra cannot be stored"):
         opt.save(folder)
+    hook = opt.register_state_dict_pre_hook(lambda _: 1 / (1 - rank))
+    with hook, pytest.raises(ZeroDivisionError if rank else CheckpointError, match="division by zero"):
+        opt.save(folder)
     opt.load(folder)
     assert _count(opt) == 1
     opt.step()
