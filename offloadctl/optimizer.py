@@ -149,9 +149,12 @@ class AdaptiveOffload(Optimizer):
         self._hooks.surround_torchs_loader()
         self.optimizer.load_state_dict(state_dict)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Stream the state, and any model given when wrapping, to a folder. The save is atomic."""
-        save_checkpoint(self._session, self.state_dict, Path(folder))
+    def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
+        """Stream the state, and any model given when wrapping, to a folder. The save is atomic.
+
+        With `weights=False` the model is left out.
+        """
+        save_checkpoint(self._session, self.state_dict, Path(folder), weights)
 
     def load(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
         """Check a saved folder in full, then stream it to where the policy wants it.

@@ -81,10 +81,14 @@ class _Catalogue:
         return name
 
 
-def _describe(session: Session, state_dict: dict[str, Any], stamp: Stamp) -> tuple[Manifest, _Catalogue]:
+def _describe(
+    session: Session, state_dict: dict[str, Any], stamp: Stamp, with_weights: bool
+) -> tuple[Manifest, _Catalogue]:
     inventory, optimizer = session.inventory, session.inventory.optimizer
     # First, because FSDP2 puts its sharded parameters back into the model when asked for them.
-    entries = None if session.model is None else weights.entries(session.model, inventory)
+    entries = (
+        weights.entries(session.model, inventory) if with_weights and session.model is not None else None
+    )
     catalogue = _Catalogue(inventory)
     model = entries and {key: values.encode(v, f"model.{key}", catalogue.name) for key, v in entries.items()}
     encoded = values.encode(state_dict, "optimizer", catalogue.name)
@@ -118,9 +122,11 @@ def _write_shards(
         writer.finish()
 
 
-def _save_part(session: Session, state_dict: dict[str, Any], folder: Path, stamp: Stamp) -> None:
+def _save_part(
+    session: Session, state_dict: dict[str, Any], folder: Path, stamp: Stamp, with_weights: bool
+) -> None:
     with open_channel(session) as channel:
-        manifest, catalogue = _describe(session, state_dict, stamp)
+        manifest, catalogue = _describe(session, state_dict, stamp, with_weights)
         own, names = ranks.own_folder(folder), {record.name for record in catalogue.common}
         with publishing(own, manifest, ranks.begin_save(folder, stamp.is_joint)):
             _write_shards(session, channel, own, manifest.shards, catalogue.tensors)
@@ -128,7 +134,9 @@ def _save_part(session: Session, state_dict: dict[str, Any], folder: Path, stamp
             manifest.take_fingerprint(common, sorted(catalogue.peers))
 
 
-def save_checkpoint(session: Session, state_dict: Callable[[], dict[str, Any]], folder: Path) -> None:
+def save_checkpoint(
+    session: Session, state_dict: Callable[[], dict[str, Any]], folder: Path, with_weights: bool
+) -> None:
     session.status.require_open()
     session.status.require_own_process()
     is_joint = job.acts_jointly(session.inventory)
@@ -142,7 +150,7 @@ def save_checkpoint(session: Session, state_dict: Callable[[], dict[str, Any]], 
                 microseconds=time.time_ns() // 1000,
             )
             with job.together(is_joint):
-                _save_part(session, state_dict(), folder, stamp)
+                _save_part(session, state_dict(), folder, stamp, with_weights)
             ranks.end_save(folder, is_joint)
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot save a checkpoint in {folder}. {error}") from error

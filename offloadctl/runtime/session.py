@@ -15,7 +15,7 @@ from offloadctl.policy.schema import Policy
 from offloadctl.runtime import closing, module_hooks, native_adam
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.controller import Controller
-from offloadctl.runtime.inventory import Inventory, Tensors, bytes_by_device
+from offloadctl.runtime.inventory import Inventory, Tensors, bytes_by_device, leaves
 from offloadctl.runtime.loading import Loader
 from offloadctl.runtime.mapped_weights import MappedWeights
 from offloadctl.runtime.pressure import Pressure
@@ -124,6 +124,11 @@ class Session:
 
     def _step(self, is_divisible: bool, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         self.reporter.begin_step()
+        if self.inventory.arithmetic.on_cpu and self._has_state_on_a_gpu():
+            # Lightning moves loaded state to the model's device.
+            with self.store.working():
+                self.loader.conform()
+                self.stepper.unsettle()
         try:
             result = self.stepper.step(closure, kwargs, is_divisible)
         except (RuntimeError, MemoryError) as error:
@@ -137,6 +142,10 @@ class Session:
         self._hook_model()
         self.reporter.record_step()
         return result
+
+    def _has_state_on_a_gpu(self) -> bool:
+        states = self.inventory.optimizer.state.values() if len(self.store.headroom.devices) > 1 else ()
+        return not all(tensor.is_cpu for state in states for _, tensor in leaves(state))
 
     def run(self, function: Callable[[], T]) -> T:
         self.status.require_usable()

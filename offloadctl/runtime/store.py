@@ -13,18 +13,18 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from offloadctl.errors import CapacityError, OffloadError, StorageError
-from offloadctl.policy.placement import Kind
+from offloadctl.policy.placement import Kind, Split
 from offloadctl.runtime.contents import Contents, Visit, filling_from
 from offloadctl.runtime.headroom import Bytes, Gauge, Headroom
 from offloadctl.runtime.mover import Mover, allocate_resident, bytes_on, home_tier, split_of
 from offloadctl.runtime.pager import Pager
 from offloadctl.runtime.snapshots import Snapshots
 from offloadctl.runtime.status import Status
-from offloadctl.tensors.aliases import unobserved
+from offloadctl.tensors.aliases import memory_order, unobserved
 from offloadctl.tensors.collectives import release_ended
 from offloadctl.tensors.recast import Recast
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
-from offloadctl.tensors.storage import ManagedStorage, is_manageable
+from offloadctl.tensors.storage import ManagedStorage, born_evicted, is_manageable
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.pipeline import Job, Lane
 from offloadctl.tiers.tiers import HOST, Tiers
@@ -81,6 +81,18 @@ class Store:
             and is_manageable(copy)
         ):
             Recast(copy, weight, storage)
+
+    def place_host_copy(self, copy: Tensor, storage: ManagedStorage) -> Tensor:
+        """Lightning ends a fit by moving all state to the CPU. What RAM has no room for stays on disk."""
+        is_spilled = storage.kind == Kind.OPTIMIZER and any(block.tier == "nvme" for block in storage.blocks)
+        if not (is_spilled and is_manageable(copy)) or copy.requires_grad or self.headroom.is_paused:
+            return copy
+        if self.status.is_closed or self.headroom.read(HOST).spare_bytes >= 0:
+            return copy
+        with self.paging():
+            targets = self.mover.new_blocks(HOST, Split(0, 0, copy.nbytes), copy.itemsize)
+            blocks = self.mover.write_out(memory_order(copy).view(torch.uint8), targets)
+            return born_evicted(copy, HOST, blocks, self)
 
     @property
     def batch_bytes(self) -> int:

@@ -77,12 +77,11 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = _cut_in_place(operator, *args, **kwargs) if operator in _CUTS else None
     if result is None:
         result = _call(operator, keys, *args, **kwargs)
-    if (
-        operator is _aten._to_copy.default
-        and _thread.is_autocasting
-        and (managed := managed_storage(args[0]))
-    ):
-        managed.keeper.adopt_copy(result, args[0], managed)
+    if operator is _aten._to_copy.default and (managed := managed_storage(args[0])):
+        if _thread.is_autocasting:
+            managed.keeper.adopt_copy(result, args[0], managed)
+        elif result.is_cpu and not args[0].is_cpu:
+            result = managed.keeper.place_host_copy(result, managed)
     for tensor in operators.tensors_in((result,)):
         if aliases.has_guard_key(tensor):
             guarded_class.wear(tensor)

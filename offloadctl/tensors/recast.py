@@ -67,6 +67,9 @@ class Recast:
     def copy_out(self, target: Tensor, source: Tensor) -> bool:
         return False
 
+    def place_host_copy(self, copy: Tensor, storage: ManagedStorage) -> Tensor:
+        return copy
+
     def revive(self, storage: ManagedStorage) -> None:
         """Its bytes are never lost."""
 

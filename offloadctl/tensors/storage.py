@@ -46,6 +46,9 @@ class Keeper(Protocol):
     def adopt_copy(self, copy: Tensor, weight: Tensor, storage: "ManagedStorage") -> None:
         """Autocast has just made `copy` from `weight`, which lies on `storage`."""
 
+    def place_host_copy(self, copy: Tensor, storage: "ManagedStorage") -> Tensor:
+        """Returns the copy that `.cpu()` made of a GPU's storage, or an offloaded one in its place."""
+
     def revive(self, storage: "ManagedStorage") -> None:
         """All of the storage is about to be overwritten, so it no longer matters if its bytes were lost."""
 
