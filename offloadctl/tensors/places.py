@@ -42,7 +42,7 @@ def sharded_dims(tensor: Any) -> list[int | None] | None:
 
 
 def ranks_sharing(tensor: Any) -> list[int]:
-    return tensor.device_mesh.mesh.flatten().tolist() if is_sharded(tensor) else []  # type: ignore[no-any-return]
+    return tensor.device_mesh.mesh.flatten().tolist() if is_sharded(tensor) else []
 
 
 def _box(shape: Sequence[int], mesh: Any, placements: Sequence[Any]) -> Box:

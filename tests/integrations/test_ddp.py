@@ -27,6 +27,11 @@ def test_two_ranks_checkpoint_loads_on_three_and_without_ddp(folder):
     ranks().run("resume", 1, engine="none", **job, expected=expected)
 
 
+@pytest.mark.parametrize("engine", ["ddp", "ddp with bucket views"])
+def test_the_engine_keeps_its_parameters_under_pressure(engine):
+    assert ranks().run("pressed_in_the_middle_of_passes", engine=engine) == [{"OPTIMIZER", "GRADIENT"}] * 2
+
+
 def test_rank_0_may_save_alone(folder):
     ranks().run("rank_0_saves_alone", folder=folder)
 

@@ -47,6 +47,11 @@ def test_user_code_reads_and_writes_offloaded_dtensors():
     ranks().run("touch_offloaded_state")
 
 
+@long
+def test_torch_save_and_load_state_dict(folder):
+    ranks().run("through_torch_save", folder=folder)
+
+
 def test_master_weights(folder):
     ranks().run("with_masters", folder=folder)
 

@@ -24,7 +24,7 @@ from offloadctl.tensors.shards import local
 from tests.checkpoint.folders import flip_bit, shards_of
 from tests.children import MiB, cap_data
 from tests.integrations.torch_runs import POLICIES, Run, join
-from tests.training import ON_DISK, assert_identical
+from tests.training import ADAPTIVE, ON_DISK, assert_identical
 
 
 class RowScaled(optim.Optimizer):
@@ -275,3 +275,28 @@ def run_example(arguments):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path("examples/fsdp2.py", run_name="__main__")
     return output.getvalue()
+
+
+def pressed_in_the_middle_of_passes(engine):
+    """The kinds that left, when all that could was told to while the engine's parameters were in use."""
+    run, kinds = Run(engine, policy=ADAPTIVE), set()
+    session = run.opt._session
+
+    def press(*_):
+        session.controller.shed([torch.device("cpu")], 1)
+        kinds.update(storage.kind.name for storage in session.store.storages if storage.blocks)
+
+    run.bare[2].register_forward_pre_hook(press)
+    run.bare[3].register_forward_pre_hook(press)
+    run.bare[1].register_full_backward_hook(press)
+    assert_identical(run.train(0, 1).contents(), Run(engine).train(0, 1).contents())
+    return kinds
+
+
+def through_torch_save(folder):
+    run, path = Run("fsdp2", policy=ON_DISK).train(0), folder.with_name(f"{join()[0]}.pt")
+    torch.save(run.opt.state_dict(), path)
+    assert run.opt.stats().offload_fraction == 1
+    run.opt.load_state_dict(torch.load(path, mmap=True))
+    assert run.opt.stats().offload_fraction == 1
+    assert_identical(run.train(1).contents(), Run("fsdp2").train(0, 1).contents())
