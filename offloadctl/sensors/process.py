@@ -1,6 +1,7 @@
 """This process's own memory figures, and the peaks that fell between two samples of them."""
 
 import mmap
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,6 +9,11 @@ from offloadctl.sensors.procfs import field_bytes, read_file
 
 # To align a thread's 64 MiB arena, glibc briefly reserves twice that.
 _ARENA_SLACK_BYTES = 64 * 2**20
+_UNCHANGED_FILE = re.compile(
+    rb"^([0-9a-f]+)-([0-9a-f]+) \S+ \S+ \S+ [1-9].*\n"  # a mapping with an inode
+    rb"(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB",
+    re.MULTILINE,
+)
 
 
 class ProcessMemory(NamedTuple):
@@ -73,3 +79,9 @@ def mapped_files() -> list[range]:
     """The addresses at which files are mapped into this process."""
     rows = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
     return [range(*(int(edge, 16) for edge in row[0].split(b"-"))) for row in rows if row[4] != b"0"]
+
+
+def unchanged_files() -> list[range]:
+    """The mapped files of which no page was changed privately, so that dropping their pages loses nothing."""
+    files = re.findall(_UNCHANGED_FILE, Path("/proc/self/smaps").read_bytes())
+    return [range(int(start, 16), int(stop, 16)) for start, stop in files]

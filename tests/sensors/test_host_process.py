@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from offloadctl.sensors.host import HostSensor
-from offloadctl.sensors.process import read_process_memory
+from offloadctl.sensors.process import read_process_memory, unchanged_files
 from tests.sensors.children import run_in_child
 from tests.sensors.trees import GIB, MIB
 
@@ -115,3 +115,14 @@ def grow():
 
 def test_used_bytes_follow_the_process_without_torch_or_open_descriptors():
     run_in_child(grow)
+
+
+def test_a_mapped_file_counts_as_unchanged_until_a_page_of_it_is_written(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(1 << 16))
+    with (tmp_path / "file").open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+    assert mapping[0] == 0
+    assert any(address in file for file in unchanged_files())
+    mapping[0] = 1
+    assert not any(address in file for file in unchanged_files())

@@ -1,0 +1,112 @@
+"""Keeps Lightning from gathering offloaded state when it saves, resumes and tears down."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+from offloadctl.errors import OffloadError
+from offloadctl.integrations.trainers import (
+    has_offloaded_weights,
+    load_mapped_state,
+    logged_scalars,
+    weights_read_once,
+)
+from offloadctl.optimizer import AdaptiveOffload
+
+try:
+    from lightning.pytorch import Callback
+    from lightning.pytorch.plugins import TorchCheckpointIO
+    from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"{error}. Run: pip install 'offloadctl[lightning]'", name=error.name
+    ) from error
+
+
+class OffloadCallback(Callback):
+    """For a `Trainer` whose module returns an `AdaptiveOffload` from `configure_optimizers`."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        strategy = trainer.strategy
+        loads_as_usual = type(strategy).load_optimizer_state_dict is Strategy.load_optimizer_state_dict
+        if not (isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and loads_as_usual):
+            raise OffloadError(
+                f"OffloadCallback works on one device and under DDP, not with {type(strategy).__name__}, "
+                "which keeps the optimizer's state and its checkpoints to itself."
+            )
+        # A plugin of the user's own stays.
+        if type(strategy.checkpoint_io) is TorchCheckpointIO:
+            strategy.checkpoint_io = _StreamingIO()
+        for around in (_load_model_state_dict, _load_optimizer_state_dict, _teardown):
+            name = around.__name__.removeprefix("_")
+            setattr(strategy, name, partial(around, getattr(type(strategy), name), strategy))
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        wrappers = [opt for opt in trainer.optimizers if isinstance(opt, AdaptiveOffload)]
+        every = trainer.log_every_n_steps
+        if every and trainer.global_step % every == 0:
+            for index, opt in enumerate(wrappers):
+                suffix = f"-{index}" * (len(wrappers) > 1)
+                for logger in trainer.loggers:
+                    scalars = {name + suffix: value for name, value in logged_scalars(opt).items()}
+                    logger.log_metrics(scalars, trainer.global_step)
+
+
+class _StreamingIO(TorchCheckpointIO):
+    """The same files. Lightning's own plugin builds each in RAM, and reads each into RAM."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        if _is_remote(path) or storage_options is not None:
+            super().save_checkpoint(checkpoint, path, storage_options)
+            return
+        target = Path(path).expanduser()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
+        try:
+            with draft.open("wb") as file:
+                torch.save(checkpoint, file)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
+        if _is_remote(path):
+            return super().load_checkpoint(path, map_location, weights_only)
+        return torch.load(Path(path).expanduser(), map_location, weights_only=weights_only, mmap=True)
+
+
+def _is_remote(path: Any) -> bool:
+    return "://" in str(path)
+
+
+def _load_model_state_dict(load: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:
+    with weights_read_once(strategy.lightning_module):
+        load(strategy, *args, **kwargs)
+
+
+def _load_optimizer_state_dict(load: Callable[..., None], strategy: Any, saved: Mapping[str, Any]) -> None:
+    """Lightning would go on to move the state to the model's device."""
+    for opt, state_dict in zip(strategy.optimizers, saved["optimizer_states"], strict=False):
+        if isinstance(opt, AdaptiveOffload):
+            load_mapped_state(opt, state_dict)
+        else:
+            with patch.object(strategy, "_optimizers", [opt]):
+                load(strategy, {"optimizer_states": [state_dict]})
+
+
+def _teardown(teardown: Callable[..., None], strategy: Any) -> None:
+    """Lightning would move all state and weights to RAM."""
+    others = [opt for opt in strategy.optimizers if not isinstance(opt, AdaptiveOffload)]
+    module = strategy.lightning_module
+    with patch.object(strategy, "_optimizers", others), ExitStack() as patches:
+        if module is not None and has_offloaded_weights(module):
+            patches.enter_context(patch.object(module, "cpu", lambda: module))
+        teardown(strategy)

@@ -1,0 +1,65 @@
+"""What the integrations of Hugging Face's and Lightning's trainers have in common."""
+
+import mmap
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._pytree import tree_map_only
+
+from offloadctl import _native
+from offloadctl.optimizer import AdaptiveOffload
+from offloadctl.runtime.inventory import is_paged
+from offloadctl.runtime.mapped_loading import MappedLoading
+from offloadctl.sensors.process import unchanged_files
+from offloadctl.tensors.aliases import storage_of
+
+# Trainers print whatever is logged, and all of the statistics would fill the screen.
+_LOGGED = ("/bytes/", "/offload_fraction", "/headroom_bytes", "/step_seconds", "/moved_bytes")
+
+
+def logged_scalars(opt: AdaptiveOffload) -> dict[str, float]:
+    return {name: value for name, value in opt.stats().scalars().items() if any(p in name for p in _LOGGED)}
+
+
+def has_offloaded_weights(model: nn.Module) -> bool:
+    return any(map(is_paged, model.parameters()))
+
+
+def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
+    """In bounded memory, as far as `state_dict` is what `torch.load(mmap=True)` gave."""
+    files = unchanged_files()
+    with MappedLoading(opt._session.store.headroom) as mapped:
+        opt.load_state_dict(
+            tree_map_only(Tensor, lambda t: mapped._take(t) if _lies_in(files, t) else t, state_dict)
+        )
+
+
+@contextmanager
+def weights_read_once(model: nn.Module) -> Iterator[None]:
+    """Meanwhile, what `load_state_dict` has copied out of a mapped file leaves the resident size again."""
+    copied: list[UntypedStorage] = []
+    files: list[range] = []
+
+    def before_module(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: object) -> None:
+        # All of them, since reading a page maps its neighbours too.
+        for storage in copied:
+            _native.advise_pages(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
+        if not prefix:
+            files[:] = unchanged_files()
+        for name, _param in module.named_parameters(recurse=False):
+            if isinstance(source := state_dict.get(prefix + name), Tensor) and _lies_in(files, source):
+                copied.append(storage_of(source))
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_load_state_dict_pre_hook(before_module))
+        yield
+
+
+def _lies_in(files: list[range], tensor: Tensor) -> bool:
+    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
+        return False
+    return any(storage_of(tensor).data_ptr() in file for file in files)

@@ -1,0 +1,36 @@
+from pathlib import Path
+
+import pytest
+
+from tests.integrations.frameworks import LARGE_STATE_BYTES, LONG, ranks
+
+
+@pytest.mark.parametrize(
+    ("world_size", "precision"), [(1, "scaled"), pytest.param(2, "bf16-mixed", marks=LONG)]
+)
+def test_training_and_resuming_match_the_unwrapped_optimizer(tmp_path, world_size, precision):
+    ranks().run("lightning_parity", world_size, folder=tmp_path, precision=precision)
+
+
+def test_the_callback_saves_and_resumes_in_bounded_memory_and_logs(tmp_path):
+    [(stock_save_bytes, save_bytes, resume_bytes, placed, logs)] = ranks().run(
+        "lightning_memory", 1, folder=tmp_path
+    )
+    assert max(save_bytes, resume_bytes) < LARGE_STATE_BYTES / 2 < stock_save_bytes
+    assert placed["nvme"] == sum(placed.values()) > LARGE_STATE_BYTES
+    assert "offload/bytes/nvme" in Path(logs, "metrics.csv").read_text()
+
+
+@pytest.mark.simulated_gpu
+def test_with_the_callback_resuming_and_tearing_down_move_nothing(tmp_path):
+    [placed] = ranks().run("lightning_on_a_gpu", 1, folder=tmp_path)
+    for name, tier in {"state": "nvme", "model": "nvme", "cpu": "cpu"}.items():
+        for tiers in placed[name]:
+            assert tiers[tier] == sum(tiers.values()) > 0, name
+
+
+@pytest.mark.simulated_gpu
+def test_without_the_callback_a_resume_is_exact_and_teardown_does_not_overfill_ram(tmp_path):
+    [placed] = ranks().run("lightning_alone_on_a_gpu", 1, folder=tmp_path)
+    for tier, tiers in placed.items():
+        assert tiers[tier] == sum(tiers.values()) > 0
