@@ -23,7 +23,7 @@ from offloadctl.runtime.state_probe import StateProbe, meta_like
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update_units import unit_of
 from offloadctl.tensors.registry import managed_storage
-from offloadctl.tensors.shards import local
+from offloadctl.tensors.shards import is_sharded, local
 from offloadctl.tensors.storage import ManagedStorage, is_dense_and_real, is_manageable, manage
 
 Path = tuple[Hashable, ...]
@@ -120,7 +120,9 @@ class Inventory:
                 "offload: parameters and gradients can move only if the wrapper is given their model; "
                 "write AdaptiveOffload(optimizer, policy, model=model)"
             )
-        return kinds
+        # Gathered parameters that FSDP2 puts in the model for a pass, and their gradients, are its own.
+        is_under_fsdp = any(is_sharded(param) for _, param in self.params())
+        return kinds & {Kind.OPTIMIZER} if is_under_fsdp else kinds
 
     def params(self) -> Iterator[tuple[Group, Tensor]]:
         return ((group, param) for group in self.optimizer.param_groups for param in group["params"])

@@ -47,6 +47,10 @@ def test_user_code_reads_and_writes_offloaded_dtensors():
     ranks().run("touch_offloaded_state")
 
 
+def test_the_engine_keeps_its_parameters_and_gradients_under_pressure():
+    assert ranks().run("pressed_in_the_middle_of_passes", engine="fsdp2") == [{"OPTIMIZER"}] * 2
+
+
 @long
 def test_torch_save_and_load_state_dict(folder):
     ranks().run("through_torch_save", folder=folder)
