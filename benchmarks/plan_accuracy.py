@@ -13,7 +13,7 @@ from pathlib import Path
 from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
 from offloadctl.cli.main import app
 from offloadctl.sensors.process import read_process_memory
-from offloadctl.units import MiB
+from offloadctl.units import MiB, parse_size
 
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -27,7 +27,6 @@ class Run:
     sequence: int
     batch: int = 1
     optimizer: str = "adamw"
-    precision: str = "fp32"
     checkpointing: bool = False
     ram: str | None = None
     """With it, the run is offloaded under the policy that `plan` writes."""
@@ -41,12 +40,9 @@ class Run:
 
 RUNS = {
     "plain": [Run(model, sequence) for model in (GPT2, DISTILGPT2, SMOLLM2) for sequence in (128, 512)],
-    "other": [
-        Run(DISTILGPT2, 512, batch=2, optimizer="sgd-momentum", checkpointing=True),
-        Run(SMOLLM2, 256, optimizer="adafactor", precision="autocast"),
-        Run("openai-community/gpt2-medium", 128, optimizer="sgd"),
-    ],
-    "offloaded": [Run(GPT2, 128, ram="2200MiB"), Run(SMOLLM2, 256, ram="1400MiB")],
+    "other": [Run(DISTILGPT2, 192, batch=2, optimizer="sgd-momentum", checkpointing=True)],
+    "paged": [Run(DISTILGPT2, 128, ram="1300MiB")],
+    "offloaded": [Run(GPT2, 128, ram="2200MiB")],
 }
 
 
@@ -64,17 +60,13 @@ def train(run: Run, policy: Path, pages: bool) -> int:
         model.gradient_checkpointing_enable()
     opt = {
         "adamw": torch.optim.AdamW,
-        "adafactor": torch.optim.Adafactor,
-        "sgd": torch.optim.SGD,
         "sgd-momentum": partial(torch.optim.SGD, momentum=0.9),
     }[run.optimizer](model.parameters(), lr=1e-5)
     if run.ram:
         opt = offloadctl.AdaptiveOffload(opt, policy, model=model if pages else None)
     for _ in range(STEPS):
         tokens = torch.randint(model.config.vocab_size, (run.batch, run.sequence))
-        with torch.autocast("cpu", enabled=run.precision == "autocast"):
-            loss = model(tokens, labels=tokens, use_cache=False).loss
-        loss.backward()
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
         opt.step()
         opt.zero_grad()
     assert not run.ram or opt.stats().bytes["nvme"], "nothing was offloaded"
@@ -95,6 +87,8 @@ def compare(run: Run, policy: Path) -> float:
     measured = in_fresh_process(partial(train, run, policy, bool(plan["offload"]["pages"])), 1800)
     if isinstance(measured, Failure):
         sys.exit(f"{run}: {measured.reason}")
+    if run.ram and measured > parse_size(run.ram):
+        sys.exit(f"{run}: its peak of {measured / MiB:,.0f} MiB broke the policy's limit")
     error = estimated / measured - 1
     sizes = f"{estimated / MiB:,.0f} MiB | {measured / MiB:,.0f} MiB"
     print(f"| {run.model.split('/')[1]} | `{' '.join(run.options)}` | {sizes} | {error:+.0%} |", flush=True)

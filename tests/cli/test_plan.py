@@ -216,3 +216,14 @@ def test_help_imports_no_torch(start_command, monkeypatch):
     assert "--checkpointing" in out
     assert " typer\n" in imports
     assert " torch\n" not in imports
+
+
+def test_a_paged_job_reserves_what_its_first_pass_takes_at_once(command):
+    def policy(gpu):
+        return command("plan", "125M", "--batch", 2, "--checkpointing", *NODE, "--gpu", gpu, "--json").json[
+            "policy"
+        ]
+
+    logits_bytes = 2 * 1024 * 32_000 * 4
+    assert load_policy(policy("2GiB")).gpu.reserve.size >= 2 * logits_bytes
+    assert load_policy(policy("3GiB")).gpu.reserve is None

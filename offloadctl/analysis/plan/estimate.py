@@ -62,6 +62,8 @@ class Estimate:
     traffic: Traffic
     checkpoint_bytes: int
     """Of one node. Swap files leave that much of its disk free."""
+    surge_bytes: int
+    """What a pass can take at once, before the controller can evict."""
     notes: tuple[str, ...]
     basis: str = "estimate"
 
@@ -121,5 +123,6 @@ def estimate(model: str, job: Job, machine: Machine, speeds: Speeds) -> Estimate
         offload=_offload(ledger),
         traffic=traffic_of(ledger, speeds),
         checkpoint_bytes=checkpoint_bytes(ledger) * job.ranks_per_node,
+        surge_bytes=traced.surge_bytes,
         notes=blueprint.notes,
     )

@@ -10,7 +10,8 @@ from offloadctl.analysis.plan.estimate import Estimate
 from offloadctl.analysis.plan.job import Engine
 from offloadctl.analysis.plan.ledger import PARAMETERS
 from offloadctl.policy.values import spell_path
-from offloadctl.units import spell_size
+from offloadctl.runtime.headroom import DEFAULT_RESERVE
+from offloadctl.units import MiB, round_up, spell_size
 
 
 def policy_of(estimate: Estimate) -> dict[str, Any]:
@@ -28,6 +29,10 @@ def policy_of(estimate: Estimate) -> dict[str, Any]:
             policy[tier] = {key: spell_size(nbytes)}
         elif tier == "nvme":
             policy[tier] = "off"
+    limit_bytes = machine.capacity_bytes[machine.home] // (1 if machine.home == "gpu" else job.ranks_per_node)
+    if estimate.offload.pages and estimate.surge_bytes > DEFAULT_RESERVE.of(limit_bytes):
+        # The first pass fills the tier before any peak has been measured, so only the reserve can take one.
+        policy.setdefault(machine.home, {})["reserve"] = spell_size(round_up(estimate.surge_bytes, MiB))
     if machine.swap_folder and policy.get("nvme") != "off":
         policy.setdefault("nvme", {})["path"] = spell_path(machine.swap_folder.absolute())
     return policy

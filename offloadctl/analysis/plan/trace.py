@@ -46,6 +46,8 @@ class Trace:
     """Of the parameters."""
     moments: list[Moment]
     """After each allocation and release."""
+    surge_bytes: int
+    """The largest rise between two of the controller's chances to evict."""
 
     @property
     def parameters(self) -> int:
@@ -161,6 +163,15 @@ def _make_fake(model: nn.Module, dtype: torch.dtype) -> None:
             setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
 
+def _surge_bytes(changes: list[Moment]) -> int:
+    """The controller looks when a module is called, which an empty change marks, and at each gradient."""
+    rise = most = 0
+    for change in changes:
+        rise = 0 if change.gradient_bytes or not any(change) else rise + sum(change) - change.heap_bytes
+        most = max(most, rise)
+    return most
+
+
 def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
     """Uses up the model, which is on the meta device."""
     shapes = [param.shape for param in model.parameters()]
@@ -170,6 +181,8 @@ def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
         recorder = _Recorder(model)
         for param in model.parameters():
             param.register_post_accumulate_grad_hook(recorder.on_gradient)
+        for module in model.modules():
+            module.register_forward_pre_hook(lambda *_: recorder.changes.append(Moment()))
         for stack in stacks:
             stack.watch(recorder.changes)
         with _gpu_kernels() if on_gpu else nullcontext(), recorder:
@@ -181,4 +194,5 @@ def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
     periods = [(period, stack.left_out) for stack in stacks for period in stack.periods()]
     for period, left_out in sorted(periods, key=lambda pair: -pair[0].start):
         changes[period] *= left_out + 1
-    return Trace(shapes, list(map(Moment, *map(accumulate, zip(*changes, strict=True)))))
+    moments = list(map(Moment, *map(accumulate, zip(*changes, strict=True))))
+    return Trace(shapes, moments, _surge_bytes(recorder.changes))
