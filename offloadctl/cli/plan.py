@@ -14,7 +14,7 @@ from rich.text import Text
 from offloadctl.analysis.plan.job import Attention, Engine, Job, OptimizerName, Precision
 from offloadctl.cli import output
 from offloadctl.errors import OffloadError
-from offloadctl.units import GiB, format_bytes
+from offloadctl.units import GiB, MiB, format_bytes
 
 if TYPE_CHECKING:
     from offloadctl.analysis.plan.estimate import Estimate, Outcome
@@ -160,6 +160,7 @@ def _tables(found: "Estimate", names: "dict[Tier, str]") -> Iterator[RenderableT
     rows = [
         [label, *(format_bytes(each[label]) if label in each else "" for each in parts)]
         for label in dict.fromkeys(label for contents in parts for label in contents)
+        if any(each.get(label, 0) >= MiB for each in parts)
     ]
     yield output.plain("\nWhat fills each at its peak", "bold")
     yield from (output.table(["", *columns], rows), "")

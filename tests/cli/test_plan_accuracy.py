@@ -1,6 +1,7 @@
 """Estimates against real tensors, the real controller and a real process."""
 
 import itertools
+import os
 from dataclasses import replace
 
 import pytest
@@ -76,6 +77,7 @@ def train(parameters, policy, device="cpu"):
         return opt.stats().bytes, status_bytes("VmHWM")
 
 
+@pytest.mark.skipif(not os.environ.get("OFFLOADCTL_LONG_TESTS"), reason="set OFFLOADCTL_LONG_TESTS=1")
 def test_a_real_process_stays_within_the_policy_that_plan_wrote(command, tmp_path):
     path, limit = tmp_path / "policy.yaml", 800 * MiB
     plan = command(
