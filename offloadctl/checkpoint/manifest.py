@@ -165,7 +165,7 @@ class Manifest(Stamp):
         """`peers` are the ranks that share its DTensors. Stages of a pipeline may differ in nothing else."""
         described = self.model_dump(include={"steps", "optimizer", "master_weights", "parameters"})
         contents = [shard.model_dump(exclude={"file"}) for shard in common]
-        self.fingerprint = checksum_of([described, self.state_dict, contents, peers])
+        self.fingerprint = checksum_of([described, _unordered(self.state_dict), contents, peers])
 
     def to_bytes(self) -> bytes:
         document = self.model_dump(exclude={"state_dict", "model"})
@@ -181,6 +181,16 @@ class Manifest(Stamp):
 
 def _compact(document: object) -> bytes:
     return json.dumps(document, separators=(",", ":")).encode()
+
+
+def _unordered(value: Any) -> Any:
+    """An encoded value with its dicts sorted. Placement decides in which order a rank creates state."""
+    match value:
+        case {"dict": list(pairs)}:
+            return sorted(map(_unordered, pairs), key=_compact)
+        case list(items):
+            return list(map(_unordered, items))
+    return value
 
 
 def checksum_of(document: object) -> str:

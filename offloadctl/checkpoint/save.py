@@ -92,6 +92,8 @@ def _describe(
     catalogue = _Catalogue(inventory)
     model = entries and {key: values.encode(v, f"model.{key}", catalogue.name) for key, v in entries.items()}
     encoded = values.encode(state_dict, "optimizer", catalogue.name)
+    # Replicas must lay their state out alike, in whatever order they created it.
+    catalogue.common.sort(key=lambda record: "" if record.name.startswith("model.") else record.name)
     manifest = Manifest(
         **stamp.model_dump(),
         optimizer=type(optimizer).__name__,

@@ -66,3 +66,14 @@ def test_a_job_of_another_size_saves_over_what_it_loaded(folder):
 
 def test_one_ranks_error_is_raised_on_all(folder):
     ranks().run("one_rank_fails", folder=folder)
+
+
+def test_replicas_may_have_created_their_state_in_any_order(folder):
+    for rank, order in enumerate([(0, 1), (1, 0)]):
+        params = [nn.Parameter(torch.zeros(3)) for _ in order]
+        opt = AdaptiveOffload(optim.SGD(params, momentum=1))
+        for index in order:
+            opt.state[params[index]]["momentum_buffer"] = torch.full([3], float(index))
+        opt.save(folder / f"rank-{rank}-of-2")
+    opt.load(folder)
+    assert [opt.state[param]["momentum_buffer"][0] for param in params] == [0, 1]
