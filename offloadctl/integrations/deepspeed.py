@@ -216,6 +216,8 @@ def _take_over(engine: Any, policy: Policy) -> None:
         params = [param for group in holder.optimizer.param_groups for param in group["params"]]
         masters = [param for param in params if id(param) not in weights]
         opt = under_engine(holder.optimizer, policy, lambda: masters, None)
+        if masters:
+            zero.step = partial(_step, opt, zero.step, {})
     engine.basic_optimizer = holder.optimizer = opt
     if holder is zero:
         _slice_fused_optimizer(opt.optimizer)
@@ -364,7 +366,8 @@ def _load_mapped(
         patch.object(engine.checkpoint_engine, "load", read),
     ):
         result = load(*args, **kwargs)
-    opt._session.store.settle()
+    with opt._session.store.working():
+        opt._session.loader.place_loaded()
     return result
 
 

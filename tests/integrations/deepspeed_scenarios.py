@@ -185,7 +185,7 @@ def growth_during(function):
 def measure(policy, folder=None):
     """In bytes for each parameter of this rank's share. Without a policy, it is DeepSpeed alone."""
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    model = make_model(width=1024, depth=12).bfloat16()
+    model = make_model(width=1024, depth=20).bfloat16()
     share = sum(param.numel() for param in model.parameters()) / torch.distributed.get_world_size()
     config = make_config(3, sub_group_size=2**20) | {"gradient_accumulation_steps": 1}
     start = deepspeed.initialize if policy is None else partial(initialize, policy=policy)
