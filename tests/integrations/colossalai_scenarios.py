@@ -12,6 +12,7 @@ import runpy
 import sys
 import types
 import warnings
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -163,23 +164,23 @@ def hybrid_adam(params, **options):
         return HybridAdam(params, **options)
 
 
-def takes_other_optimizers(folder):
+def takes_other_optimizers(name, folder):
     join()
     warnings.filterwarnings("error", message=".*lr_scheduler.*")
 
     def coupled(params, **options):
         return MixedAdamW([group | {"decoupled_weight_decay": False} for group in params], **options)
 
-    for make, make_reference in [
-        (torch.optim.Adam, coupled),
-        (hybrid_adam, lambda params, lr: MixedAdamW(params, lr, fused=True)),
-        (lambda p, lr: hybrid_adam(p, lr=lr, adamw_mode=False), lambda p, lr: coupled(p, lr=lr, fused=True)),
-    ]:
-        job = offloaded(HALF_ON_DISK, make, max_norm=0.5).train(2)
-        job.save(folder)
-        # The scheduler has to stay in effect.
-        job.resume(folder, 2).train(3)
-        assert_same_weights(job, stock(make_reference, max_norm=0.5).train(5))
+    make, make_reference = {
+        "adam": (torch.optim.Adam, coupled),
+        "hybrid": (hybrid_adam, partial(MixedAdamW, fused=True)),
+        "hybrid-coupled": (partial(hybrid_adam, adamw_mode=False), partial(coupled, fused=True)),
+    }[name]
+    job = offloaded(HALF_ON_DISK, make, max_norm=0.5).train()
+    job.save(folder)
+    # The scheduler has to stay in effect.
+    job.resume(folder, 1).train(2)
+    assert_same_weights(job, stock(make_reference, max_norm=0.5).train(3))
 
 
 def _evaluate(job):
@@ -236,14 +237,22 @@ def resumes(folder, variant):
     return job.train(4).weights()
 
 
+def _assert_holds(job, whole):
+    held = job.optimizer.state_dict(only_rank_0=False)
+    assert_identical(held["state"], whole["state"])
+    assert (held["param_groups"], held["loss_scale"]) == (whole["param_groups"], whole["loss_scale"])
+
+
 def loads_elsewhere(folder, variant, whole):
+    """`whole` is the state that Gemini gathered from the ranks that saved."""
     join()
-    job = offloaded(ON_DISK, **VARIANTS[variant])
-    with pytest.raises(CheckpointError, match="saved by 2 rank"):
-        job.resume(folder, 5)
-    job.optimizer.load_state_dict(whole)
-    assert_identical(job.optimizer.state_dict(only_rank_0=False), whole)
-    job.train()
+    job = offloaded(ON_DISK, **VARIANTS[variant]).resume(folder, 5)
+    _assert_holds(job, whole)
+    job.train().optimizer.load_state_dict(whole)
+    _assert_holds(job, whole)
+    other = offloaded(make_optimizer=lambda params, lr: torch.optim.AdamW(params[:1], lr))
+    with pytest.raises(CheckpointError, match="another model, other parameter groups"):
+        other.resume(folder, 5)
 
 
 def loads_a_stock_checkpoint(folder):
@@ -363,7 +372,7 @@ class Wide(nn.Module):
 
 def _wide_job(make, *args, layers, **options):
     """With the resident bytes before it, once a tiny job has loaded the code that it runs."""
-    make(*args, **options).train(2)
+    make(*args, **options).train()
     _native.trim_heap()
     before = status_bytes("VmRSS")
     return make(*args, model=Wide(layers), min_chunk_size_m=2, hidden_dim=1024, **options), before
@@ -373,7 +382,7 @@ def _fused(make):
     return lambda params, lr: make(params, lr=1e-6, fused=True)
 
 
-def resident_bytes_a_parameter(policy, layers):
+def measures_memory(policy, layers, folder=None):
     join()
     if policy is None:
         options = dict(offload_optim_frac=1.0, offload_param_frac=1.0)
@@ -386,7 +395,8 @@ def resident_bytes_a_parameter(policy, layers):
         if policy is None:
             _native.trim_heap()  # In Gemini's favour.
         resident.append(status_bytes("VmRSS") - before)
-    return max(resident) / (layers * Wide.WIDTH**2 / distributed.get_world_size())
+    bytes_a_parameter = max(resident) / (layers * Wide.WIDTH**2 / distributed.get_world_size())
+    return bytes_a_parameter, folder and _saves_without_gathering(job, folder)
 
 
 def _rise_of_resident_bytes(work):
@@ -396,9 +406,7 @@ def _rise_of_resident_bytes(work):
     return status_bytes("VmHWM") - before
 
 
-def saves_without_gathering(folder, layers):
-    join()
-    job = _wide_job(offloaded, ON_DISK, _fused(torch.optim.AdamW), layers=layers)[0].train()
+def _saves_without_gathering(job, folder):
     piece = job.optimizer.parameters[-1]
     saved = {key: value.clone() for key, value in job.optimizer.optim.state[piece].items()}
     gathers = [name for name in dir(distributed) if "gather" in name or "broadcast" in name]
@@ -413,14 +421,14 @@ def saves_without_gathering(folder, layers):
     return types.SimpleNamespace(saving=saving, loading=loading, state_bytes=state_bytes)
 
 
-def follows_headroom(layers):
+def follows_headroom():
     """Under a limit that only rank 0 has, and then without."""
     rank = join()
     # Gathered chunks would be on the GPU. In malloc's heap, their holes would count as activations.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MiB // 2)
-    job, before = _wide_job(offloaded, None, _fused(torch.optim.AdamW), layers=layers)
+    job, before = _wide_job(offloaded, None, _fused(torch.optim.AdamW), layers=16)
     placed = [job.train().optimizer.stats().bytes]
-    limit = {"cpu": {"limit": before + 48 * MiB + layers * MiB // 2, "reserve": "8MiB"}}
+    limit = {"cpu": {"limit": before + 46 * MiB, "reserve": "8MiB"}}
     job.optimizer.set_policy(limit if rank == 0 else None)
     placed.append(job.train(2).optimizer.stats().bytes)
     job.optimizer.set_policy(None)

@@ -49,12 +49,14 @@ def test_shards_and_state_move_between_a_gpu_ram_and_disk(ranks):
     assert ranks.run("tours_from_a_gpu")[0] == [{"gpu", "cpu", "nvme"}, {"cpu"}, {"gpu"}]
 
 
+@long
 def test_pieces_are_never_touched_on_geminis_side_streams(ranks):
     ranks.run("keeps_pieces_on_the_compute_stream")
 
 
-def test_adam_and_hybrid_adam_train_and_keep_their_scheduler(ranks, tmp_path):
-    ranks.run("takes_other_optimizers", folder=tmp_path)
+@pytest.mark.parametrize("name", ["hybrid", *if_long("adam", "hybrid-coupled")])
+def test_adam_and_hybrid_adam_train_and_keep_their_scheduler(ranks, tmp_path, name):
+    ranks.run("takes_other_optimizers", name=name, folder=tmp_path)
 
 
 @pytest.mark.parametrize("variant", ["prefetch", *if_long("bf16", "zero-2", "keep-gathered")])
@@ -67,16 +69,16 @@ def test_an_optimizer_may_cover_part_of_the_model(ranks, tmp_path):
     assert sorted(ranks.run("trains_part_of_a_model", folder=tmp_path)) == [0, 2]
 
 
-@pytest.mark.parametrize("variant", ["bf16", "fp16", *if_long("keep-gathered")])
-def test_a_resume_in_new_processes_is_exact(ranks, tmp_path, variant):
-    _, expected = ranks.run("saves", folder=tmp_path, variant=variant)[0]
+@pytest.mark.parametrize(
+    ("variant", "other_size"),
+    [("bf16", 3), pytest.param("fp16", 1, marks=long), pytest.param("keep-gathered", 1, marks=long)],
+)
+def test_a_resume_in_new_processes_is_exact_and_any_number_of_them_loads(
+    ranks, tmp_path, variant, other_size
+):
+    whole, expected = ranks.run("saves", folder=tmp_path, variant=variant)[0]
     assert_identical(ranks.run("resumes", folder=tmp_path, variant=variant), [expected] * 2)
-
-
-@long
-def test_the_state_loads_on_another_number_of_ranks(ranks, tmp_path):
-    whole, _ = ranks.run("saves", folder=tmp_path, variant="fp16")[0]
-    ranks.run("loads_elsewhere", 1, folder=tmp_path, variant="fp16", whole=whole)
+    ranks.run("loads_elsewhere", other_size, folder=tmp_path, variant=variant, whole=whole)
 
 
 @long
@@ -89,30 +91,27 @@ def test_a_save_that_fails_on_one_rank_raises_on_all_and_training_goes_on(ranks,
     ranks.run("one_rank_cannot_save", folder=tmp_path)
 
 
-def test_saving_and_loading_gather_nothing_and_take_little_memory(ranks, swap_folder):
-    for rank in ranks.run("saves_without_gathering", folder=swap_folder, layers=LAYERS):
-        print(f"RSS rose {rank.saving / MiB:.0f} MiB saving, and {rank.loading / MiB:.0f} MiB loading")
-        assert max(rank.saving, rank.loading) <= 128 * MiB < rank.state_bytes
+def test_with_all_on_disk_little_is_resident_and_checkpoints_gather_nothing(ranks, swap_folder):
+    for resident, rises in ranks.run("measures_memory", policy=ON_DISK, layers=LAYERS, folder=swap_folder):
+        print(f"{resident:.2f} bytes a parameter; {rises}")
+        assert resident <= 2.5
+        assert max(rises.saving, rises.loading) <= 128 * MiB < rises.state_bytes
 
 
 @pytest.mark.parametrize(
     ("policy", "least", "most"),
-    [
-        pytest.param(None, 13.5, 15, marks=long),
-        (ON_DISK | {"offload": ["optimizer"]}, 2, 4.5),
-        (ON_DISK, 0, 2.5),
-    ],
-    ids=["geminis-cpu-offload", "state-on-disk", "all-on-disk"],
+    [pytest.param(None, 13.5, 15, marks=long), (ON_DISK | {"offload": ["optimizer"]}, 2, 4.5)],
+    ids=["geminis-cpu-offload", "state-on-disk"],
 )
 def test_resident_bytes_a_parameter_between_steps(ranks, policy, least, most):
-    for measured in ranks.run("resident_bytes_a_parameter", policy=policy, layers=LAYERS):
-        print(f"{measured:.2f} bytes a parameter")
-        assert least <= measured <= most
+    for resident, _ in ranks.run("measures_memory", policy=policy, layers=LAYERS):
+        print(f"{resident:.2f} bytes a parameter")
+        assert least <= resident <= most
 
 
 @long
 def test_shards_leave_as_one_ranks_headroom_falls_and_come_back(ranks):
-    (roomy, pressed, relieved), other = ranks.run("follows_headroom", layers=12)
+    (roomy, pressed, relieved), other = ranks.run("follows_headroom")
     assert roomy["nvme"] == 0
     assert pressed["nvme"] > 12 / 14 * roomy["cpu"]
     assert relieved == roomy

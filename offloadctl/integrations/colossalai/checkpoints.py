@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from colossalai.accelerator import get_accelerator
 from colossalai.booster.plugin.gemini_plugin import GeminiCheckpointIO
 from torch import distributed
 
+from offloadctl.checkpoint.load import load_checkpoint
 from offloadctl.checkpoint.reading import MANIFEST
 from offloadctl.errors import CheckpointError
 from offloadctl.integrations.colossalai.optimizer import OffloadGeminiOptimizer
+from offloadctl.integrations.colossalai.redividing import as_divided_here
 
 
 @contextmanager
@@ -38,19 +41,6 @@ def _require_boosted(optimizer: object) -> None:
         raise TypeError(f"Pass the optimizer that booster.boost returned, not {type(optimizer).__name__}.")
 
 
-def _sizes_of_saving_jobs(folder: Path) -> set[str]:
-    sizes = {path.parent.name.rpartition("-")[2] for path in folder.glob(f"rank-*-of-*/{MANIFEST}")}
-    return sizes | ({"1"} if (folder / MANIFEST).exists() else set())
-
-
-def _require_same_size(folder: Path, sizes: set[str]) -> None:
-    if str(size := distributed.get_world_size()) not in sizes:
-        raise CheckpointError(
-            f"{folder} was saved by {max(sizes)} rank(s), and this job has {size}. To change the number, "
-            "load it on as many as before, and carry optimizer.state_dict() over to load_state_dict()."
-        )
-
-
 class OffloadCheckpointIO(GeminiCheckpointIO):
     def save_optimizer(self, optimizer: OffloadGeminiOptimizer, checkpoint: str, *_: Any, **__: Any) -> None:
         _require_boosted(optimizer)
@@ -65,8 +55,8 @@ class OffloadCheckpointIO(GeminiCheckpointIO):
         with _on_every_rank(f"load its part of {checkpoint}"):
             if not folder.exists():
                 raise CheckpointError(f"There is no checkpoint at {checkpoint}.")
-            if sizes := _sizes_of_saving_jobs(folder):
-                _require_same_size(folder, sizes)
-                optimizer.optim.load(folder)
+            if (folder / MANIFEST).exists() or any(folder.glob("rank-*-of-*")):
+                wrapper, open_saved = optimizer.optim, partial(as_divided_here, optimizer)
+                load_checkpoint(wrapper._session, wrapper.load_state_dict, folder, False, open_saved)
             else:
                 super().load_optimizer(optimizer, str(checkpoint), *args, **kwargs)
