@@ -33,7 +33,7 @@ def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
     files = unchanged_files()
     with MappedLoading(opt._session.store.headroom) as mapped:
         opt.load_state_dict(
-            tree_map_only(Tensor, lambda t: mapped._take(t) if _lies_in(files, t) else t, state_dict)
+            tree_map_only(Tensor, lambda t: mapped.take(t) if _lies_in(files, t) else t, state_dict)
         )
 
 

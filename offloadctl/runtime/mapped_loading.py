@@ -29,9 +29,9 @@ class MappedLoading:
 
     def load(self, path: str) -> Any:
         contents = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
-        return tree_map_only(Tensor, self._take, contents)
+        return tree_map_only(Tensor, self.take, contents)
 
-    def _take(self, tensor: Tensor) -> Tensor:
+    def take(self, tensor: Tensor) -> Tensor:
         # An optimizer keeps its counters as they come, and the file may be rewritten while it lives.
         if not is_manageable(tensor) or tensor.numel() == 1:
             return tensor.clone()

@@ -100,10 +100,12 @@ class Planner:
         # Once a whole iteration has been paged, its visitors are part of the measured peak.
         is_measured = outlook.is_measured and any(storage.blocks for storage in of_model)
         window = window_bytes(self._geometry, self._headroom.latest[device].reserve_bytes)
+        # Autograd holds a tied weight's gradients twice over before it adds them.
+        first_pass_bytes = paging_bytes(window, largest_bytes) + 2 * largest_bytes
         target = Budget(
             min(outlook.at_peak_bytes, step_bytes, now_bytes),
             min(peak_bytes, step_bytes - ring_bytes - workspace.fetched_bytes, now_bytes - ring_bytes),
-            0 if is_measured or not of_model else paging_bytes(window, largest_bytes),
+            0 if is_measured or not of_model else first_pass_bytes,
         )
         hard_bytes = outlook.hard_now_bytes - extra_bytes - workspace.least_temporary_bytes
         # Short of RAM, jobs run one at a time.
