@@ -19,9 +19,6 @@ from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.pipeline import Flight, Lane
 from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Geometry
-from offloadctl.units import MiB
-
-_HUGE_PAGES_FROM_BYTES = 4 * MiB
 
 
 def window_bytes(geometry: Geometry, reserve_bytes: int) -> int:
@@ -130,8 +127,6 @@ class Pager:
     def dismiss(self, storage: ManagedStorage, blocks: list[Block]) -> None:
         """Start a new, guarded storage on its way into `blocks`."""
         storage.blocks = blocks
-        # The next gradients will be made in this memory, after it has been given back and so anew.
-        storage.prefer_huge_pages(_HUGE_PAGES_FROM_BYTES)
         self._trail.succeed(storage)
         self._send_back(storage)
 

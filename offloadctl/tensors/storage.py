@@ -196,11 +196,7 @@ class ManagedStorage:
     def allocate(self) -> None:
         """Give an evicted storage memory to be refilled."""
         self.storage.resize_(self.nbytes)
-        self.prefer_huge_pages(_OWN_MAPPING_BYTES)
-
-    def prefer_huge_pages(self, from_bytes: int) -> None:
-        """They are several times as fast to fault in."""
-        if self.device.type == "cpu" and self.nbytes >= from_bytes:
+        if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
             _native.advise_pages(self.storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
 
     def refilled(self, stays: bool) -> None:
