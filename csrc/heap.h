@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
+#include <limits>
 #include <stdexcept>
 
 #if defined(__GLIBC__)
@@ -23,12 +24,30 @@ inline void trim_heap() {
 #endif
 }
 
+#if defined(__GLIBC__)
+// The most that glibc raises its mmap threshold to by itself. It ignores anything larger.
+constexpr int kLargestThresholdBytes = 32 * kMebibyte;
+inline bool frees_unmap = false;
+#endif
+
+// Whether free() leaves the heap's top resident, for the next allocations. trim_heap() still releases it.
+inline void hold_heap_top([[maybe_unused]] bool holds) {
+#if defined(__GLIBC__)
+  if (frees_unmap) return;
+  // Setting either threshold stops glibc from adjusting the other.
+  mallopt(M_MMAP_THRESHOLD, kLargestThresholdBytes);
+  mallopt(M_TRIM_THRESHOLD, holds ? std::numeric_limits<int>::max() : 2 * kLargestThresholdBytes);
+#endif
+}
+
 // Allocations of at least this size get a mapping of their own, which free() unmaps.
 inline void unmap_large_frees(int64_t threshold_bytes) {
   if (threshold_bytes <= 0) throw std::invalid_argument("the threshold must be positive");
 #if defined(__GLIBC__)
-  constexpr int64_t kLargestThresholdBytes = 32 * kMebibyte;  // glibc ignores anything larger
-  mallopt(M_MMAP_THRESHOLD, static_cast<int>(std::min(threshold_bytes, kLargestThresholdBytes)));
+  const int threshold = static_cast<int>(std::min<int64_t>(threshold_bytes, kLargestThresholdBytes));
+  mallopt(M_MMAP_THRESHOLD, threshold);
+  mallopt(M_TRIM_THRESHOLD, 2 * threshold);
+  frees_unmap = true;
 #endif
 }
 

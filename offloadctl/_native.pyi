@@ -37,6 +37,9 @@ def trim_heap() -> None:
 def advise_pages(address: int, nbytes: int, advice: int) -> None:
     """madvise(2) for the whole pages within the range."""
 
+def hold_heap_top(holds: bool) -> None:
+    """Whether `free` leaves the top of malloc's heap resident. Does nothing after `unmap_large_frees`."""
+
 def unmap_large_frees(threshold_bytes: int) -> None:
     """Give each later allocation of this size or more its own mapping, in the whole process."""
 

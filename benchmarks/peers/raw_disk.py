@@ -1,6 +1,7 @@
 """The limit: fio reads and writes, at once and with direct I/O, the bytes that another side just moved."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -27,6 +28,8 @@ _SETUPS = (
     _Setup("psync", 2 * MiB, 1, 4),
 )
 _TRIALS = 3
+# As offloadctl's are. With small pages, each request splits into many, and fio can be half as fast.
+_HUGE_BUFFERS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 class Fio:
@@ -63,7 +66,9 @@ class Fio:
         ]
         for direction, nbytes in moved.items():
             command += [f"--name={direction}", f"--rw={direction}", f"--io_size={nbytes // setup.threads}"]
-        jobs = json.loads(subprocess.check_output(command, cwd=self._folder))["jobs"]
+        jobs = json.loads(subprocess.check_output(command, cwd=self._folder, env=os.environ | _HUGE_BUFFERS))[
+            "jobs"
+        ]
         reports = [job[job["jobname"]] for job in jobs]
         # It moves whole blocks, so a little more or less than it was asked to.
         scale = sum(moved.values()) / sum(report["io_bytes"] for report in reports)

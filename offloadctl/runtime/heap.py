@@ -15,6 +15,13 @@ class Heap:
     def __init__(self) -> None:
         self._least_bytes = 0
         self._trimmed_peak_bytes = 0
+        self._holds_top = False
+
+    def hold_top(self, holds: bool) -> None:
+        """Resident state lies above the gradients. Without it, each `zero_grad` would shrink the heap."""
+        if holds != self._holds_top:
+            _native.hold_heap_top(holds)
+            self._holds_top = holds
 
     def trim(self) -> None:
         _native.trim_heap()

@@ -57,6 +57,11 @@ class Pressure:
             if device != HOST and gauge.binding.reclaimable_bytes > gauge.reserve_bytes // 2
         ]
         is_near = any(self._is_near_limit(*pair) for pair in list(self._headroom.latest.items()))
+        # An engine frees large buffers at each step, which should not stay resident.
+        is_alone = not (self._inventory.engine_masters or self._inventory.engine_params)
+        self._headroom.heap.hold_top(
+            is_alone and self._controller.is_saving_ram and not self._controller.paged_devices
+        )
         has_work = self._controller.is_saving_ram or self._controller.paged_devices
         self._watch.after_step(bool(is_near or has_work or self._store.tiers.disk.engine_in_use))
 
@@ -103,7 +108,7 @@ class Pressure:
                 self._store.tiers.read_ahead()
             if self._headroom.latest[HOST].spare_bytes < 0:
                 self._headroom.heap.trim_if_grown(self._store.tiers.geometry.ring_bytes(HOST))
-            elif self._controller.is_saving_ram:
+            elif HOST in self._controller.paged_devices:
                 self._headroom.heap.trim_at_a_new_peak(2 * self._store.tiers.geometry.slot_bytes)
             self._hook_calls += 1
             expected_bytes = {}
@@ -128,3 +133,4 @@ class Pressure:
 
     def stop(self) -> None:
         self._watch.stop(wait=True)
+        self._headroom.heap.hold_top(False)
