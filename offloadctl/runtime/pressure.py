@@ -12,6 +12,8 @@ from offloadctl.runtime.headroom import Gauge
 from offloadctl.runtime.inventory import Inventory, bytes_by_device
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.watch import Watch
+from offloadctl.tensors.shards import local
+from offloadctl.tensors.storage import is_dense_and_real
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import GiB
 
@@ -62,6 +64,7 @@ class Pressure:
         self._headroom.heap.hold_top(
             is_alone and self._controller.is_saving_ram and not self._controller.paged_devices
         )
+        self._hole_bytes = self._tolerated_hole_bytes()
         has_work = self._controller.is_saving_ram or self._controller.paged_devices
         self._watch.after_step(bool(is_near or has_work or self._store.tiers.disk.engine_in_use))
 
@@ -108,8 +111,8 @@ class Pressure:
                 self._store.tiers.read_ahead()
             if self._headroom.latest[HOST].spare_bytes < 0:
                 self._headroom.heap.trim_if_grown(self._store.tiers.geometry.ring_bytes(HOST))
-            elif HOST in self._controller.paged_devices:
-                self._headroom.heap.trim_at_a_new_peak(2 * self._store.tiers.geometry.slot_bytes)
+            elif self._controller.is_saving_ram:
+                self._headroom.heap.trim_at_a_new_peak(self._hole_bytes)
             self._hook_calls += 1
             expected_bytes = {}
             if param is None and not self._iteration_has_begun:
@@ -125,6 +128,16 @@ class Pressure:
                 g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values()
             )
             self._next_check = self._hook_calls + spare_share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
+
+    def _tolerated_hole_bytes(self) -> int:
+        """Trimming costs page faults in every pass. Holes may be as large as a gradient's temporaries."""
+        least_bytes = 2 * self._store.tiers.geometry.slot_bytes
+        if self._controller.paged_devices or not self._controller.is_saving_ram:
+            return least_bytes
+        largest_bytes = max(
+            (local(p).nbytes for p in self.trainable() if is_dense_and_real(local(p))), default=0
+        )
+        return max(min(2 * largest_bytes, self._controller.managed_bytes[HOST] // 3), least_bytes)
 
     def _defragment(self) -> None:
         """Gradients settle in a long batch's large segments, which can go back only while there are none."""
