@@ -202,7 +202,13 @@ class Session:
     def after_load(self) -> None:
         with self.store.working():
             self.loader.after_load()
+        self.place_arrivals()
+
+    def place_arrivals(self) -> None:
+        """After tensors have come outside a step. They may have filled a GPU that the next pass needs."""
+        with self.store.working():
             self.loader.place_loaded()
+        self._pressure.after_step()
 
     def close(self, discard: bool) -> None:
         if self.status.is_closed or self.status.is_forked:

@@ -11,6 +11,7 @@ from torch import Tensor
 PASS_THROUGH = (
     *("to.device", "to.dtype", "to.dtype_layout", "to.other", "type_as", "contiguous", "requires_grad_"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones"),
+    "record_stream",
 )
 # Normalisation and fake quantisation update these without saying so in their schemas.
 _WRITTEN_UNDECLARED = ("running_mean", "running_var", "running_min", "running_max", "scale", "zero_point")
