@@ -142,6 +142,7 @@ class AdaptiveOffload(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         self._session.status.require_usable()
         with self._session.store.between_steps():
+            self._session.drop_abandoned_state()
             return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

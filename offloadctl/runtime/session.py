@@ -101,12 +101,21 @@ class Session:
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         self.status.require_usable()
         self.status.require_own_process()
+        if not self.stepper.steps:
+            self.drop_abandoned_state()
         is_divisible = unit_of(self.inventory.optimizer) != "everything"
         with torch.enable_grad():
             loss = closure() if closure is not None and is_divisible else None
         with interrupts_deferred(), self._dividing_gradients(kwargs):
             result = self._step(is_divisible, None if is_divisible else closure, kwargs)
         return result if loss is None else loss
+
+    def drop_abandoned_state(self) -> None:
+        """Adagrad is born with state for the model's parameters, which ZeRO then takes out of its groups."""
+        if isinstance(optimizer := self.inventory.optimizer, torch.optim.Adagrad):
+            for param in optimizer.state.keys() - set(self.inventory.grouped()):
+                if isinstance(param, torch.nn.Parameter) and not optimizer.state[param].get("step"):
+                    del optimizer.state[param]
 
     @contextmanager
     def _dividing_gradients(self, kwargs: dict[str, Any]) -> Iterator[None]:
