@@ -93,7 +93,7 @@ class Node:
             if self._job is None:
                 return
             self._board = self._board or Board()
-            self._board.post(self._job.name, vars(self._needs))
+            self._post()
             posted, resident = defaultdict(list), {}
             for notice in self._board.read(self._job.name):
                 posted[notice.pid].append(Needs(**notice.contents))
@@ -102,7 +102,8 @@ class Node:
             self._peers = [Peer(pid, resident[pid], sum(each[1:], each[0])) for pid, each in posted.items()]
 
     def _post(self) -> None:
-        if self._job and self._board:
+        # Without its limits, a notice would say that this rank shares none of them.
+        if self._job and self._board and self._needs.limits:
             self._board.post(self._job.name, vars(self._needs))
 
     def _unseen_ranks(self, sharing: Sequence[Peer]) -> int:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from offloadctl.sensors.procfs import PROCFS, read_file
 
 SHARED_MEMORY = Path("/dev/shm")
+_DRAFT = ".draft"
 _serial_numbers = itertools.count()
 
 
@@ -36,27 +37,40 @@ class Board:
         self._folder = SHARED_MEMORY / f"offloadctl-{os.geteuid()}"
         self._namespace = self._name = self._posted = ""
         with suppress(OSError):
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            status = self._folder.lstat()
-            if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and (own := _life(self._pid)):
+            if own := _life(self._pid):
                 # Containers may share the folder, and then a process id means something else in each.
                 self._namespace = str((PROCFS / "self/ns/pid").stat().st_ino)
                 self._name = f"{self._namespace}-{self._pid}-{own.started}-{next(_serial_numbers)}"
                 self._withdraw = weakref.finalize(self, _remove, self._folder / self._name, self._pid)
 
+    def _has_folder(self) -> bool:
+        """Asked each time: systemd empties /dev/shm at a logout, and anyone may then take the name."""
+        with suppress(OSError):
+            if self._name and os.getpid() == self._pid:
+                self._folder.mkdir(mode=0o700, exist_ok=True)
+                status = self._folder.lstat()
+                return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+        return False
+
     def post(self, job: str, contents: dict[str, Any]) -> None:
-        text = json.dumps([job, contents])
-        if self._name and text != self._posted and os.getpid() == self._pid:
-            with suppress(OSError):
-                draft = self._folder / f"{self._name}.draft"
-                draft.write_text(text)
-                draft.replace(self._folder / self._name)
+        text, path = json.dumps([job, contents]), self._folder / self._name
+        if (text == self._posted and os.path.lexists(path)) or not self._has_folder():
+            return
+        # An outdated notice misleads more than none. In a full folder, its room serves the second try.
+        for _ in range(2):
+            try:
+                path.with_suffix(_DRAFT).write_text(text)
+                path.with_suffix(_DRAFT).replace(path)
+            except OSError:
+                _remove(path, self._pid)
+            else:
                 self._posted = text
+                return
 
     def read(self, job: str) -> Iterator[Notice]:
         """The job's other notices. Those of dead processes, of any job, are removed."""
         with suppress(OSError):
-            for path in self._folder.iterdir() if self._name else ():
+            for path in self._folder.iterdir() if self._has_folder() else ():
                 with suppress(ValueError, OSError):
                     namespace, pid, started, _ = path.name.split("-")
                     if namespace != self._namespace or path.name == self._name:
@@ -86,9 +100,9 @@ def _life(pid: int) -> _Life | None:
 
 
 def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
+    for each in (path, path.with_suffix(_DRAFT)) if os.getpid() == owner else ():
         with suppress(OSError):
-            path.unlink()
+            each.unlink()
 
 
 def nameless_file_bytes(pid: int) -> Counter[int]:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from offloadctl.sensors.cgroup import find_groups
+from offloadctl.sensors.launcher import current_job
 from offloadctl.sensors.procfs import PROCFS, read_file, read_mounts
 
 
@@ -17,8 +18,8 @@ def usable_cores(procfs: Path = PROCFS) -> int:
     # A rank that was bound to some of its launcher's cores has its share already.
     with suppress(OSError):
         shared |= os.sched_getaffinity(os.getppid())
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "").strip()
-    share = min([len(shared), *_quotas(procfs)]) / max(int(ranks) if ranks.isdecimal() else 1, 1)
+    ranks = job.local_ranks if (job := current_job()) else 1
+    share = min([len(shared), *_quotas(procfs)]) / ranks
     return min(len(own), math.ceil(share))
 
 

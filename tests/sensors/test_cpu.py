@@ -26,6 +26,11 @@ def test_ranks_divide_the_cores_whatever_openmp_was_told(cores, ranks, expected)
     assert cores(ranks) == expected
 
 
+def test_other_launchers_ranks_divide_them_too(cores, monkeypatch):
+    monkeypatch.setenv("LOCAL_SIZE", "8")
+    assert cores() == 2
+
+
 def test_cores_are_divided_only_once(cores):
     assert cores("4", own=range(4)) == 4
     assert cores("4", own=range(8)) == 4

@@ -1,8 +1,11 @@
 """Launchers, the board, and cgroups that ranks share or have to themselves, on fixture trees."""
 
+import errno
 import os
 import pickle
 import resource
+import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -11,8 +14,9 @@ from hypothesis import strategies as st
 
 from offloadctl import PolicyError, load_policy
 from offloadctl.policy.division import RamClaim, divide, planned_bytes
+from offloadctl.policy.readings import Reading
 from offloadctl.runtime import headroom
-from offloadctl.runtime.node import Needs
+from offloadctl.runtime.node import Needs, Node
 from offloadctl.sensors import board
 from offloadctl.sensors.host import HostSensor
 from offloadctl.sensors.launcher import current_job
@@ -73,6 +77,54 @@ def test_a_link_in_place_of_the_boards_folder_is_not_followed(tmp_path):
     poster = board.Board()
     poster.post("job", {})
     assert list((tmp_path / "elsewhere").iterdir()) == []
+
+
+def test_a_folder_of_another_user_is_not_used(tmp_path, monkeypatch):
+    other_user = os.geteuid() + 1
+    monkeypatch.setattr(os, "geteuid", lambda: other_user)
+    poster = board.Board()
+    poster.post("job", {})
+    assert list((tmp_path / f"offloadctl-{other_user}").iterdir()) == []
+
+
+def test_without_shared_memory_the_board_is_empty(tmp_path, monkeypatch):
+    monkeypatch.setattr(board, "SHARED_MEMORY", tmp_path / "missing")
+    poster = board.Board()
+    poster.post("job", {})
+    assert list(board.Board().read("job")) == list(tmp_path.iterdir()) == []
+
+
+def test_a_notice_comes_back_after_the_folder_was_removed(tmp_path):
+    poster, reader = board.Board(), board.Board()
+    poster.post("job", {"bytes": 1})
+    shutil.rmtree(*tmp_path.iterdir())
+    poster.post("job", {"bytes": 1})
+    assert [notice.contents for notice in reader.read("job")] == [{"bytes": 1}]
+
+
+@pytest.mark.parametrize(("room", "expected"), [(1, [{"bytes": 2}]), (0, [])])
+def test_a_full_folder_keeps_no_outdated_notice(room, expected, tmp_path, monkeypatch):
+    def write_if_there_is_room(path, text):
+        path.touch()
+        if sum(bool(each.stat().st_size) for each in path.parent.iterdir()) >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        path.write_bytes(text.encode())
+
+    poster, reader = board.Board(), board.Board()
+    poster.post("job", {"bytes": 1})
+    monkeypatch.setattr(Path, "write_text", write_if_there_is_room)
+    poster.post("job", {"bytes": 2})
+    assert [notice.contents for notice in reader.read("job")] == expected
+    assert len(list(tmp_path.glob("*/*"))) == room
+
+
+def test_a_rank_posts_nothing_until_it_knows_its_limits(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "job"})
+    node, reader = Node(), board.Board()
+    node.look_if_due()
+    assert list(reader.read("job")) == []
+    node.divide_ram([Reading("system memory", 8 * GIB, GIB)], headroom.DEFAULT_RESERVE)
+    assert [notice.contents["limits"] for notice in reader.read("job")] == [["system memory"]]
 
 
 @given(st.integers(-100, 1000), st.lists(st.integers(0, 300), min_size=1, max_size=8))
