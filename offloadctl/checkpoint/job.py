@@ -6,13 +6,15 @@ Only an optimizer of DTensors uses collectives. Any other may be saved on some r
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import distributed
 
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory
 from offloadctl.tensors.shards import is_sharded
+
+T = TypeVar("T")
 
 
 def size() -> int:
@@ -27,8 +29,8 @@ def acts_jointly(inventory: Inventory) -> bool:
     return size() > 1 and any(map(is_sharded, inventory.all_params()))
 
 
-def _gathered(value: str | None) -> list[Any]:
-    values = [None] * size()
+def gathered(value: T) -> list[T]:
+    values: list[Any] = [None] * size()
     try:
         distributed.all_gather_object(values, value)
     except RuntimeError as error:
@@ -40,7 +42,7 @@ def identity(is_joint: bool) -> str | None:
     """Equal on all ranks, and new in each job. Ranks that act jointly get a new one for each save."""
     proposal = secrets.token_hex(8)
     if is_joint:
-        return str(_gathered(proposal)[0])
+        return gathered(proposal)[0]
     if size() > 1:
         # The rank that serves the store may have ended already.
         with suppress(RuntimeError):
@@ -57,8 +59,8 @@ def together(is_joint: bool) -> Iterator[None]:
     except Exception as error:
         if is_joint:
             with suppress(CheckpointError):
-                _gathered(f"{type(error).__name__}: {error}")
+                gathered(f"{type(error).__name__}: {error}")
         raise
-    for other, failure in enumerate(_gathered(None) if is_joint else ()):
-        if failure is not None:
+    for other, failure in enumerate(gathered("") if is_joint else ()):
+        if failure:
             raise CheckpointError(f"Rank {other} failed with {failure}")

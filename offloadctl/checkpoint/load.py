@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -155,22 +156,25 @@ class _Restoration:
 
 
 def _checked(
-    session: Session, folder: Path, with_weights: bool, files: ExitStack, open_saved: OpenSaved
-) -> _Restoration:
-    choice = ranks.choose(folder)
+    session: Session,
+    choose: Callable[[], ranks.Choice],
+    with_weights: bool,
+    files: ExitStack,
+    open_saved: OpenSaved,
+) -> tuple[ranks.Choice, _Restoration]:
+    choice = choose()
     while True:
         with ExitStack() as attempt:
             try:
                 restoration = _Restoration(session, open_saved(choice, attempt), with_weights)
             except CheckpointError:
                 # A save may have replaced the checkpoint just now.
-                stale, choice = choice, ranks.choose(folder)
+                stale, choice = choice, choose()
                 if choice == stale:
                     raise
                 continue
             files.push(attempt.pop_all())
-            choice.warn(folder)
-            return restoration
+            return choice, restoration
 
 
 def load_checkpoint(
@@ -186,12 +190,16 @@ def load_checkpoint(
     is_joint = job.acts_jointly(session.inventory)
     try:
         with interrupts_deferred(), ExitStack() as stack:
+            choose = partial(ranks.choose, folder, ranks.held_by_all(folder) if is_joint else None)
             with job.together(is_joint):
                 channel = stack.enter_context(open_channel(session))
-                restoration = _checked(session, folder, with_weights, stack, open_saved)
+                choice, restoration = _checked(session, choose, with_weights, stack, open_saved)
                 for source in restoration.saved.sources:
                     channel.try_direct_io(source.fd, os.preadv)
                 verify(channel, restoration.saved.sources)
+            if is_joint:
+                choice.require_unanimous()
+            choice.warn(folder)
             try:
                 with job.together(is_joint):
                     restoration.carry_out(channel, load)

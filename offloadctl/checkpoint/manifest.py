@@ -1,5 +1,6 @@
 """The manifest's schema and its JSON form. Nothing in one is trusted before `parse` has returned it."""
 
+import functools
 import json
 import math
 from typing import Annotated, Any, Literal, Self
@@ -39,7 +40,8 @@ def shard_name(checkpoint_id: str, index: int) -> str:
     return f"offloadctl-{checkpoint_id}-{index:02}.safetensors"
 
 
-def is_dense(shape: list[int], strides: list[int]) -> bool:
+@functools.lru_cache(1024)
+def is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """Whether the elements fill one run of memory, in whatever order of dimensions."""
     steps = sorted((stride, size) for size, stride in zip(shape, strides, strict=True) if size != 1)
     return 0 in shape or all(
@@ -61,7 +63,7 @@ class Layout(_Record):
     @classmethod
     def of(cls, tensor: torch.Tensor, **fields: Any) -> Self:
         shape = list(tensor.shape)
-        keeps_strides = tensor.layout == torch.strided and is_dense(shape, list(tensor.stride()))
+        keeps_strides = tensor.layout == torch.strided and is_dense(tuple(shape), tensor.stride())
         strides = (tensor if keeps_strides else torch.empty(shape, device="meta")).stride()
         dtype = str(tensor.dtype).removeprefix("torch.")
         return cls(dtype=dtype, shape=shape, strides=list(strides), **fields)
@@ -70,7 +72,7 @@ class Layout(_Record):
     def _check(self) -> Self:
         if self.dtype not in DTYPES:
             raise ValueError("this version of torch has no such dtype")
-        if len(self.strides) != len(self.shape) or not is_dense(self.shape, self.strides):
+        if len(self.strides) != len(self.shape) or not is_dense(tuple(self.shape), tuple(self.strides)):
             raise ValueError("the strides do not suit the shape")
         if math.prod(filter(None, self.shape)) >= 1 << 58:
             raise ValueError("the shape is too large")
@@ -170,13 +172,21 @@ class Manifest(Stamp):
     def to_bytes(self) -> bytes:
         document = self.model_dump(exclude={"state_dict", "model"})
         document |= {"state_dict": self.state_dict, "model": self.model}
-        text = _compact(document | {"checksum": checksum_of(document)})
-        if len(text) > LARGEST_MANIFEST_BYTES:
-            raise CheckpointError(
-                f"Its manifest would take {format_bytes(len(text))}, and the limit is "
-                f"{format_bytes(LARGEST_MANIFEST_BYTES)}. Keep large values in tensors."
-            )
-        return text
+        text = _compact(document)
+        return _within_limit(b'%s,"checksum":"%016x"}' % (text[:-1], _native.checksum(text)))
+
+    def require_small_values(self) -> None:
+        """They are what can make a manifest too large, and cost far less to spell than all of it."""
+        _within_limit(_compact([self.state_dict, self.model]))
+
+
+def _within_limit(text: bytes) -> bytes:
+    if len(text) > LARGEST_MANIFEST_BYTES:
+        raise CheckpointError(
+            f"Its manifest would take at least {format_bytes(len(text))}, and the limit is "
+            f"{format_bytes(LARGEST_MANIFEST_BYTES)}. Keep large values in tensors."
+        )
+    return text
 
 
 def _compact(document: object) -> bytes:
@@ -187,7 +197,7 @@ def _unordered(value: Any) -> Any:
     """An encoded value with its dicts sorted. Placement decides in which order a rank creates state."""
     match value:
         case {"dict": list(pairs)}:
-            return sorted(map(_unordered, pairs), key=_compact)
+            return sorted(map(_unordered, pairs), key=lambda pair: repr(pair[0]))
         case list(items):
             return list(map(_unordered, items))
     return value

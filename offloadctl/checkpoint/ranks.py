@@ -3,7 +3,8 @@
 Note [Atomic over all ranks]
     Each rank saves to a subfolder of its own, and keeps its part of the last complete save as the previous
     one. A save is complete once every rank has a part of it, and only then is what came before retired.
-    So a complete save is always there, and no rank waits for another.
+    So a complete save is always there, and no rank waits for another. Ranks that act jointly ask each
+    other what they have, so for them that also holds with a disk for each node.
 """
 
 import logging
@@ -34,7 +35,8 @@ class Part:
         ours, theirs = self.stamp, other.stamp
         if ours.is_joint or theirs.is_joint:
             return ours.job == theirs.job
-        return ours.steps == theirs.steps and (ours.job == theirs.job or None in (ours.job, theirs.job))
+        may_share_a_job = ours.job == theirs.job or None in (ours.job, theirs.job)
+        return may_share_a_job and (ours.version, ours.steps) == (theirs.version, theirs.steps)
 
     def read(self) -> Manifest:
         if (manifest := read_manifest(self.folder, self.name)).id != self.id:
@@ -54,12 +56,13 @@ class _Saves:
     def latest(self) -> list[Part]:
         return [parts[0] for _, parts in sorted(self.by_rank.items())]
 
+    def parts_with(self, other: Part) -> list[Part]:
+        matches = (filter(other.belongs_with, parts) for _, parts in sorted(self.by_rank.items()))
+        return [part for each in matches if (part := next(each, None))]
+
     def last_complete(self) -> list[Part] | None:
-        for first in self.by_rank[0] if len(self.by_rank) == self.size else ():
-            matches = (filter(first.belongs_with, self.by_rank[rank]) for rank in range(self.size))
-            if len(parts := [part for each in matches if (part := next(each, None))]) == self.size:
-                return parts
-        return None
+        saves = map(self.parts_with, self.by_rank.get(0, []))
+        return next((parts for parts in saves if len(parts) == self.size), None)
 
     def describe(self) -> str:
         parts = ", ".join(f"{part.folder.name} after step {part.stamp.steps}" for part in self.latest[:4])
@@ -71,9 +74,9 @@ def _parts_in(folder: Path) -> list[Part]:
     for name in (MANIFEST, PREVIOUS):
         try:
             stamp = read_stamp(folder, name)
-        except CheckpointError:
+        except CheckpointError as error:
             if (folder / name).exists():
-                raise
+                raise CheckpointError(f"{error} The file is {folder / name}.") from None
         else:
             parts.append(Part(folder, name, stamp.id, stamp))
     return parts
@@ -97,12 +100,23 @@ def own_folder(folder: Path) -> Path:
     return folder / f"rank-{job.rank()}-of-{job.size()}" if job.size() > 1 else folder
 
 
+def held_by_all(folder: Path) -> Part | None:
+    """Collective. This rank's part of the latest save of which every rank has its own."""
+    own = []
+    with suppress(CheckpointError, OSError):
+        own = _parts_in(own_folder(folder))
+    for theirs in job.gathered(own):
+        own = [part for part in own if any(map(part.belongs_with, theirs))]
+    return next(iter(own), None)
+
+
 def begin_save(folder: Path, is_joint: bool) -> str | None:
     """The id of the part that this rank must keep. See Note [Atomic over all ranks]."""
     if job.size() == 1:
         return None
-    if not is_joint:
-        _saved_to.add(folder.resolve())
+    if is_joint:
+        return part.id if (part := held_by_all(folder)) else None
+    _saved_to.add(folder.resolve())
     complete = (saves.last_complete() for saves in _survey(folder, True) if saves.size == job.size())
     return next((parts[job.rank()].id for parts in complete if parts), None)
 
@@ -136,6 +150,15 @@ class Choice:
     """This rank's, if the job that saved had as many ranks as this one."""
     passed_over: str | None = field(default=None, compare=False)
 
+    def require_unanimous(self) -> None:
+        """Collective."""
+        for rank, theirs in enumerate(job.gathered(self.parts[0])):
+            if not theirs.belongs_with(self.parts[0]):
+                raise CheckpointError(
+                    f"This rank found a save after step {self.parts[0].stamp.steps}, and rank {rank} another "
+                    f"after step {theirs.stamp.steps}. Their folders differ, or a save has just replaced it."
+                )
+
     def warn(self, folder: Path) -> None:
         if self.passed_over:
             _logger.warning(
@@ -144,8 +167,8 @@ class Choice:
             )
 
 
-def choose(folder: Path) -> Choice:
-    """The latest complete save."""
+def choose(folder: Path, held: Part | None) -> Choice:
+    """The latest complete save. `held` is from `held_by_all`, if the ranks act jointly."""
     if not (found := _survey(folder, skips_damaged=False)):
         raise CheckpointError(f"{MANIFEST} is missing.")
     newest, latest = found[0], found[0].latest
@@ -156,9 +179,13 @@ def choose(folder: Path) -> Choice:
         if parts and (parts == latest or folder.resolve() not in _saved_to):
             own = parts[job.rank()] if saves.size == job.size() else None
             return Choice(parts, own, None if parts == latest else newest.describe())
-    is_own = newest.size == job.size() and job.rank() in newest.by_rank
-    if is_own and all(map(latest[0].belongs_with, latest)):
-        return Choice(latest, newest.by_rank[job.rank()][0])
+    # The other ranks' parts may be on disks that this one does not see.
+    own_parts = newest.by_rank.get(job.rank(), []) if newest.size == job.size() else []
+    if held is not None and held in own_parts:
+        parts = newest.parts_with(held)
+        return Choice(parts, held, None if parts == latest else newest.describe())
+    if own_parts and all(map(latest[0].belongs_with, latest)):
+        return Choice(latest, own_parts[0])
     raise CheckpointError(
         f"It has no complete save of its {newest.size} ranks, only {newest.describe()}. A save was "
         "interrupted, or has not ended yet. If every rank holds the same state, as under DDP, load one of "

@@ -85,7 +85,7 @@ def _describe(
     session: Session, state_dict: dict[str, Any], stamp: Stamp, with_weights: bool
 ) -> tuple[Manifest, _Catalogue]:
     inventory, optimizer = session.inventory, session.inventory.optimizer
-    # First, because FSDP2 puts its sharded parameters back into the model when asked for them.
+    # Before the catalogue, which must see the parameters that this puts back under FSDP2.
     entries = (
         weights.entries(session.model, inventory) if with_weights and session.model is not None else None
     )
@@ -106,7 +106,7 @@ def _describe(
         model=model,
         shards=lay_out(stamp.id, catalogue.common, catalogue.pieces, catalogue.buffers),
     )
-    manifest.to_bytes()  # One that is too large is refused before anything is written.
+    manifest.require_small_values()
     return manifest, catalogue
 
 
@@ -125,12 +125,22 @@ def _write_shards(
 
 
 def _save_part(
-    session: Session, state_dict: dict[str, Any], folder: Path, stamp: Stamp, with_weights: bool
+    session: Session,
+    state_dict: dict[str, Any],
+    own: Path,
+    stamp: Stamp,
+    with_weights: bool,
+    kept_id: str | None,
 ) -> None:
-    with open_channel(session) as channel:
+    with open_channel(session, is_for_writing=True) as channel:
         manifest, catalogue = _describe(session, state_dict, stamp, with_weights)
-        own, names = ranks.own_folder(folder), {record.name for record in catalogue.common}
-        with publishing(own, manifest, ranks.begin_save(folder, stamp.is_joint)):
+        if len(catalogue.peers) > job.size():
+            raise CheckpointError(
+                "This rank has only its part of each DTensor, and the process group is gone. Save before "
+                "destroy_process_group()."
+            )
+        names = {record.name for record in catalogue.common}
+        with publishing(own, manifest, kept_id):
             _write_shards(session, channel, own, manifest.shards, catalogue.tensors)
             common = [shard for shard in manifest.shards if shard.tensors[0].name in names]
             manifest.take_fingerprint(common, sorted(catalogue.peers))
@@ -151,8 +161,9 @@ def save_checkpoint(
                 is_joint=is_joint,
                 microseconds=time.time_ns() // 1000,
             )
+            kept_id = ranks.begin_save(folder, is_joint)
             with job.together(is_joint):
-                _save_part(session, state_dict(), folder, stamp, with_weights)
+                _save_part(session, state_dict(), ranks.own_folder(folder), stamp, with_weights, kept_id)
             ranks.end_save(folder, is_joint)
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot save a checkpoint in {folder}. {error}") from error

@@ -21,13 +21,16 @@ from offloadctl.tiers.engines import Engine, Transfer, open_engine
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import format_bytes, round_up
 
-_MOST_BUFFERS = 8
+_MOST_BUFFERED_CHUNKS = 8
+# The engine merges neighbours, and a disk can be a fifth faster with 4 MiB a request than with 2.
+_CHUNKS_A_WRITE = 2
 
 
 @dataclass(frozen=True)
 class Channel:
     engine: Engine
     buffers: list[Slab]
+    chunks_a_buffer: int
 
     def try_direct_io(self, fd: int, probe: Callable[[int, list[memoryview], int], int]) -> None:
         """Where it is refused, the engine drops the cache behind itself."""
@@ -43,13 +46,15 @@ class Channel:
 
 
 @contextmanager
-def open_channel(session: Session) -> Iterator[Channel]:
+def open_channel(session: Session, is_for_writing: bool = False) -> Iterator[Channel]:
     """The context of a save or a load. It takes fewer buffers where RAM is short, and keeps none."""
     store = session.store
     with store.working() as gauges, closing(open_engine(session.policy.nvme.engine)) as engine:
-        count = max(min(gauges[HOST].hard_bytes // (4 * CHUNK_BYTES), _MOST_BUFFERS), 1)
+        count = max(min(gauges[HOST].hard_bytes // (4 * CHUNK_BYTES), _MOST_BUFFERED_CHUNKS), 1)
+        each = _CHUNKS_A_WRITE if is_for_writing and count == _MOST_BUFFERED_CHUNKS else 1
         try:
-            channel = Channel(engine, [_native.SlabPool().take(CHUNK_BYTES) for _ in range(count)])
+            slabs = (_native.SlabPool().take(each * CHUNK_BYTES) for _ in range(count // each))
+            channel = Channel(engine, list(slabs), each)
         except MemoryError as error:
             raise CapacityError(
                 f"cpu: a checkpoint needs {format_bytes(count * CHUNK_BYTES)} of buffers ({error}). "
@@ -76,10 +81,10 @@ class ShardWriter:
     def __init__(self, channel: Channel, targets: Sequence[OpenShard]) -> None:
         self._channel = channel
         self._targets = targets
-        self._chunks = zip(_chunks_of(targets), cycle(channel.buffers))
-        self._filling = next(self._chunks, None)
+        self._writes = zip(_neighbours(targets, channel.chunks_a_buffer), cycle(channel.buffers))
+        self._filling = next(self._writes, None)
         self._filled_bytes = 0
-        self._in_flight: deque[tuple[_Chunk, Transfer]] = deque()
+        self._in_flight: deque[tuple[list[_Chunk], Transfer]] = deque()
         for target in targets:
             channel.try_direct_io(target.fd, os.pwritev)
             # A full disk then shows at once, and writes that do not extend the file can overlap.
@@ -90,24 +95,26 @@ class ShardWriter:
         address, stop = data.data_ptr(), data.data_ptr() + data.nbytes
         while address < stop:
             assert self._filling is not None
-            chunk, buffer = self._filling
-            count = min(stop - address, chunk.nbytes - self._filled_bytes)
+            chunks, buffer = self._filling
+            wanted_bytes = sum(chunk.nbytes for chunk in chunks) - self._filled_bytes
+            count = min(stop - address, wanted_bytes)
             # Unlike a memoryview's copy, this one releases the GIL.
             ctypes.memmove(buffer.address + self._filled_bytes, address, count)
             self._filled_bytes, address = self._filled_bytes + count, address + count
-            if self._filled_bytes == chunk.nbytes:
-                self._send(chunk, buffer)
+            if count == wanted_bytes:
+                self._send(chunks, buffer)
 
-    def _send(self, chunk: "_Chunk", buffer: Slab) -> None:
-        segment = (chunk.source.fd, chunk.offset, buffer, 0, chunk.nbytes)
-        self._in_flight.append((chunk, self._channel.engine.write([segment])))
-        self._filling, self._filled_bytes = next(self._chunks, None), 0
+    def _send(self, chunks: list["_Chunk"], buffer: Slab) -> None:
+        segments = [(c.source.fd, c.offset, buffer, c.offset - chunks[0].offset, c.nbytes) for c in chunks]
+        self._in_flight.append((chunks, self._channel.engine.write(segments)))
+        self._filling, self._filled_bytes = next(self._writes, None), 0
         if len(self._in_flight) == len(self._channel.buffers):
             self._land()
 
     def _land(self) -> None:
-        chunk, transfer = self._in_flight.popleft()
-        chunk.source.shard.checksums[chunk.index] = spell_checksum(transfer.wait()[0])
+        chunks, transfer = self._in_flight.popleft()
+        for chunk, checksum in zip(chunks, transfer.wait(), strict=True):
+            chunk.source.shard.checksums[chunk.index] = spell_checksum(checksum)
 
     def finish(self) -> None:
         """Make the files durable. Their shards then have their checksums."""
@@ -178,6 +185,11 @@ def _verified(channel: Channel, chunks: Iterable[_Chunk]) -> Iterator[tuple[_Chu
 
 def _chunks_of(sources: Iterable[OpenShard]) -> Iterator[_Chunk]:
     return (_Chunk(source, index) for source in sources for index in range(len(source.shard.checksums)))
+
+
+def _neighbours(sources: Iterable[OpenShard], most: int) -> Iterator[list[_Chunk]]:
+    groups = groupby(_chunks_of(sources), lambda chunk: (chunk.source, chunk.index // most))
+    return (list(chunks) for _, chunks in groups)
 
 
 def verify(channel: Channel, sources: Iterable[OpenShard]) -> None:

@@ -47,9 +47,10 @@ def header(records: list[TensorRecord]) -> bytes:
 
 def _shard(name: str, records: list[TensorRecord]) -> Shard:
     header_bytes = len(header(records))
-    placed = [record.model_copy(update={"offset": header_bytes + at}) for record, at in _starts(records)]
-    nbytes = placed[-1].offset + placed[-1].nbytes
-    return Shard(file=name, nbytes=nbytes, checksums=["0" * 16] * -(-nbytes // CHUNK_BYTES), tensors=placed)
+    for record, start in _starts(records):
+        record.offset = header_bytes + start
+    nbytes = records[-1].offset + records[-1].nbytes
+    return Shard(file=name, nbytes=nbytes, checksums=["0" * 16] * -(-nbytes // CHUNK_BYTES), tensors=records)
 
 
 def _runs(records: Iterable[TensorRecord], most: int) -> list[list[TensorRecord]]:
@@ -63,7 +64,7 @@ def _runs(records: Iterable[TensorRecord], most: int) -> list[list[TensorRecord]
 
 
 def lay_out(checkpoint_id: str, *kinds: list[TensorRecord]) -> list[Shard]:
-    """No shard mixes kinds, so that ranks can compare one kind by checksums, which the writer fills in."""
+    """Sets the records' offsets. No shard mixes kinds, so that ranks can compare one kind by checksums."""
     most = MOST_SHARDS // max(sum(map(bool, kinds)), 1)
     runs = (run for records in kinds for run in _runs(records, most))
     return [_shard(shard_name(checkpoint_id, index), run) for index, run in enumerate(runs)]

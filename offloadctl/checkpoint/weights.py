@@ -27,9 +27,11 @@ def bare(model: nn.Module) -> nn.Module:
 
 def entries(model: nn.Module, inventory: Inventory) -> dict[str, Any]:
     """The model's state dict, with the optimizer's parameters that lie outside the model."""
+    # First: after a forward pass, FSDP2 leaves gathered parameters in the model until it is asked for this.
+    state_dict = bare(model).state_dict(keep_vars=True)
     inside = set(map(id, model.parameters()))
     outside = {f"(parameter {at})": p for at, (_, p) in enumerate(inventory.params()) if id(p) not in inside}
-    return bare(model).state_dict(keep_vars=True) | outside
+    return state_dict | outside
 
 
 class Weights:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from offloadctl.checkpoint.reading import MANIFEST
+from offloadctl.checkpoint.reading import MANIFEST, read_stamp
 from offloadctl.errors import CheckpointError, OffloadError
 from offloadctl.integrations.trainers import (
     has_offloaded_weights,
@@ -133,9 +133,8 @@ class OffloadTrainer(transformers.Trainer):
             load_mapped_state(opt, _read(folder / _STOCK_STATE_FILE, mmap=True))
         elif (folder / _STATE_FOLDER).exists():
             # A rank's own subfolder, if a job of several saved it.
-            manifests = (folder / _STATE_FOLDER).rglob(MANIFEST)
-            latest = max(manifests, key=lambda path: path.stat().st_mtime_ns, default=None)
-            opt.load(latest.parent if latest else folder / _STATE_FOLDER, weights=False)
+            parts = [path.parent for path in (folder / _STATE_FOLDER).rglob(MANIFEST)]
+            opt.load(max(parts, key=_saved_at, default=folder / _STATE_FOLDER), weights=False)
         elif (folder / _SCHEDULER_FILE).exists():
             raise CheckpointError(f"{folder} has a scheduler's state, but the optimizer's is missing.")
         else:
@@ -149,6 +148,10 @@ class OffloadTrainer(transformers.Trainer):
     def _load_best_model(self, *args: Any, **kwargs: Any) -> None:
         with weights_read_once(self.model):
             super()._load_best_model(*args, **kwargs)
+
+
+def _saved_at(folder: Path) -> int:
+    return read_stamp(folder, MANIFEST).microseconds
 
 
 def _read(path: Path, mmap: bool) -> Any:

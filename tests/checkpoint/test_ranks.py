@@ -8,7 +8,7 @@ from torch import nn, optim
 
 from offloadctl import AdaptiveOffload, CheckpointError
 from tests.checkpoint.folders import strays_in
-from tests.integrations.torch_jobs import ranks
+from tests.integrations.launchers import torch_ranks
 
 both_kinds = pytest.mark.parametrize("is_sharded", [False, True], ids=["private", "DTensor"])
 
@@ -25,19 +25,19 @@ def momentum_in(folder):
 @both_kinds
 def test_a_rank_that_is_killed_leaves_the_last_save_of_all(is_sharded, folder):
     job = {"folder": folder, "is_sharded": is_sharded}
-    survivor, victim = ranks().attempt("count_and_save", **job, saves=[1, 2, 3], killed=1)
+    survivor, victim = torch_ranks().attempt("count_and_save", **job, saves=[1, 2, 3], killed=1)
     assert "ended with -9" in str(victim)
     assert "Another rank has ended" in str(survivor) if is_sharded else survivor is None
     # Now the other rank has a part from the same step, but from another job.
-    ranks().attempt("count_and_save", **job, saves=[3], killed=0)
-    assert ranks().run("loaded_count", **job) == [2, 2]
-    ranks().run("resume_and_save", **job)
-    assert ranks().run("loaded_count", **job) == [3, 3]
+    torch_ranks().attempt("count_and_save", **job, saves=[3], killed=0)
+    assert torch_ranks().run("loaded_count", **job) == [2, 2]
+    torch_ranks().run("resume_and_save", **job)
+    assert torch_ranks().run("loaded_count", **job) == [3, 3]
     assert [strays_in(part) for part in folder.iterdir()] == [set(), set()]
 
 
 def test_private_partitions_are_never_taken_for_replicas(folder):
-    ranks().run("count_and_save", folder=folder, is_sharded=False, saves=[1])
+    torch_ranks().run("count_and_save", folder=folder, is_sharded=False, saves=[1])
     with pytest.raises(CheckpointError, match="2 ranks saved different states"):
         alone().load(folder)
     assert momentum_in(folder / "rank-1-of-2") == [2]
@@ -45,27 +45,33 @@ def test_private_partitions_are_never_taken_for_replicas(folder):
     with pytest.raises(CheckpointError, match="only rank-0-of-2 after step 1"):
         alone().load(folder)
     # As where each node has a disk of its own.
-    first, second = ranks().attempt("loaded_count", folder=folder, is_sharded=False)
+    first, second = torch_ranks().attempt("loaded_count", folder=folder, is_sharded=False)
     assert first == 1
     assert "no complete save" in str(second)
 
 
 def test_a_job_of_another_size_saves_over_what_it_loaded(folder):
-    ranks().run("count_and_save", folder=folder, is_sharded=True, saves=[1])
+    torch_ranks().run("count_and_save", folder=folder, is_sharded=True, saves=[1])
     with pytest.raises(CheckpointError, match="only part of"):
         alone().load(folder / "rank-1-of-2")
     (folder / "rank-1-of-2/notes").touch()
-    ranks().run("resume_and_save", 3, folder=folder, is_sharded=True)
+    torch_ranks().run("resume_and_save", 3, folder=folder, is_sharded=True)
     assert [path.name for path in folder.glob("*-of-2/*")] == ["notes"]
     assert momentum_in(folder) == [2]
     (opt := alone()).load(folder)
     opt.save(folder)
     assert strays_in(folder) == {"rank-1-of-2"}
-    assert ranks().run("loaded_count", folder=folder, is_sharded=True) == [2, 2]
+    assert torch_ranks().run("loaded_count", folder=folder, is_sharded=True) == [2, 2]
 
 
-def test_one_ranks_error_is_raised_on_all(folder):
-    ranks().run("one_rank_fails", folder=folder)
+@pytest.mark.parametrize("has_a_disk_each", [False, True])
+def test_one_ranks_error_is_raised_on_all_and_leaves_the_last_save(has_a_disk_each, folder):
+    torch_ranks().run("one_rank_fails", folder=folder, has_a_disk_each=has_a_disk_each)
+
+
+def test_shards_of_different_saves_never_load_together_and_a_lone_one_replaces_nothing(folder):
+    torch_ranks().run("never_mixes_saves", folder=folder)
+    assert momentum_in(folder / "0") == [1]
 
 
 def test_replicas_may_have_created_their_state_in_any_order(folder):

@@ -179,7 +179,7 @@ def test_saving_moves_nothing_and_a_held_state_dict_outlives_a_load(folder):
     assert twins.opt.stats().bytes == before
     held = twins.step().opt.state_dict()
     twins.opt.load(folder)
-    assert_identical(held, twins.plain.state_dict())
+    assert_identical(dict(sorted(held["state"].items())), twins.plain.state_dict()["state"])
     assert {state["step"].item() for state in twins.opt.state.values()} == {1}
 
 

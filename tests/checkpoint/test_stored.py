@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
+from tests.checkpoint.folders import strays_in
 from tests.training import ON_DISK, assert_identical
 
 STORED = Path(__file__).parent
@@ -51,9 +52,15 @@ def test_the_stored_dtensors_load():
         assert_identical([param, opt.state[param]["momentum_buffer"]], [0 - gradient, gradient])
 
 
-def test_weights_that_version_1_saved_with_ddps_prefix(folder):
-    model = nn.Linear(3, 2)
-    AdaptiveOffload(optim.SGD(model.parameters()), model=nn.ModuleDict({"module": model})).save(folder)
-    other = nn.Linear(3, 2)
-    AdaptiveOffload(optim.SGD(other.parameters()), model=other).load(folder)
-    assert_identical(other.state_dict(), model.state_dict())
+def test_what_version_1_saved_under_ddp_loads_and_can_be_saved_over(folder):
+    """One step from weights of 1, at a rate of a half. Its keys have DDP's prefix."""
+    shutil.copytree(STORED / "version_1_ddp", folder)
+    model = nn.Linear(3, 2, bias=False)
+    model.register_buffer("rank", torch.tensor(5))
+    opt = AdaptiveOffload(optim.SGD(model.parameters()), ON_DISK, model)
+    opt.load(folder)
+    gradient = torch.tensor([[1.0, 2, 4], [1, 2, 4]])
+    assert_identical(dict(model.state_dict()), {"weight": 1 - gradient / 2, "rank": torch.tensor(0)})
+    assert_identical(opt.state[model.weight], {"momentum_buffer": gradient})
+    opt.save(folder)
+    assert not strays_in(folder)

@@ -1,34 +1,20 @@
 """What the scenarios of Trainer, accelerate and Lightning share. One process imports all three."""
 
-import atexit
-import functools
 import os
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import pytest
 import torch
 from torch import nn
 
 from offloadctl.tiers import gpu as gpu_tier
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
-from tests.integrations.ranks import Launcher
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical, mlp
 
 STEPS = 6
 LARGE_STATE_BYTES = 96 * MiB
-LONG = pytest.mark.skipif(
-    not os.environ.get("OFFLOADCTL_TEST_TRAINERS_ALL"), reason="set OFFLOADCTL_TEST_TRAINERS_ALL=1"
-)
-
-
-@functools.cache
-def ranks():
-    launcher = Launcher("tests.integrations.framework_scenarios")
-    atexit.register(launcher.__exit__)
-    return launcher
 
 
 class Net(nn.Module):
@@ -63,7 +49,7 @@ class Shifts:
         opt.set_policy(policy | {"offload": opt.policy.offload})
 
     def check(self, model, pages):
-        state_bytes = 2 * sum(param.nbytes for param in model.parameters())
+        state_bytes = 2 * sum(param.nbytes for param in model.parameters() if param.requires_grad)
         assert min(self._disk_bytes) == 0 < max(self._disk_bytes)
         if pages and "RANK" not in os.environ:
             assert max(self._disk_bytes) > state_bytes

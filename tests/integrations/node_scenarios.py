@@ -13,11 +13,9 @@ from offloadctl.runtime import node
 from offloadctl.runtime.controller import Controller
 from offloadctl.sensors import disk
 from offloadctl.sensors.board import nameless_file_bytes
-from offloadctl.tensors import guard
 from tests.children import MiB, status_bytes
 
 RESERVE_BYTES = 32 * MiB
-guard._install()  # Every rank would, at its first eviction.
 
 
 def _gathered(value):

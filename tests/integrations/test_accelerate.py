@@ -1,15 +1,16 @@
 import pytest
 
-from tests.integrations.frameworks import LARGE_STATE_BYTES, LONG, ranks
+from tests.integrations.frameworks import LARGE_STATE_BYTES
+from tests.integrations.launchers import framework_ranks, long
 
 
-@pytest.mark.parametrize(("world_size", "precision"), [(1, "scaled"), pytest.param(2, "bf16", marks=LONG)])
+@pytest.mark.parametrize(("world_size", "precision"), [(1, "scaled"), pytest.param(2, "bf16", marks=long)])
 def test_training_and_resuming_match_the_unwrapped_optimizer(tmp_path, world_size, precision):
-    ranks().run("accelerate_parity", world_size, folder=tmp_path, precision=precision)
+    framework_ranks().run("accelerate_parity", world_size, folder=tmp_path, precision=precision)
 
 
 @pytest.mark.simulated_gpu
 def test_preparing_saving_and_loading_leave_the_state_on_disk(tmp_path):
-    [(device_bytes, placed)] = ranks().run("accelerate_on_a_gpu", 1, folder=tmp_path)
+    [(device_bytes, placed)] = framework_ranks().run("accelerate_on_a_gpu", 1, folder=tmp_path)
     assert device_bytes < LARGE_STATE_BYTES / 8
     assert placed["nvme"] == sum(placed.values()) > LARGE_STATE_BYTES

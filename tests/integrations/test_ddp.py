@@ -2,8 +2,8 @@
 
 import pytest
 
+from tests.integrations.launchers import long, torch_ranks
 from tests.integrations.ranks import RankFailed
-from tests.integrations.torch_jobs import long, ranks
 
 SAVERS = ["opt.save", "dcp.save"]
 
@@ -16,28 +16,30 @@ def folder(swap_folder):
 @pytest.mark.parametrize("engine", [pytest.param("ddp", marks=long), "ddp with bucket views"])
 def test_two_ranks_train_save_and_resume(engine, folder):
     job = {"engine": engine, "folder": folder, "savers": SAVERS[:1]}
-    expected, _ = ranks().run("train_and_save", 2, **job, dtypes=["float32", "bfloat16"])
-    ranks().run("resume", 2, **job, expected=expected, is_as_saved=True)
+    expected, _ = torch_ranks().run("train_and_save", 2, **job, dtypes=["float32", "bfloat16"])
+    torch_ranks().run("resume", 2, **job, expected=expected, is_as_saved=True)
 
 
 def test_two_ranks_checkpoint_loads_on_three_and_without_ddp(folder):
     job = {"folder": folder, "savers": SAVERS}
-    expected, _ = ranks().run("train_and_save", 2, engine="ddp", **job, dtypes=["float32"])
-    ranks().run("resume", 3, engine="ddp", **job, expected=expected)
-    ranks().run("resume", 1, engine="none", **job, expected=expected)
+    expected, _ = torch_ranks().run("train_and_save", 2, engine="ddp", **job, dtypes=["float32"])
+    torch_ranks().run("resume", 3, engine="ddp", **job, expected=expected)
+    torch_ranks().run("resume", 1, engine="none", **job, expected=expected)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "ddp with bucket views"])
 def test_the_engine_keeps_its_parameters_under_pressure(engine):
-    assert ranks().run("pressed_in_the_middle_of_passes", engine=engine) == [{"OPTIMIZER", "GRADIENT"}] * 2
+    assert (
+        torch_ranks().run("pressed_in_the_middle_of_passes", engine=engine) == [{"OPTIMIZER", "GRADIENT"}] * 2
+    )
 
 
 def test_rank_0_may_save_alone(folder):
-    ranks().run("rank_0_saves_alone", folder=folder)
+    torch_ranks().run("rank_0_saves_alone", folder=folder)
 
 
 def test_one_ranks_error_ends_the_job():
-    first, second = ranks().attempt("one_rank_has_no_room", engine="ddp")
+    first, second = torch_ranks().attempt("one_rank_has_no_room", engine="ddp")
     assert "CapacityError" in str(second)
     assert isinstance(first, RankFailed)
     assert "RuntimeError" in str(first)

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tests.children import MiB
+from tests.integrations.launchers import long, torch_ranks
 from tests.integrations.ranks import RankFailed
-from tests.integrations.torch_jobs import long, ranks
 
 SAVERS = ["opt.save", "dcp.async_save"]
 
@@ -18,55 +18,55 @@ def folder(swap_folder):
 
 def test_two_ranks_train_save_and_resume_on_two_one_and_three(folder):
     job = {"engine": "fsdp2", "folder": folder}
-    expected, _ = ranks().run("train_and_save", 2, **job, savers=SAVERS, dtypes=["float32", "bfloat16"])
-    ranks().run("resume", 2, **job, savers=SAVERS[:1], expected=expected, is_as_saved=True)
+    expected, _ = torch_ranks().run("train_and_save", 2, **job, savers=SAVERS, dtypes=["float32", "bfloat16"])
+    torch_ranks().run("resume", 2, **job, savers=SAVERS[:1], expected=expected, is_as_saved=True)
     del expected["float32"]
     for size in (1, 3):
-        ranks().run("resume", size, **job, savers=SAVERS, expected=expected)
-    ranks().run("resume", 2, engine="fsdp2 and tp", folder=folder, savers=SAVERS[:1], expected=expected)
+        torch_ranks().run("resume", size, **job, savers=SAVERS, expected=expected)
+    torch_ranks().run("resume", 2, engine="fsdp2 and tp", folder=folder, savers=SAVERS[:1], expected=expected)
 
 
 @long
 def test_meshes_of_two_dimensions(folder):
     job = {"folder": folder, "savers": SAVERS[:1]}
-    expected = ranks().run("train_and_save", 4, engine="fsdp2 and tp", **job, dtypes=["float32"])[0]
-    ranks().run("resume", 3, engine="fsdp2", **job, expected=expected)
-    expected = ranks().run("train_and_save", 4, engine="hsdp", **job, dtypes=["float32"])[0]
-    ranks().run("resume", 2, engine="fsdp2 and tp", **job, expected=expected)
+    expected = torch_ranks().run("train_and_save", 4, engine="fsdp2 and tp", **job, dtypes=["float32"])[0]
+    torch_ranks().run("resume", 3, engine="fsdp2", **job, expected=expected)
+    expected = torch_ranks().run("train_and_save", 4, engine="hsdp", **job, dtypes=["float32"])[0]
+    torch_ranks().run("resume", 2, engine="fsdp2 and tp", **job, expected=expected)
 
 
 @long
 def test_state_that_is_not_shaped_like_its_parameter(folder):
     job = {"engine": "fsdp2", "folder": folder, "savers": SAVERS[:1], "is_factored": True}
-    expected, _ = ranks().run("train_and_save", 2, **job, dtypes=["float32"])
-    ranks().run("resume", 2, **job, expected=expected, is_as_saved=True)
-    ranks().run("resume", 1, **job, expected=expected)
+    expected, _ = torch_ranks().run("train_and_save", 2, **job, dtypes=["float32"])
+    torch_ranks().run("resume", 2, **job, expected=expected, is_as_saved=True)
+    torch_ranks().run("resume", 1, **job, expected=expected)
 
 
 def test_user_code_reads_and_writes_offloaded_dtensors():
-    ranks().run("touch_offloaded_state")
+    torch_ranks().run("touch_offloaded_state")
 
 
 def test_the_engine_keeps_its_parameters_and_gradients_under_pressure():
-    assert ranks().run("pressed_in_the_middle_of_passes", engine="fsdp2") == [{"OPTIMIZER"}] * 2
+    assert torch_ranks().run("pressed_in_the_middle_of_passes", engine="fsdp2") == [{"OPTIMIZER"}] * 2
 
 
 @long
 def test_torch_save_and_load_state_dict(folder):
-    ranks().run("through_torch_save", folder=folder)
+    torch_ranks().run("through_torch_save", folder=folder)
 
 
 def test_master_weights(folder):
-    ranks().run("with_masters", folder=folder)
+    torch_ranks().run("with_masters", folder=folder)
 
 
 def test_no_saver_or_loader_needs_ram_for_the_state(folder):
-    assert ranks().run("save_under_a_cap", 2, folder=folder) == [128 * MiB] * 2
-    assert ranks().run("load_under_a_cap", 1, folder=folder) == [256 * MiB]
+    assert torch_ranks().run("save_under_a_cap", 2, folder=folder) == [128 * MiB] * 2
+    assert torch_ranks().run("load_under_a_cap", 1, folder=folder) == [256 * MiB]
 
 
 def test_one_ranks_error_ends_the_job():
-    first, second = ranks().attempt("one_rank_has_no_room", engine="fsdp2")
+    first, second = torch_ranks().attempt("one_rank_has_no_room", engine="fsdp2")
     assert "CapacityError" in str(second)
     assert isinstance(first, RankFailed)
     assert "RuntimeError" in str(first)
@@ -74,7 +74,7 @@ def test_one_ranks_error_ends_the_job():
 
 def test_the_example_resumes_on_another_number_of_ranks(folder):
     arguments = ["--checkpoint", folder, "--policy", "configs/all-nvme.yaml", "--steps", 2]
-    output = "".join(ranks().run("run_example", size, arguments=arguments)[0] for size in (2, 1))
+    output = "".join(torch_ranks().run("run_example", size, arguments=arguments)[0] for size in (2, 1))
     steps, losses = zip(*re.findall(r"step (\d): loss (\S+), 100% offloaded", output), strict=True)
     assert steps == ("0", "1", "2", "3")
     assert float(losses[-1]) < float(losses[0])

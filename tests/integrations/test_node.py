@@ -6,13 +6,13 @@ import pytest
 
 from offloadctl.sensors.board import SHARED_MEMORY
 from tests.children import MiB
-from tests.integrations.ranks import Launcher, RankFailed
+from tests.integrations.launchers import torch_ranks
+from tests.integrations.ranks import RankFailed
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def ranks():
-    with Launcher("tests.integrations.node_scenarios") as launcher:
-        yield launcher
+    return torch_ranks()
 
 
 def excess_bytes(results):

@@ -89,6 +89,12 @@ class Run:
             self.opt.zero_grad(set_to_none=step % 2 == 0)
         return self
 
+    def evaluate(self):
+        """FSDP2 then leaves gathered parameters in the model."""
+        with torch.no_grad():
+            self.model(torch.ones(4, 33, dtype=self.dtype))
+        return self
+
     def contents(self):
         """Gathered, so that it can be compared between jobs of any size."""
         weights = {name: self.bare.state_dict()[name] for name, _ in self.bare.named_parameters()}

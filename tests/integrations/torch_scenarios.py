@@ -1,7 +1,8 @@
-"""What each rank does in the tests of DDP, FSDP2 and several ranks' checkpoints."""
+"""What each rank does in the tests of DDP, FSDP2, the node and several ranks' checkpoints."""
 
 import contextlib
 import copy
+import gc
 import io
 import os
 import runpy
@@ -20,11 +21,16 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from offloadctl import AdaptiveOffload, CheckpointError
 from offloadctl.checkpoint import resharding
+from offloadctl.tensors import guard
 from offloadctl.tensors.shards import local
 from tests.checkpoint.folders import flip_bit, shards_of
 from tests.children import MiB, cap_data
+from tests.integrations.node_scenarios import outlive_the_other_rank, share_disk, share_ram  # noqa: F401
 from tests.integrations.torch_runs import POLICIES, Run, join
 from tests.training import ADAPTIVE, ON_DISK, assert_identical
+
+guard._install()  # Every rank would, at its first eviction.
+gc.freeze()  # Every rank's collections would walk, and so copy, all that is imported.
 
 
 class RowScaled(optim.Optimizer):
@@ -59,7 +65,7 @@ def train_and_save(engine, dtypes, savers, folder, is_factored=False):
         assert min(on_disk) == 0 < max(on_disk)
         assert not torch.equal(local(run.bare[2].weight), initial)
         run.opt.set_policy(ON_DISK)
-        run.train(3)
+        run.train(3).evaluate()
         uploads = [run.save(saver, folder / dtype / saver) for saver in savers]
         expected[dtype] = plain.train(3).contents(), plain.train(4).contents()
         assert_identical(run.train(4).contents(), expected[dtype][1])
@@ -75,6 +81,8 @@ def resume(engine, savers, folder, expected, is_as_saved=False, is_factored=Fals
         endings = [final] if is_as_saved else []
         for saver in savers:
             run = Run(engine, dtype, POLICIES[2 * (join()[0] % 2)], seed=1, make=make)
+            if is_as_saved:
+                run.evaluate()
             assert _on_disk(run.load(saver, folder / dtype / saver).opt) > 0
             assert_identical(run.contents(), saved)
             endings.append(run.train(4).contents())
@@ -184,9 +192,10 @@ def resume_and_save(folder, is_sharded):
     opt.save(folder)
 
 
-def one_rank_fails(folder):
+def one_rank_fails(folder, has_a_disk_each):
     """Each error is raised on both ranks, which then carry on together."""
     opt, rank = _counter(is_sharded=True), join()[0]
+    folder /= f"node-{rank * has_a_disk_each}"
     opt.step()
     opt.save(folder)
     opt.step()
@@ -206,6 +215,19 @@ def one_rank_fails(folder):
     with pytest.raises(CheckpointError, match="was altered"):
         opt.load(folder)
     assert _count(opt) == 3
+
+
+def never_mixes_saves(folder):
+    opt, rank = _counter(is_sharded=True), join()[0]
+    for name in "01":
+        opt.step()
+        opt.save(folder / name)
+    with pytest.raises(CheckpointError, match=f"rank {1 - rank} another after step {2 - rank}"):
+        opt.load(folder / str(rank))
+    assert _count(opt) == 2
+    distributed.destroy_process_group()
+    with pytest.raises(CheckpointError, match="Save before destroy_process_group"):
+        opt.save(folder / "0")
 
 
 def rank_0_saves_alone(folder):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import (
     GPT2Config,
     GPT2LMHeadModel,
@@ -65,7 +66,7 @@ def stock_trainer_parity(folder, bf16):
             frameworks.assert_trained_alike(_trained(trainer("wrapped", pages=pages), resume), expected)
 
 
-def _gpt2_trainer(cls, folder, policy=None, **changes):
+def _gpt2_trainer(cls, folder, policy=None, adapt=lambda model: model, **changes):
     """With tied weights and dropout."""
     torch.manual_seed(0)
     config = GPT2Config(
@@ -74,7 +75,8 @@ def _gpt2_trainer(cls, folder, policy=None, **changes):
     data = [{"input_ids": row, "labels": row} for row in torch.randint(512, (48, 8))]
     options = {"offload_policy": policy} if policy else {}
     arguments = _arguments(folder, **changes)
-    return cls(GPT2LMHeadModel(config), arguments, train_dataset=data, eval_dataset=data[:2], **options)
+    model = adapt(GPT2LMHeadModel(config))
+    return cls(model, arguments, train_dataset=data, eval_dataset=data[:2], **options)
 
 
 class _OwnOptimizer(OffloadTrainer, Seq2SeqTrainer):
@@ -97,6 +99,22 @@ def offload_trainer_parity(folder, bf16):
         trainer = _gpt2_trainer(OffloadTrainer, folder / name, policy, bf16=bf16)
         assert_identical(_trained(trainer, resume), expected, f"{name} from {resume}")
     return trainer.state.log_history
+
+
+def offload_trainer_with_lora(folder):
+    def adapt(model):
+        return get_peft_model(model, LoraConfig(r=64, target_modules=["c_attn"], fan_in_fan_out=True))
+
+    stock = _gpt2_trainer(Trainer, folder / "stock", adapt=adapt)
+    initial, expected = weights(stock.model), _trained(stock)
+    assert sum(not torch.equal(*pair) for pair in zip(initial, expected, strict=True)) == 2
+    for policy, resume in [
+        (_ALL_ON_DISK, None),
+        (_ALL_ON_DISK, folder / "lora"),
+        (ON_DISK, folder / "stock"),
+    ]:
+        trainer = _gpt2_trainer(OffloadTrainer, folder / "lora", policy, adapt)
+        assert_identical(_trained(trainer, resume), expected)
 
 
 def offload_trainer_resumes(folder):
@@ -174,14 +192,14 @@ def offload_trainer_refusals(folder):
         build()
     with pytest.raises(OffloadError, match="during backward"):
         build(optim="galore_adamw_layerwise")
-    for flag, engine in (("is_deepspeed_enabled", "DeepSpeed"), ("is_fsdp_enabled", "FSDP")):
-        setattr(trainer := build(), flag, True)
-        with pytest.raises(OffloadError, match=f"under {engine}"):
-            trainer.create_optimizer()
     build(max_steps=1).train()
     (folder / "checkpoint-1/optimizer-offloadctl").rename(folder / "elsewhere")
     with pytest.raises(CheckpointError, match="the optimizer's is missing"):
         build().train(True)
+
+
+def offload_trainer_under(folder, **engine):
+    OffloadTrainer(Net(), _arguments(folder, **engine), train_dataset=samples())
 
 
 def offload_trainer_with_offloaded_init(folder):
