@@ -4,19 +4,18 @@ import os
 import resource
 from contextlib import closing
 from pathlib import Path
-from typing import get_args
 
 from offloadctl import _native
+from offloadctl.analysis.bench.workload import ENGINES
 from offloadctl.analysis.findings import Diagnosis, TierRoom
 from offloadctl.errors import PolicyError, StorageError
-from offloadctl.policy.schema import Engine, Policy
+from offloadctl.policy.schema import Policy
 from offloadctl.runtime.disk_room import DiskRoom
 from offloadctl.sensors.disk import SWAP_FOLDER_VARIABLE, file_system
 from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.swap_file import SwapFile
 from offloadctl.units import GiB, MiB, format_bytes
 
-_ENGINES = [name for name in get_args(Engine) if name != "auto"]
 _ELSEWHERE = f"Point nvme.path or {SWAP_FOLDER_VARIABLE} at a folder on a local SSD."
 _PROBE_BYTES = MiB
 
@@ -120,8 +119,8 @@ def _check_engines(diagnosis: Diagnosis, folder: Path, file: SwapFile, wanted: s
     else:
         detail = f"{folder} refuses it, so each transfer passes through the page cache and is flushed"
         diagnosis.add("direct I/O", "warning", detail, "Use a folder on ext4 or XFS for full speed.")
-    failures = {name: failure for name in _ENGINES if (failure := _round_trip(name, file))}
-    working = [name for name in _ENGINES if name not in failures]
+    failures = {name: failure for name in ENGINES if (failure := _round_trip(name, file))}
+    working = [name for name in ENGINES if name not in failures]
     try:
         with closing(open_engine(wanted)) as engine:
             chosen = engine.name

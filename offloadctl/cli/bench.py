@@ -11,17 +11,15 @@ from offloadctl.analysis.bench.comparison import Comparison
 from offloadctl.analysis.bench.picture import draw_results
 from offloadctl.analysis.bench.transfers import check_file_size, fastest_engine, measure_engines
 from offloadctl.analysis.bench.workload import (
-    BUILTIN,
     ENGINES,
     MODE_NAMES,
-    OptimizerName,
-    Precision,
     Workload,
     choose_folder,
 )
 from offloadctl.analysis.pictures import check_picture_path
+from offloadctl.analysis.recipe import OPTIMIZER_HELP, PRECISION_HELP, OptimizerName, Precision
 from offloadctl.cli import bench_tables
-from offloadctl.cli.output import ExitCode, JsonOption, print_json, progress, size_option
+from offloadctl.cli.output import ExitCode, JsonOption, print_json, progress, size_option, waiting
 from offloadctl.errors import OffloadError
 from offloadctl.sensors.disk import file_system
 
@@ -47,7 +45,7 @@ def bench(
             help="A Hugging Face name or folder, or a built-in Llama of any size, such as builtin:1.3B.",
             rich_help_panel=_JOB,
         ),
-    ] = f"{BUILTIN}60M",
+    ] = "builtin:60M",
     batch: Annotated[
         int, typer.Option(min=1, metavar="N", help="Sequences a step.", rich_help_panel=_JOB)
     ] = 1,
@@ -61,15 +59,13 @@ def bench(
         Precision,
         typer.Option(
             metavar="NAME",
-            help="fp32, autocast (fp32 weights), bf16 (with fp32 masters) or pure-bf16.",
+            help=PRECISION_HELP,
             rich_help_panel=_JOB,
         ),
     ] = Precision.FP32,
     optimizer: Annotated[
         OptimizerName,
-        typer.Option(
-            metavar="NAME", help="adamw, adamw-fused, sgd (with momentum) or adafactor.", rich_help_panel=_JOB
-        ),
+        typer.Option(metavar="NAME", help=OPTIMIZER_HELP, rich_help_panel=_JOB),
     ] = OptimizerName.ADAMW,
     device: Annotated[
         str,
@@ -169,8 +165,7 @@ def bench(
 
 
 def _compare(comparison: Comparison, plot: Path | None, as_json: bool) -> None:
-    # Not on the bar, which off a terminal would put a line before the one that names a mistake.
-    with bench_tables.waiting(f"Preparing {comparison.workload.model}"):
+    with waiting(f"Preparing {comparison.workload.model}"):
         setup = comparison.prepare()
     with progress("", comparison.total_steps) as meter:
         results = comparison.measure(setup, meter)

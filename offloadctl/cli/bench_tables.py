@@ -1,7 +1,6 @@
 """How `offloadctl bench` prints."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 from rich.bar import Bar
 from rich.table import Table
@@ -10,7 +9,7 @@ from rich.text import Text
 from offloadctl.analysis.bench import advice
 from offloadctl.analysis.bench.results import PARTS, Memory, Results, Row, Spread, format_size
 from offloadctl.analysis.bench.transfers import EngineRow
-from offloadctl.cli.output import console, plain, show, table
+from offloadctl.cli.output import plain, show, table
 from offloadctl.units import GiB, format_bytes
 
 _BAR_COLUMNS = 18
@@ -19,11 +18,6 @@ _PART_HEADINGS = {
     "optimizer": "optimizer\nstate",
     "transient": "activations,\ntemporaries",
 }
-
-
-def waiting(description: str) -> AbstractContextManager[object]:
-    """A spinner on a terminal, and nothing elsewhere."""
-    return console(stderr=True).status(plain(description))
 
 
 def _size(nbytes: int | None) -> str:

@@ -7,7 +7,7 @@ printed as it is, never as rich markup: for colour, pass a `rich.text.Text`.
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import IntEnum
 from typing import Annotated, Any
 
@@ -99,6 +99,11 @@ def table(columns: Sequence[str], rows: Iterable[Sequence[str | Text]], *, title
     for row in rows:
         made.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
     return made
+
+
+def waiting(description: str) -> AbstractContextManager[object]:
+    """A spinner on a terminal. Elsewhere nothing, so that a mistake found meanwhile is the only line."""
+    return console(stderr=True).status(plain(description))
 
 
 class Meter:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,7 +10,10 @@ import typer
 from rich.console import RenderableType
 from rich.text import Text
 
-from offloadctl.analysis.plan.job import Attention, Engine, Job, OptimizerName, Precision
+from offloadctl.analysis.files import check_destination, write_whole
+from offloadctl.analysis.models import find_model
+from offloadctl.analysis.plan.job import Attention, Engine, Job
+from offloadctl.analysis.recipe import OPTIMIZER_HELP, PRECISION_HELP, OptimizerName, Precision
 from offloadctl.cli import output
 from offloadctl.errors import OffloadError
 from offloadctl.units import GiB, MiB, format_bytes
@@ -28,8 +30,8 @@ def _job_option(*names: str, help: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="The job", **settings)
 
 
-def _count(*names: str, help: str) -> Any:
-    return _job_option(*names, help=help, min=1, max=10**7, metavar="N")
+def _count(*names: str, help: str, **settings: Any) -> Any:
+    return _job_option(*names, help=help, min=1, max=10**7, metavar="N", **settings)
 
 
 def _size(*names: str, help: str, shown: str = "this machine's") -> Any:
@@ -42,12 +44,18 @@ def plan(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face name, a folder, a config.json, or a count such as 7B.")
     ],
-    precision: Annotated[
-        Precision, _job_option(help="bf16 and fp16 have fp32 masters. autocast has fp32 weights.")
-    ] = Job.precision,
-    optimizer: Annotated[OptimizerName, _job_option(help="From torch.optim.")] = Job.optimizer,
+    precision: Annotated[Precision, _job_option(help=PRECISION_HELP, metavar="NAME")] = Job.precision,
+    optimizer: Annotated[OptimizerName, _job_option(help=OPTIMIZER_HELP, metavar="NAME")] = Job.optimizer,
     batch: Annotated[int, _count(help="Sequences in one pass, on each rank.")] = Job.batch,
-    sequence: Annotated[int, _count("--sequence", "--seq", help="Tokens in a sequence.")] = Job.sequence,
+    sequence: Annotated[
+        int | None,
+        _count(
+            "--sequence",
+            "--seq",
+            help="Tokens in a sequence.",
+            show_default=f"{Job.sequence}, or the model's longest",
+        ),
+    ] = None,
     accumulate: Annotated[int, _count(help="Passes to a step.")] = Job.accumulate,
     checkpointing: Annotated[bool, _job_option("--checkpointing", help="Recompute activations.")] = False,
     attention: Annotated[Attention, _job_option(help="sdpa stands for flash attention too.")] = Job.attention,
@@ -83,21 +91,39 @@ def plan(
         raise OffloadError("--zero and --gemini are different engines; give one of them")
     if not (link_rate and disk_rate and (compute_seconds is None or 0 < compute_seconds < math.inf)):
         raise OffloadError("--link-rate, --disk-rate and --compute-seconds must be above 0")
+    if ram == 0:
+        raise OffloadError("nothing runs in 0 bytes of RAM; raise --ram, or leave it out")
+    if folder and disk is None and not folder.is_dir():
+        raise OffloadError(f"{folder}: no such folder; if it is on another machine, give --disk too")
     engine = Engine.GEMINI if gemini else _ZERO_STAGES[zero]
     job = Job(
-        precision, optimizer, batch, sequence, accumulate, checkpointing, attention, engine, ranks, nodes
+        precision,
+        optimizer,
+        batch,
+        sequence or Job.sequence,
+        accumulate,
+        checkpointing,
+        attention,
+        engine,
+        ranks,
+        nodes,
     )
     if write_policy is not None:
-        _check_destination(write_policy, force)
+        check_destination(write_policy, replace=force)
 
-    with output.progress("Tracing the model") if output.console(stderr=True).is_terminal else nullcontext():
+    with output.waiting("Tracing the model"):
+        source = find_model(model)
+        if sequence is None:
+            job = replace(job, sequence=min(job.sequence, source.longest_sequence or job.sequence))
         from offloadctl.analysis.plan import estimate, machine, policy_file, traffic, verdict
 
         hardware = machine.describe_machine(gpu, ram, disk, folder)
-        found = estimate.estimate(model, job, hardware, traffic.Speeds(link_rate, disk_rate, compute_seconds))
+        found = estimate.estimate(
+            source, job, hardware, traffic.Speeds(link_rate, disk_rate, compute_seconds)
+        )
     policy = policy_file.policy_of(found) if found.with_offloadctl.fits else None
     if policy and write_policy:
-        policy_file.write_policy(found, write_policy, force)
+        write_whole(write_policy, policy_file.policy_text(found).encode())
     lines = verdict.verdict(found)
     if policy and (hint := policy_file.usage_hint(found)):
         lines.append(hint)
@@ -114,15 +140,6 @@ def plan(
         )
     if not found.fits:
         raise typer.Exit(output.ExitCode.NO)
-
-
-def _check_destination(path: Path, force: bool) -> None:
-    if not path.parent.is_dir():
-        raise OffloadError(f"{path.parent}: no such folder")
-    if path.exists() and not path.is_file():
-        raise OffloadError(f"{path}: is not a file")
-    if path.exists() and not force:
-        raise OffloadError(f"{path}: exists already; add --force to replace it")
 
 
 def _inputs(found: "Estimate", names: "dict[Tier, str]") -> Iterator[str]:

@@ -128,6 +128,4 @@ def _check_destinations(paths: list[Path], force: bool) -> None:
     if len({path.resolve() for path in paths}) < len(paths):
         raise OffloadError("--output and --config-output name the same file; give each its own")
     for path in paths:
-        check_destination(path)
-        if path.is_file() and not force:
-            raise OffloadError(f"{path} exists; name another file, or add --force to replace it")
+        check_destination(path, replace=force)

@@ -87,10 +87,11 @@ def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
 
 
-def test_a_link_is_written_through(tmp_path):
-    (tmp_path / "link").symlink_to("target")
+def test_a_link_is_written_through_and_a_private_file_stays_private(tmp_path):
+    (tmp_path / "link").symlink_to(target := tmp_path / "target")
+    target.touch(0o600)
     write_whole(tmp_path / "link", b"new")
-    assert (tmp_path / "target").read_text() == "new"
+    assert (target.read_text(), target.stat().st_mode & 0o777) == ("new", 0o600)
 
 
 def test_ctrl_c_while_the_command_is_still_loading(start_command, tmp_path):

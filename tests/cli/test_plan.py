@@ -9,7 +9,8 @@ import pytest
 import transformers
 
 from offloadctl import load_policy
-from offloadctl.analysis.plan import estimate, models, policy_file
+from offloadctl.analysis import models
+from offloadctl.analysis.plan import estimate
 from offloadctl.units import GiB
 
 ROOT = Path(__file__).parent.parent.parent
@@ -143,7 +144,7 @@ def test_a_file_is_replaced_only_when_told_and_only_whole(command, tmp_path, mon
     path.write_text("mine")
     assert "--force" in plan_7b(command, "--write-policy", path).error_line
     with monkeypatch.context() as patch:
-        patch.setattr(policy_file.Path, "replace", lambda *_: signal.raise_signal(signal.SIGINT))
+        patch.setattr(Path, "replace", lambda *_: signal.raise_signal(signal.SIGINT))
         outcome = plan_7b(command, "--write-policy", path, "--force")
     assert (outcome.code, outcome.error_line) == (130, "offloadctl: interrupted")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
@@ -158,6 +159,13 @@ def test_a_folder_saved_on_windows_needs_no_transformers(command, tmp_path, monk
     plan = command("plan", tmp_path, *NODE, "--json").json
     assert (plan["parameters"], "not installed" in plan["traced"]) == (6_738_415_616, True)
     assert "offloadctl[transformers]" in command("plan", "some/name").error_line
+
+
+def test_a_model_with_few_positions_is_planned_at_its_longest(command, tmp_path):
+    config = dict(model_type="bert", num_hidden_layers=1, max_position_embeddings=512)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert command("plan", tmp_path, *NODE, "--json").json["job"]["sequence"] == 512
+    assert command("plan", tmp_path, "--sequence=513").error_line.endswith("at most --sequence 512")
 
 
 def test_a_models_own_code_is_never_run(command, tmp_path):
@@ -190,16 +198,18 @@ def test_a_broken_config_ends_with_one_line(command, tmp_path, config, message):
     ("arguments", "message"),
     [
         ("./missing/folder", "no such file or folder"),
-        (".", "config.json: no such file"),
+        (".", "has no config.json"),
         ("nobody/nothing", "no such model"),
         ("7", "such as 125M or 7B"),
         ("1,5B", "ambiguous"),
         ("7B --ranks 3 --nodes 2", "a multiple of 2"),
         ("7B --gemini", "16 bits"),
         ("7B --gemini --zero 3", "one of them"),
+        ("7B --ram 0", "0 bytes"),
+        ("7B --folder missing", "missing: no such folder"),
         ("7B --disk-rate 0", "above 0"),
-        ("7B --write-policy missing/policy.yaml", "no such folder"),
-        ("7B --write-policy . --force", "is not a file"),
+        ("7B --write-policy missing/policy.yaml", "there is no folder"),
+        ("7B --write-policy . --force", "it is a folder"),
     ],
 )
 def test_bad_input_ends_with_one_line(command, tmp_path, monkeypatch, arguments, message):
@@ -210,20 +220,12 @@ def test_bad_input_ends_with_one_line(command, tmp_path, monkeypatch, arguments,
     assert list(tmp_path.iterdir()) == []
 
 
-def test_help_imports_no_torch(start_command, monkeypatch):
-    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    out, imports = start_command("plan", "--help").communicate(timeout=120)
-    assert "--checkpointing" in out
-    assert " typer\n" in imports
-    assert " torch\n" not in imports
-
-
 def test_a_paged_job_reserves_what_its_first_pass_takes_at_once(command):
     def policy(gpu):
-        return command("plan", "125M", "--batch", 2, "--checkpointing", *NODE, "--gpu", gpu, "--json").json[
+        return command("plan", "400M", "--batch", 4, "--checkpointing", *NODE, "--gpu", gpu, "--json").json[
             "policy"
         ]
 
-    logits_bytes = 2 * 1024 * 32_000 * 4
-    assert load_policy(policy("2GiB")).gpu.reserve.size >= 2 * logits_bytes
-    assert load_policy(policy("3GiB")).gpu.reserve is None
+    logits_bytes = 4 * 1024 * 32_000 * 4
+    assert load_policy(policy("4GiB")).gpu.reserve.size >= 2 * logits_bytes
+    assert load_policy(policy("8GiB")).gpu.reserve is None

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from offloadctl import AdaptiveOffload
+from offloadctl.analysis.decoder import Decoder, Shape, outline
 from offloadctl.analysis.plan import ledger
-from offloadctl.analysis.plan.decoder import Decoder, shape_of_config, shape_of_count
-from offloadctl.analysis.plan.job import Attention, Job, Precision
+from offloadctl.analysis.plan.blueprint import decoder_for
+from offloadctl.analysis.plan.job import Attention, Job
 from offloadctl.analysis.plan.trace import trace
+from offloadctl.analysis.recipe import Precision
 from offloadctl.units import MiB
 from tests.children import run_child, status_bytes
 
@@ -19,11 +21,14 @@ SIZES = dict(vocab_size=500, num_hidden_layers=6, num_attention_heads=4, hidden_
 GPT2 = SIZES | dict(model_type="gpt2", n_positions=128, activation_function="gelu_new")
 GPT2 |= dict(attn_pdrop=0.1, resid_pdrop=0.1)
 LLAMA = SIZES | dict(model_type="llama", intermediate_size=160, num_key_value_heads=2, rms_norm_eps=1e-5)
+BERT = SIZES | dict(model_type="bert", intermediate_size=256)
+T5 = dict(model_type="t5", vocab_size=500, d_model=64, d_kv=16, d_ff=256, num_heads=4, num_layers=2)
+T5 |= dict(decoder_start_token_id=0)
 JOB = Job(batch=2, sequence=96)
 
 
 def build(config, job):
-    from offloadctl.integrations.hub_configs import LanguageModel
+    from offloadctl.integrations.hub import LanguageModel
 
     return LanguageModel(config, job.attention.value, job.checkpointing)
 
@@ -38,7 +43,7 @@ def allocated_peak(model, job):
     """By torch's allocator, which the trace knows nothing of."""
     with torch.profiler.profile(profile_memory=True) as profile:
         with torch.autocast("cpu", enabled=job.precision == Precision.AUTOCAST):
-            loss = model.train()(torch.zeros(job.batch, job.sequence, dtype=torch.long))
+            loss = model.train()(torch.zeros(job.batch, job.sequence + 1, dtype=torch.long))
         loss.backward()
     events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
@@ -55,20 +60,27 @@ def allocated_peak(model, job):
 def test_a_trace_of_three_layers_finds_the_real_peak_of_six(config, job):
     real = allocated_peak(build(config, job), job)
     assert traced_peak(lambda: build(config, job), job) == pytest.approx(real, rel=0.03)
-    assert traced_peak(lambda: Decoder(shape_of_config(config), job), job) == pytest.approx(real, rel=0.1)
+    assert traced_peak(lambda: decoder_for(job, *outline(config)), job) == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize("config", [BERT, T5], ids=["bert", "t5"])
+def test_encoders_are_traced_too(config):
+    real = allocated_peak(build(config, JOB), JOB)
+    assert traced_peak(lambda: build(config, JOB), JOB) == pytest.approx(real, rel=0.03)
 
 
 def test_on_a_gpu_attention_with_dropout_keeps_no_scores():
-    shape = shape_of_config(GPT2 | dict(n_positions=4096))
+    shape, style = outline(GPT2 | dict(n_positions=4096))
     short, long = (
-        traced_peak(lambda: Decoder(shape, JOB), replace(JOB, sequence=n), on_gpu=True) for n in (2048, 4096)
+        traced_peak(lambda: Decoder(shape, style), replace(JOB, sequence=n), on_gpu=True)
+        for n in (2048, 4096)
     )
     assert long / short == pytest.approx(2, rel=0.05)
 
 
 def train(parameters, policy, device="cpu"):
-    shape = shape_of_count(parameters)
-    model = Decoder(shape, JOB).to(device)
+    shape = Shape.with_about(parameters)
+    model = Decoder(shape).to(device)
     with AdaptiveOffload(torch.optim.AdamW(model.parameters()), policy) as opt:
         for _ in range(2):
             model(torch.randint(shape.vocabulary, (1, 8)).to(device)).backward()

@@ -107,10 +107,11 @@ def _code(mode: str, policy: dict[str, Any] | None, results: Results) -> list[st
     lines = [f"policy = {policy!r}"]
     if not Mode(mode).moves_the_model:
         return [*lines, "opt = AdaptiveOffload(optimizer, policy)"]
-    device = "" if results.setup.gpu_name is None else f", {results.setup.device!r}"
+    setup = results.setup
+    device = "" if setup.gpu_name is None else f", {setup.device!r}"
     return [
         *lines,
-        f"with offloaded_init(policy{device}): model = ...",
+        f"with offloaded_init(policy{device}, parameter_bytes={setup.parameter_bytes:_}): model = ...",
         "opt = AdaptiveOffload(optimizer, policy, model=model)",
     ]
 

@@ -64,20 +64,21 @@ class Comparison:
         return setup
 
     def measure(self, setup: Setup, progress: Progress) -> Results:
-        rows = self._rows(self.modes, progress)
+        rows = self._rows(self.modes, setup, progress)
         results = Results(self.workload, setup, rows, self.cpu_limit_bytes, self.gpu_limit_bytes)
         if self.sweep:
-            rows = rows + [replace(row, is_sweep=True) for row in self._rows(_sweep_modes(results), progress)]
+            swept = self._rows(_sweep_modes(results), setup, progress)
+            rows = rows + [replace(row, is_sweep=True) for row in swept]
         return replace(results, rows=_with_losses_compared(rows))
 
-    def _rows(self, modes: Sequence[Mode], progress: Progress) -> list[Row]:
+    def _rows(self, modes: Sequence[Mode], setup: Setup, progress: Progress) -> list[Row]:
         """The modes take turns, since a machine's speed drifts."""
         outcomes: dict[Mode, list[Run | Failure]] = {mode: [] for mode in modes}
         for index in range(self.rounds):
             for mode, so_far in outcomes.items():
                 if not any(isinstance(outcome, Failure) for outcome in so_far):
                     progress.describe(self._description(mode, index))
-                    train = partial(_in_training, "train", mode, self.workload)
+                    train = partial(_in_training, "train", mode, self.workload, setup)
                     so_far.append(in_fresh_process(train, on_tick=progress.advance))
         return [_row(mode, self.workload, so_far) for mode, so_far in outcomes.items()]
 

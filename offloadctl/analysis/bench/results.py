@@ -31,6 +31,7 @@ class Setup:
     device: str
     gpu_name: str | None
     parameters: int
+    parameter_bytes: int
     torch_version: str
     threads: int
 
@@ -129,11 +130,6 @@ class Results:
     @property
     def memories(self) -> list[Memory]:
         return ["cpu"] if self.setup.gpu_name is None else ["gpu", "cpu"]
-
-    @property
-    def baseline(self) -> Row | None:
-        """`none`, or without it the first mode that finished."""
-        return next(iter(self.finished), None)
 
     @property
     def title(self) -> str:

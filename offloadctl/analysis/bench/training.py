@@ -3,35 +3,27 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from offloadctl import AdaptiveOffload, _native, offloaded_init
 from offloadctl.analysis.bench import models
 from offloadctl.analysis.bench.footprint import swap_footprint
 from offloadctl.analysis.bench.fresh_process import tick
 from offloadctl.analysis.bench.results import Memory, Run, Setup
-from offloadctl.analysis.bench.workload import Mode, OptimizerName, Precision, Workload
+from offloadctl.analysis.bench.workload import Mode, Workload
+from offloadctl.analysis.recipe import Precision
 from offloadctl.errors import CapacityError, OffloadError
 from offloadctl.runtime.mover import at_home, split_of
 from offloadctl.runtime.rescue import is_out_of_memory
 from offloadctl.sensors.process import read_process_memory
 from offloadctl.sensors.procfs import field_bytes, read_file
 from offloadctl.tensors.registry import managed_storage
-
-_OPTIMIZERS: dict[OptimizerName, Callable[..., Optimizer]] = {
-    OptimizerName.ADAMW: partial(torch.optim.AdamW, lr=1e-4),
-    OptimizerName.ADAMW_FUSED: partial(torch.optim.AdamW, lr=1e-4, fused=True),
-    OptimizerName.SGD: partial(torch.optim.SGD, lr=1e-3, momentum=0.9),
-    OptimizerName.ADAFACTOR: partial(torch.optim.Adafactor, lr=1e-3),
-}
 
 
 def _device(name: str) -> torch.device:
@@ -49,7 +41,8 @@ def prepare(workload: Workload) -> Setup:
     is_cpu = device.type == "cpu"
     gpu_name = None if is_cpu else torch.get_device_module(device).get_device_properties(device).name
     parameters = models.prepare(workload)
-    return Setup(str(device), gpu_name, parameters, str(torch.__version__), torch.get_num_threads())
+    nbytes = parameters * workload.precision.weight_bytes
+    return Setup(str(device), gpu_name, parameters, nbytes, str(torch.__version__), torch.get_num_threads())
 
 
 @contextmanager
@@ -80,16 +73,21 @@ def _bytes_by_tier(tensors: Iterable[object]) -> Counter[str]:
 
 
 class _Training:
-    def __init__(self, mode: Mode, workload: Workload) -> None:
+    def __init__(self, mode: Mode, workload: Workload, setup: Setup) -> None:
         self._workload, self._device = workload, _device(workload.device)
         self._device_module = torch.get_device_module(self._device)
         self._device_module.set_device(self._device)
         policy = mode.policy(workload)
         torch.manual_seed(0)
-        with offloaded_init(policy, self._device) if mode.moves_the_model else nullcontext():
-            self._learner = models.build(workload)
+        if mode.moves_the_model:
+            with offloaded_init(policy, self._device, setup.parameter_bytes):
+                self._learner = models.build(workload, None)
+        else:
+            self._learner = models.build(workload, self._device)
         model = self._learner.model.to(self._device)
-        self._opt = _OPTIMIZERS[workload.optimizer](model.parameters())
+        if self._learner.is_random and self._device.type != "cpu":
+            models.draw_again(model)
+        self._opt = workload.optimizer.of(model.parameters())
         if policy is not None:
             # It is never closed, because that would bring the weights home, and raise the peak.
             self._opt = AdaptiveOffload(self._opt, policy, model if mode.moves_the_model else None)
@@ -177,11 +175,11 @@ def _divided(peak_bytes: int, present_bytes: int, known: dict[str, int]) -> dict
     return {"libraries": left_bytes, **parts, "transient": peak_bytes - present_bytes}
 
 
-def train(mode: Mode, workload: Workload) -> Run:
+def train(mode: Mode, workload: Workload, setup: Setup) -> Run:
     """Every way of running out of memory that can be caught is a CapacityError."""
     try:
         with deterministic() if workload.deterministic else nullcontext():
-            return _Training(mode, workload).run()
+            return _Training(mode, workload, setup).run()
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise CapacityError(str(error).partition("\n")[0] or "an allocation failed") from None

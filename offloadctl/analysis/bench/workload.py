@@ -1,32 +1,17 @@
 """What is trained, and the modes that it is trained in."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
+from offloadctl.analysis.recipe import OptimizerName, Precision
 from offloadctl.errors import OffloadError
+from offloadctl.policy.schema import Engine
 from offloadctl.sensors.disk import check_swap_folder, default_swap_folder
 from offloadctl.units import spell_size
 
-BUILTIN = "builtin:"
 MODE_NAMES = ("none", "cpu", "nvme", "nvme-all", "adaptive")
-ENGINES = ("io_uring", "threads", "aiofiles")
-
-
-class Precision(StrEnum):
-    FP32 = "fp32"
-    AUTOCAST = "autocast"
-    PURE_BF16 = "pure-bf16"
-    BF16 = "bf16"
-    """With fp32 masters."""
-
-
-class OptimizerName(StrEnum):
-    ADAMW = "adamw"
-    ADAMW_FUSED = "adamw-fused"
-    SGD = "sgd"
-    ADAFACTOR = "adafactor"
+ENGINES = tuple(name for name in get_args(Engine) if name != "auto")
 
 
 @dataclass(frozen=True)
@@ -59,7 +44,7 @@ class Mode:
 
     def policy(self, workload: Workload) -> dict[str, Any] | None:
         """None is the optimizer without a wrapper."""
-        masters = {"master_weights": True} if workload.precision is Precision.BF16 else {}
+        masters = {"master_weights": True} if workload.precision.has_masters else {}
         if self.name == "none":
             return {"offload": "none"} | masters if masters else None
         if self.name == "cpu":

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from offloadctl.analysis.models import Model
+from offloadctl.analysis.plan.blueprint import blamed_on, build, caveats
 from offloadctl.analysis.plan.job import Job
 from offloadctl.analysis.plan.ledger import GRADIENTS, MASTERS, PARAMETERS, STATE, Ledger, Phase
 from offloadctl.analysis.plan.machine import Machine
-from offloadctl.analysis.plan.models import blamed_on, build_model
 from offloadctl.analysis.plan.placing import Placer, at_home, checkpoint_bytes
 from offloadctl.analysis.plan.trace import trace
 from offloadctl.analysis.plan.traffic import Speeds, Traffic, traffic_of
@@ -97,22 +98,21 @@ def _least_offload(placer: Placer) -> tuple[Ledger, Outcome]:
 
 def _offload(ledger: Ledger) -> Offload:
     away = {tier: dict(+ledger.held[tier]) for tier in TIERS[TIERS.index(ledger.home) + 1 :]}
-
     state = {tier: ledger.held[tier][STATE] + ledger.held[tier][MASTERS] for tier in TIERS}
     share = sum(state[tier] for tier in away) / max(sum(state.values()), 1)
     pages = [label for label in (GRADIENTS, PARAMETERS) if any(label in each for each in away.values())]
     return Offload(away, sum(ledger.held[tier].total() for tier in away), pages, share)
 
 
-def estimate(model: str, job: Job, machine: Machine, speeds: Speeds) -> Estimate:
-    blueprint = build_model(model, job)
-    with blamed_on(model):
+def estimate(model: Model, job: Job, machine: Machine, speeds: Speeds) -> Estimate:
+    with blamed_on(model, job):
+        blueprint = build(model, job)
         traced = trace(blueprint.module, job, machine.home == "gpu")
     placer = Placer(job, traced, machine)
     ledger, outcome = _least_offload(placer)
     plain = _outcome(at_home(job, traced, machine.home, wrapped=False), placer)
     return Estimate(
-        model=model,
+        model=model.name,
         traced=blueprint.origin,
         parameters=traced.parameters,
         job=job,
@@ -124,5 +124,5 @@ def estimate(model: str, job: Job, machine: Machine, speeds: Speeds) -> Estimate
         traffic=traffic_of(ledger, speeds),
         checkpoint_bytes=checkpoint_bytes(ledger) * job.ranks_per_node,
         surge_bytes=traced.surge_bytes,
-        notes=blueprint.notes,
+        notes=tuple(caveats(model, job)),
     )

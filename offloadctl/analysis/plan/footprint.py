@@ -1,13 +1,10 @@
 """What one rank holds under each engine at its default settings, wherever that is placed."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
-from torch import optim
 
-from offloadctl.analysis.plan.job import Engine, Job, OptimizerName
+from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.trace import Trace
 from offloadctl.policy.placement import Kind
 from offloadctl.runtime.arithmetic import Arithmetic
@@ -21,17 +18,6 @@ _ZERO_LIVE = 1_000_000_000
 # The chunk in use, the next one, and one of gradients. A chunk holds at least the largest parameter.
 _GEMINI_GATHERED_CHUNKS = 3
 _EVERYTHING = (Kind.OPTIMIZER, Kind.GRADIENT, Kind.PARAMETER)
-
-_OPTIMIZERS: dict[OptimizerName, Callable[..., optim.Optimizer]] = {
-    OptimizerName.ADAMW: optim.AdamW,
-    OptimizerName.ADAMW_FUSED: partial(optim.AdamW, fused=True),
-    OptimizerName.ADAM: optim.Adam,
-    OptimizerName.SGD: optim.SGD,
-    OptimizerName.SGD_MOMENTUM: partial(optim.SGD, momentum=0.9),
-    OptimizerName.ADAFACTOR: partial(optim.Adafactor, foreach=False),
-    OptimizerName.ADAGRAD: optim.Adagrad,
-    OptimizerName.RMSPROP: optim.RMSprop,
-}
 
 
 @dataclass(frozen=True)
@@ -72,7 +58,7 @@ class Footprint:
 def _update(job: Job, shapes: list[torch.Size], on_gpu: bool) -> Update:
     """Asks the real optimizer, through the controller's probe."""
     dtype = torch.float32 if job.precision.update_bytes == 4 else torch.bfloat16
-    optimizer = _OPTIMIZERS[job.optimizer]([torch.zeros(1, requires_grad=True)])
+    optimizer = job.optimizer.of([torch.zeros(1, requires_grad=True)])
     probe, group = StateProbe(optimizer), optimizer.param_groups[0]
     if on_gpu and group["foreach"] is None and not group.get("fused"):
         group["foreach"] = True

@@ -3,39 +3,8 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from offloadctl.analysis.recipe import OptimizerName, Precision
 from offloadctl.errors import OffloadError
-
-
-class Precision(StrEnum):
-    FP32 = "fp32"
-    AUTOCAST = "autocast"
-    BF16 = "bf16"
-    FP16 = "fp16"
-    PURE_BF16 = "pure-bf16"
-
-    @property
-    def has_masters(self) -> bool:
-        return self in (Precision.BF16, Precision.FP16)
-
-    @property
-    def weight_bytes(self) -> int:
-        return 4 if self in (Precision.FP32, Precision.AUTOCAST) else 2
-
-    @property
-    def update_bytes(self) -> int:
-        """The width of the numbers that the optimizer sees."""
-        return 2 if self == Precision.PURE_BF16 else 4
-
-
-class OptimizerName(StrEnum):
-    ADAMW = "adamw"
-    ADAMW_FUSED = "adamw-fused"
-    ADAM = "adam"
-    SGD = "sgd"
-    SGD_MOMENTUM = "sgd-momentum"
-    ADAFACTOR = "adafactor"
-    ADAGRAD = "adagrad"
-    RMSPROP = "rmsprop"
 
 
 class Engine(StrEnum):

@@ -1,7 +1,5 @@
 """The policy that carries an estimate out."""
 
-import secrets
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -47,18 +45,7 @@ def usage_hint(estimate: Estimate) -> str | None:
     return f"{wrapping}, and build the model inside offloaded_init." if is_built_offloaded else f"{wrapping}."
 
 
-def write_policy(estimate: Estimate, path: Path, overwrite: bool) -> None:
-    """The file is whole or absent, and one that is overwritten lasts until then."""
+def policy_text(estimate: Estimate) -> str:
     comments = ["Written by offloadctl plan, from estimates.", usage_hint(estimate)]
     text = "".join(f"# {line}\n" for line in comments if line)
-    text += yaml.safe_dump(policy_of(estimate), sort_keys=False, default_flow_style=False)
-    path = path.resolve() if overwrite else path
-    draft = path.with_name(f".{secrets.token_hex(8)}.yaml") if overwrite else path
-    file = draft.open("x")
-    try:
-        with file:
-            file.write(text)
-        draft.replace(path)
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
+    return text + yaml.safe_dump(policy_of(estimate), sort_keys=False, default_flow_style=False)

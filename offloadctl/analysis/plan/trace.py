@@ -14,7 +14,8 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from offloadctl.analysis.plan.job import Job, Precision
+from offloadctl.analysis.plan.job import Job
+from offloadctl.analysis.recipe import Precision
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.units import MiB
 
@@ -187,7 +188,7 @@ def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
             stack.watch(recorder.changes)
         with _gpu_kernels() if on_gpu else nullcontext(), recorder:
             with torch.autocast("cpu", enabled=job.precision == Precision.AUTOCAST):
-                loss = model(torch.zeros(job.batch, job.sequence, dtype=torch.long))
+                loss = model(torch.zeros(job.batch, job.sequence + 1, dtype=torch.long))
             recorder.is_backward = True
             loss.backward()
     changes = list(recorder.changes)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from offloadctl.analysis.plan.job import Precision
 from offloadctl.analysis.plan.ledger import GRADIENTS, MASTERS, PARAMETERS, STATE, Contents, Ledger
+from offloadctl.analysis.recipe import Precision
 
 _DAY_SECONDS = 86_400
 # Round figures for what training sustains: an A100 in 16 bits and in fp32, and a server's CPU.
