@@ -176,7 +176,8 @@ class Controller:
             for device in short:
                 if has_moved:
                     self.outlook.hold_down(device, self._placed_bytes(device))
-                if self._headroom.read(device).spare_bytes < 0:
+                is_empty = self._placed_bytes(device) <= self._store.tiers.staging_bytes(device)
+                if is_empty or self._headroom.read(device).spare_bytes < 0:
                     self._exhausted.add(device)
             self._require_within_limits()
         return has_moved

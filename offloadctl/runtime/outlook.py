@@ -54,6 +54,11 @@ class Outlook:
         self._start_bytes.clear()
         self._holds.clear()
 
+    @property
+    def has_seen_a_step(self) -> bool:
+        """Under this policy."""
+        return bool(self._histories)
+
     def hold_down(self, device: torch.device, room_bytes: int) -> None:
         """Keep the next steps from bringing back at once what was just evicted in haste."""
         self._holds[device] = self._holds.get(device, Hold()).renewed(room_bytes)

@@ -1,12 +1,14 @@
 """What the monitor's thread and the hooks do between steps."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 
 from offloadctl.errors import OffloadError
+from offloadctl.policy.placement import Kind
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.headroom import Gauge
 from offloadctl.runtime.inventory import Inventory, bytes_by_device
@@ -25,6 +27,13 @@ NEAR_LIMIT_BYTES = 2 * GiB
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
 _CHECKS_WHEN_EMPTY = 16
+
+
+def _largest_gradients(params: Iterable[Tensor]) -> Counter[torch.device]:
+    largest: Counter[torch.device] = Counter()
+    for shard in filter(is_dense_and_real, (local(param) for param in params if param.requires_grad)):
+        largest[shard.device] = max(largest[shard.device], shard.nbytes)
+    return largest
 
 
 class Pressure:
@@ -64,6 +73,7 @@ class Pressure:
         self._headroom.heap.hold_top(
             is_alone and self._controller.is_saving_ram and not self._controller.paged_devices
         )
+        self._unmeasured_bytes = self._gradient_spikes()
         self._hole_bytes = self._tolerated_hole_bytes()
         has_work = self._controller.is_saving_ram or self._controller.paged_devices
         self._watch.after_step(bool(is_near or has_work or self._store.tiers.disk.engine_in_use))
@@ -122,21 +132,31 @@ class Pressure:
                 expected_bytes = self._controller.outlook.iteration_began(gradient_bytes)
             elif self._hook_calls < self._next_check:
                 return
-            if self._controller.relieve(expected_bytes):
+            if self._controller.relieve(Counter(expected_bytes) | self._unmeasured_bytes):
                 self._on_relief("in forward" if param is None else "in backward")
             spare_share = min(
                 g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values()
             )
             self._next_check = self._hook_calls + spare_share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
 
+    def _gradient_spikes(self) -> Counter[torch.device]:
+        """Kept free until a peak is known. Between two hooks, a tied weight has two and their sum."""
+        outlook = self._controller.outlook
+        if Kind.PARAMETER not in self._inventory.movable_kinds or outlook.has_seen_a_step:
+            return Counter()
+        return Counter(
+            {
+                device: 3 * nbytes
+                for device, nbytes in _largest_gradients(self._inventory.model_params()).items()
+            }
+        )
+
     def _tolerated_hole_bytes(self) -> int:
         """Trimming costs page faults in every pass. Holes may be as large as a gradient's temporaries."""
         least_bytes = 2 * self._store.tiers.geometry.slot_bytes
         if self._controller.paged_devices or not self._controller.is_saving_ram:
             return least_bytes
-        largest_bytes = max(
-            (local(p).nbytes for p in self.trainable() if is_dense_and_real(local(p))), default=0
-        )
+        largest_bytes = _largest_gradients(self.trainable())[HOST]
         return max(min(2 * largest_bytes, self._controller.managed_bytes[HOST] // 3), least_bytes)
 
     def _defragment(self) -> None:
