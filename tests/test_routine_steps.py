@@ -7,7 +7,9 @@ import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
-from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp
+from offloadctl.tiers.tiers import HOST
+from tests.faults.simulated_sensors import Machine
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp, mlp_loss
 
 
 def python_calls(function):
@@ -54,3 +56,51 @@ def test_state_that_the_user_replaces_or_resets_is_stepped_and_placed_again(laye
         opt.state[model[layer].weight].clear()
     assert twins.step(8 if keeps_the_old else 1).opt.stats().bytes == placed
     twins.assert_identical()
+
+
+def test_groups_may_be_merged_between_steps():
+    twins = Twins(lambda params: optim.AdamW([{"params": [param]} for param in params]), HALF_ON_DISK).step(3)
+    for model, opt in twins.runs:
+        opt.param_groups[:] = [opt.param_groups[0] | {"params": list(model.parameters())}]
+    twins.step(2).assert_identical()
+
+
+def test_a_model_that_becomes_16_bit_gets_its_masters():
+    twins = Twins(optim.SGD, {"master_weights": True}).step(3)
+    twins.model.bfloat16()
+    twins.step()
+    assert all("master_weight" in twins.opt.state[param] for param in twins.model.parameters())
+
+
+def test_gradients_that_were_placed_away_before_they_existed_come_back():
+    with Machine() as machine:
+        twins = Twins(optim.SGD, {"offload": "gradients"}, pages=True)
+        machine.fit(twins.opt, twins.model)
+        twins.step(3)
+        machine.leave_room(HOST, 0)
+        twins.opt.zero_grad()
+        loss = mlp_loss(twins.model, 0)
+        machine.relax()
+        loss.backward()
+        twins.opt.flush()
+        assert twins.opt.stats().bytes["nvme"] > 0
+        assert twins.step(12).opt.stats().bytes["nvme"] == 0
+        twins.assert_identical()
+
+
+def test_plans_do_not_pile_up_when_every_step_has_other_gradients():
+    params = [nn.Parameter(torch.ones(9)) for _ in range(30)]
+    opt = AdaptiveOffload(optim.AdamW(params), ON_DISK)
+    for skipped in [None, *params]:
+        for param in params:
+            param.grad = None if param is skipped else torch.ones(9)
+        opt.step()
+    assert 0 < len(opt._session.stepper._precedents._routines) <= 5
+
+
+def test_a_step_on_replaced_parameters_counts_as_one():
+    opt = AdaptiveOffload(optim.SGD([torch.ones(9)]))
+    for _ in range(3):
+        opt.param_groups[0]["params"] = [torch.ones(9)]
+        opt.step()
+    assert opt.stats().steps == 3

@@ -137,10 +137,10 @@ class Inventory:
         return self._model_params() if self._model_params else ()
 
     def all_params(self) -> list[Tensor]:
-        return list({id(p): p for p in (*self.model_params(), *(p for _, p in self.params()))}.values())
+        return list({id(p): p for p in (*self.model_params(), *self.grouped())}.values())
 
     def trainable(self) -> Iterator[Tensor]:
-        return (param for param in self.all_params() if param.requires_grad)
+        return iter([param for param in self.all_params() if param.requires_grad])
 
     def drop_paged_gradients(self) -> None:
         """Before a load that repairs damage: they may be unreadable, and their step will never be made."""

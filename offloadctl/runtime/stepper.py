@@ -3,10 +3,9 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +18,7 @@ from offloadctl.runtime.inner import own_step
 from offloadctl.runtime.inventory import Inventory, Survey
 from offloadctl.runtime.mover import home_tier
 from offloadctl.runtime.planner import Plan
+from offloadctl.runtime.precedents import Precedents, Routine, Settled
 from offloadctl.runtime.pressure import FASTEST_GROWTH_BYTES_PER_SECOND, NEAR_LIMIT_BYTES
 from offloadctl.runtime.rescue import is_out_of_memory
 from offloadctl.runtime.resident_adam import resident_step
@@ -34,31 +34,7 @@ from offloadctl.tiers.tiers import HOST
 _logger = logging.getLogger("offloadctl")
 # Memory that the program has freed shows as room only once malloc has given it back.
 _CACHE_RELEASE_STEPS = 4
-_MOST_SETTLED_CALLS = 256
-# A survey then finds what no total shows, such as a tensor that the user has let go of.
-_ROUTINE_STEPS = 7
 _LONGEST_TRUST_SECONDS = 0.25
-
-
-@dataclass
-class _Settled:
-    """What is known of a call that found everything resident, and that the next like it can rely on."""
-
-    workspaces: dict[torch.device, Workspace]
-    is_native: bool
-    trusted_until: float = 0.0
-    """Memory cannot run short before then, so there is no need to read it."""
-
-
-@dataclass
-class _Routine:
-    """What is known of a streamed call that moved nothing, and that the next few like it can rely on."""
-
-    plan: Plan
-    workspaces: dict[torch.device, Workspace]
-    shortcuts: Shortcuts
-    disk_bytes: dict[Path, int]
-    uses_left: int = _ROUTINE_STEPS
 
 
 class Stepper:
@@ -71,34 +47,16 @@ class Stepper:
         self._headroom = store.headroom
         self._controller = controller
         self._workspaces: dict[torch.device, Workspace] = {}
-        self._settled: dict[Hashable, _Settled] = {}
-        self._routines: dict[Hashable, _Routine] = {}
+        self._precedents = Precedents(inventory, store.mover, controller)
         self._has_warned = False
-        self._stepped_in_iteration: set[int] = set()
 
     def unsettle(self) -> None:
         """Have the next step look at every tensor again."""
-        self._settled.clear()
-        self._routines.clear()
-
-    def _begin_call(self) -> None:
-        """ZeRO calls `step` several times an iteration, each time with other parameters in the groups."""
-        present, earlier = set(map(id, self._inventory.grouped())), self._stepped_in_iteration
-        self.continues_iteration = bool(earlier) and present.isdisjoint(earlier)
-        self._stepped_in_iteration = present | earlier if self.continues_iteration else present
+        self._precedents.forget()
 
     def _observe(self, gauges: Mapping[torch.device, Gauge]) -> None:
         outlook = self._controller.outlook
         (outlook.step_continued if self.continues_iteration else outlook.step_began)(gauges)
-
-    def _signature(self) -> Hashable:
-        with_gradients = tuple([id(param) for param in self._inventory.grouped() if param.grad is not None])
-        return with_gradients, len(self._inventory.optimizer.state), self._store.mover.moved_bytes
-
-    def _settle(self, is_native: bool = False) -> None:
-        if len(self._settled) >= _MOST_SETTLED_CALLS:
-            self._settled.clear()
-        self._settled[self._signature()] = _Settled(self._workspaces, is_native)
 
     def _own_step_fits(self, totals: dict[torch.device, int]) -> bool:
         for device in self._headroom.devices:
@@ -116,7 +74,7 @@ class Stepper:
         return min((spare_bytes - NEAR_LIMIT_BYTES) / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_TRUST_SECONDS)
 
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
-        self._begin_call()
+        self.continues_iteration = self._precedents.begin_call()
         if is_divisible and not may_communicate(self._inventory.optimizer):
             result = self._step_divisible(kwargs)
         else:
@@ -126,7 +84,7 @@ class Stepper:
 
     def _step_divisible(self, kwargs: dict[str, Any]) -> Any:
         with self._store.lock:
-            settled, step = self._settled.get(self._signature()), None
+            settled, step = self._precedents.settled.get(self._precedents.signature()), None
             if settled is not None:
                 self._workspaces, self.last_mode = settled.workspaces, "own"
                 own = partial(own_step, self._inventory.optimizer, **kwargs)
@@ -144,8 +102,7 @@ class Stepper:
 
     def _repeat(self, kwargs: dict[str, Any]) -> bool:
         """Step by the routine, if there is one and it still holds."""
-        routine = self._routines.pop(self._signature(), None)
-        if not (routine and routine.uses_left):
+        if (routine := self._precedents.take_routine()) is None:
             return False
         self._store.end_loans()
         if routine.disk_bytes != self._store.tiers.disk.bytes_by_folder():
@@ -158,7 +115,7 @@ class Stepper:
         self._stream(update, routine.plan)
         self._after(routine.plan)
         routine.uses_left -= 1
-        self._routines[self._signature()] = routine
+        self._precedents.keep_routine(routine)
         return True
 
     def _stream(self, update: StreamedUpdate, plan: Plan) -> None:
@@ -176,9 +133,9 @@ class Stepper:
         return survey
 
     def _plan_and_step(self, kwargs: dict[str, Any]) -> Any:
-        self._settled.pop(self._signature(), None)
+        self._precedents.settled.pop(self._precedents.signature(), None)
         survey = self._survey(kwargs)
-        stepping, moved_bytes = self._inventory.with_gradients(), self._store.mover.moved_bytes
+        stepping = self._inventory.with_gradients()
         update = StreamedUpdate(
             self._inventory, self._store, stepping, survey.unborn_state, kwargs, Shortcuts()
         )
@@ -198,10 +155,8 @@ class Stepper:
         if is_untidy:
             plan = self._tidy()
         self._after(plan)
-        if moved_bytes != self._store.mover.moved_bytes or len(self._routines) >= _MOST_SETTLED_CALLS:
-            self._routines.clear()
         if is_own or (all_fits and update.is_all_native):
-            self._settle(is_native=not is_own)
+            self._precedents.settle(Settled(self._workspaces, is_native=not is_own))
         if not (
             is_own or is_untidy or plan.paging or any(storage.is_visiting for storage in survey.storages)
         ):
@@ -212,7 +167,7 @@ class Stepper:
         disk_bytes = self._store.tiers.disk.bytes_by_folder()
         # Without its storages, whose blocks it must not keep alive.
         plan = replace(plan, storages={})
-        self._routines[self._signature()] = _Routine(plan, self._workspaces, update.shortcuts(), disk_bytes)
+        self._precedents.keep_routine(Routine(plan, self._workspaces, update.shortcuts(), disk_bytes))
 
     def _undivided(self, step: Callable[[], Any]) -> Any:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
@@ -249,14 +204,15 @@ class Stepper:
     def _after(self, plan: Plan) -> None:
         self._controller.rest_rings(plan)
         if plan.streaming:
-            self._settled.clear()
+            self._precedents.settled.clear()
         if plan.streaming and self._controller.is_adaptive and self.steps % _CACHE_RELEASE_STEPS == 0:
             self._headroom.release_caches(HOST)
 
     def _step_indivisible(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         """For optimizers that need all their state at once. It is parked between steps."""
         self.last_mode, self._workspaces = "own", {}
-        if self._signature() in self._settled and self._own_step_fits(self._headroom.held_bytes):
+        is_settled = self._precedents.signature() in self._precedents.settled
+        if is_settled and self._own_step_fits(self._headroom.held_bytes):
             with self._headroom.paused(recount=False) as gauges:
                 self._observe(gauges)
                 return self._undivided(lambda: step_everything(self._inventory, closure, kwargs))
@@ -271,7 +227,7 @@ class Stepper:
             with self._store.working():
                 self._after(plan := self._tidy())
                 if not plan.streaming:
-                    self._settle()
+                    self._precedents.settle(Settled(self._workspaces))
         return result
 
     def fetch_everything(self) -> None:

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 T = TypeVar("T")
+_NEVER_SHARDED = (Tensor, nn.Parameter)
 
 
 def _dtensor() -> Any:
@@ -16,7 +17,7 @@ def _dtensor() -> Any:
 
 
 def is_sharded(value: object) -> bool:
-    return type(value) is not Tensor and isinstance(value, _dtensor())
+    return type(value) not in _NEVER_SHARDED and isinstance(value, _dtensor())
 
 
 def sharded_among(tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -26,7 +27,8 @@ def sharded_among(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 def local(value: T) -> T:
     """The shard itself, where `to_local` would make a view. Anything but a DTensor is its own shard."""
-    return value._local_tensor if is_sharded(value) else value  # type: ignore[attr-defined]
+    is_own = type(value) in _NEVER_SHARDED or not is_sharded(value)
+    return value if is_own else value._local_tensor  # type: ignore[attr-defined]
 
 
 def shaped_like(param: Any, shard: Tensor) -> Tensor:
