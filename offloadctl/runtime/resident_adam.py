@@ -1,23 +1,28 @@
-"""The native kernel on whole tensors, for an `update_on: cpu` step in which everything is in RAM already."""
+"""The native kernel on whole tensors: when everything is in RAM already, and for what cannot be sliced."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from offloadctl.runtime import native_adam
 from offloadctl.runtime.arithmetic import MASTER
-from offloadctl.runtime.inner import Group
+from offloadctl.runtime.inner import Group, State
 from offloadctl.runtime.inventory import Inventory
+from offloadctl.tensors.shards import local
+from offloadctl.tensors.storage import is_in_plain_memory
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def is_for_kernel(inventory: Inventory, group: Group, param: Tensor) -> bool:
+    """It depends on nothing that placement or loading can change, or the rounding would too."""
     arithmetic = inventory.arithmetic
-    return arithmetic.on_cpu and native_adam.takes(
-        inventory.optimizer, group, param, arithmetic.has_master(param)
+    return (
+        arithmetic.on_cpu
+        and all(is_in_plain_memory(local(tensor)) for tensor in (param, param.grad) if tensor is not None)
+        and native_adam.takes(inventory.optimizer, group, param, arithmetic.has_master(param))
     )
 
 
@@ -26,6 +31,30 @@ def _is_plain(tensor: Tensor | None) -> bool:
     return tensor is None or (
         is_ordinary and tensor.is_cpu and not tensor.is_sparse and tensor.is_contiguous()
     )
+
+
+def _as_plain(tensor: Tensor | None) -> Tensor | None:
+    return (
+        tensor if tensor is None or _is_plain(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    )
+
+
+def step_whole(group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
+    """Step fp32 leaves on the CPU one after the other, whatever their layout. Returns their states."""
+    for leaf, state in tensors:
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32)
+            state |= {key: torch.zeros_like(leaf) for key in _MOMENTS[: 2 + group["amsgrad"]]}
+        originals = [local(tensor) for tensor in (leaf, *map(state.get, _MOMENTS))]
+        weight, *moments = copies = list(map(_as_plain, originals))
+        piece = (weight, _as_plain(local(leaf.grad)), None, *moments, float(state["step"]) + 1, False, False)
+        native_adam.update(group, [native_adam.Slice._make(piece)])
+        for original, copy in zip(originals, copies, strict=True):
+            if original is not None and copy is not None and copy is not original:
+                original.copy_(copy)
+        state["step"] += 1
+        torch.autograd.graph.increment_version(leaf)
+    return [state for _, state in tensors]
 
 
 def resident_step(inventory: Inventory) -> Callable[[], None] | None:

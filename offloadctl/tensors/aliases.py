@@ -61,6 +61,10 @@ def has_guard_key(tensor: Tensor) -> bool:
     return bool(_torch._dispatch_keys(tensor).has(_GUARD_KEY))
 
 
+def has_storage(tensor: Tensor) -> bool:
+    return bool(_torch._has_storage(tensor))
+
+
 def storage_id(tensor: Tensor) -> int:
     return int(_torch._storage_id(tensor))
 

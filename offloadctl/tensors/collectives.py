@@ -15,6 +15,8 @@ _lock = threading.Lock()
 
 def hold_until_it_ends(result: object, storages: Sequence["ManagedStorage"]) -> bool:
     """Returns False if the operator's result does not tell when that is."""
+    # Nothing else does while no storage moves, and each entry keeps its collective's tensors alive.
+    release_ended()
     boxed = result[-1] if isinstance(result, tuple) else result
     work = torch.distributed.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
     if work is not None:

@@ -6,21 +6,16 @@ A dispatch key catches them whether Python or autograd's C++ calls them, and eve
 import functools
 import threading
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl.policy.placement import Kind
-from offloadctl.tensors import aliases, collectives, guarded_class, operators
+from offloadctl.tensors import aliases, collectives, guarded_class, in_passing, operators
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
-
-if TYPE_CHECKING:
-    from offloadctl.tensors.storage import ManagedStorage
 
 _aten = torch.ops.aten
 _VIEWS_OF_EVERYTHING = (_aten.detach.default, _aten.alias.default)
-_CUTS = (_aten.narrow.default, _aten.slice.Tensor)
 
 
 class _ThisThread(threading.local):
@@ -72,9 +67,9 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         return operators.in_parts(call, args, _paged_bytes, first.keeper.batch_bytes)
     if operator is _aten.copy_.default:
         _before_copy(*args[:2])
-        if _copies_in_passing(*args[:2]):
+        if in_passing.copy(*args[:2]):
             return args[0]
-    result = _cut_in_place(operator, *args, **kwargs) if operator in _CUTS else None
+    result = in_passing.cut(operator, *args, **kwargs) if operator in in_passing.CUTS else None
     if result is None:
         result = _call(operator, keys, *args, **kwargs)
     if operator is _aten._to_copy.default and (managed := managed_storage(args[0])):
@@ -98,55 +93,6 @@ def _before_copy(target: Tensor, source: object) -> None:
     managed = managed_storage(target)
     if managed and target.nbytes == managed.nbytes and target.shape == getattr(source, "shape", None):
         managed.keeper.revive(managed)
-
-
-def _large_and_evicted(tensor: Tensor) -> "ManagedStorage | None":
-    managed = managed_storage(tensor)
-    return (
-        managed if managed and managed.evicted and managed.nbytes > 4 * managed.keeper.batch_bytes else None
-    )
-
-
-def _copies_in_passing(target: Tensor, source: object) -> bool:
-    """As when an engine loads a master that is as large as its model, or rounds it into the weights."""
-    if not isinstance(source, Tensor):
-        return False
-    into, out_of = _large_and_evicted(target), _large_and_evicted(source)
-    if not (into or out_of) or not _is_a_plain_copy(target, source):
-        return False
-    if into and into.kind == Kind.OPTIMIZER and not (out_of and out_of.nbytes > into.nbytes):
-        return into.keeper.copy_in(target, source)
-    return out_of is not None and out_of.keeper.copy_out(target, source)
-
-
-def _is_a_plain_copy(target: Tensor, source: Tensor) -> bool:
-    return (
-        all(
-            guarded_class.plain_class(type(tensor)) in (Tensor, torch.nn.Parameter)
-            and tensor.layout == torch.strided
-            and tensor.is_contiguous()
-            and not (tensor.is_meta or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
-            and not (tensor.requires_grad and torch.is_grad_enabled())
-            for tensor in (target, source)
-        )
-        and target.shape == source.shape
-        and not (target.is_inference() or aliases.tangents((target, source)))
-        and managed_storage(target) is not managed_storage(source)
-    )
-
-
-def _cut_in_place(operator: Any, flat: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """ZeRO cuts a view for each parameter out of its flat state. That reads no byte, so it fetches none."""
-    managed = _large_and_evicted(flat)
-    is_plain = not (flat.requires_grad or flat.is_conj() or flat.is_neg() or aliases.tangents([flat]))
-    if not (managed and managed.kind == Kind.OPTIMIZER and flat.dim() == 1 and is_plain):
-        return None
-    with aliases.unobserved():
-        like = torch.empty(managed.nbytes, dtype=flat.dtype, device="meta")
-        like = operator(like.as_strided(flat.shape, flat.stride(), flat.storage_offset()), *args, **kwargs)
-    view = flat.detach()
-    attach(view, managed.storage, like)
-    return view
 
 
 def _before_data_assignment(receiver: Tensor, donor: Tensor) -> bool:

@@ -85,6 +85,8 @@ class ManagedStorage:
         """Those still running on its memory."""
         self.address_lent = False
         """A bare address cannot be tracked, so it holds the storage until the keeper clears this."""
+        self.was_lent = False
+        """During this visit. That makes it dirty, though a frozen weight's kernel has only read it."""
         self.guarded = False
         self.strangers_not_found: int | None = None
         """How many unknown users were left when views were last looked for."""
@@ -119,10 +121,11 @@ class ManagedStorage:
         # What NumPy holds looks like any other view. It shows by making the storage's size fixed.
         if not (self._views and self.storage.resizable()):
             return self.owners()
-        return list({id(t): t for t in (*self.owners(), *self._on_it(self._views.values()))}.values())
+        return list({id(t): t for t in (*self.owners(), *self._on_it(list(self._views.values())))}.values())
 
     def add_view(self, tensor: Tensor) -> None:
-        self._views[id(tensor)] = weakref.ref(tensor)
+        views, key = self._views, id(tensor)
+        views[key] = weakref.ref(tensor, lambda _: views.pop(key, None))
 
     def strangers(self) -> int:
         return aliases.other_users(self._known_users())
@@ -188,7 +191,7 @@ class ManagedStorage:
 
     def lend_address(self, with_alias: bool) -> None:
         self.lose_track() if with_alias else self.will_change()
-        self.address_lent = True
+        self.address_lent = self.was_lent = True
 
     def bytes(self) -> Tensor:
         return aliases.byte_view(self.storage)
@@ -200,7 +203,7 @@ class ManagedStorage:
             _native.advise_pages(self.storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
 
     def refilled(self, stays: bool) -> None:
-        self.evicted = self.is_dirty = False
+        self.evicted = self.is_dirty = self.was_lent = False
         if stays:
             self.blocks = []
 
@@ -227,18 +230,21 @@ class ManagedStorage:
             guard.attach(owner, fresh)
 
 
-def is_dense_and_real(tensor: Tensor) -> bool:
-    """Whether it has more than a scalar's bytes, in plain memory. It may be of a simple subclass."""
+def is_in_plain_memory(tensor: Tensor) -> bool:
+    """Whether its storage holds its values as they are. It may be of a simple subclass."""
     return (
         type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
         and not torch.nn.parameter.is_lazy(tensor)
         and tensor.layout == torch.strided
-        and tensor.dim() > 0
-        and tensor.numel() > 0
         and not (
             tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
         )
     )
+
+
+def is_dense_and_real(tensor: Tensor) -> bool:
+    """Whether it has more than a scalar's bytes, in plain memory."""
+    return is_in_plain_memory(tensor) and tensor.dim() > 0 and tensor.numel() > 0
 
 
 def is_manageable(value: object) -> bool:

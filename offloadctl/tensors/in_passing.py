@@ -1,0 +1,64 @@
+"""The operators that a large evicted storage can take part in without being fetched."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from offloadctl.policy.placement import Kind
+from offloadctl.tensors import aliases, guarded_class
+from offloadctl.tensors.registry import managed_storage
+
+if TYPE_CHECKING:
+    from offloadctl.tensors.storage import ManagedStorage
+
+CUTS = (torch.ops.aten.narrow.default, torch.ops.aten.slice.Tensor)
+
+
+def _large_and_evicted(tensor: Tensor) -> "ManagedStorage | None":
+    managed = managed_storage(tensor)
+    return (
+        managed if managed and managed.evicted and managed.nbytes > 4 * managed.keeper.batch_bytes else None
+    )
+
+
+def copy(target: Tensor, source: object) -> bool:
+    """Whether it was done. Engines load masters as large as their model, and round them into the weights."""
+    if not isinstance(source, Tensor):
+        return False
+    into, out_of = _large_and_evicted(target), _large_and_evicted(source)
+    if not (into or out_of) or not _is_a_plain_copy(target, source):
+        return False
+    if into and into.kind == Kind.OPTIMIZER and not (out_of and out_of.nbytes > into.nbytes):
+        return into.keeper.copy_in(target, source)
+    return out_of is not None and out_of.keeper.copy_out(target, source)
+
+
+def _is_a_plain_copy(target: Tensor, source: Tensor) -> bool:
+    return (
+        all(
+            guarded_class.plain_class(type(tensor)) in (Tensor, torch.nn.Parameter)
+            and tensor.layout == torch.strided
+            and tensor.is_contiguous()
+            and not (tensor.is_meta or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+            and not (tensor.requires_grad and torch.is_grad_enabled())
+            for tensor in (target, source)
+        )
+        and target.shape == source.shape
+        and not (target.is_inference() or aliases.tangents((target, source)))
+        and managed_storage(target) is not managed_storage(source)
+    )
+
+
+def cut(operator: Any, flat: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """ZeRO cuts a view for each parameter out of its flat state. That reads no byte, so it fetches none."""
+    managed = _large_and_evicted(flat)
+    is_plain = not (flat.requires_grad or flat.is_conj() or flat.is_neg() or aliases.tangents([flat]))
+    if not (managed and managed.kind == Kind.OPTIMIZER and flat.dim() == 1 and is_plain):
+        return None
+    with aliases.unobserved():
+        like = torch.empty(managed.nbytes, dtype=flat.dtype, device="meta")
+        like = operator(like.as_strided(flat.shape, flat.stride(), flat.storage_offset()), *args, **kwargs)
+    view = Tensor.detach(flat)  # A checkpoint's shard would answer with itself.
+    aliases.add_guard_key(view, managed.storage, like)
+    return view
