@@ -1,7 +1,9 @@
+import functools
 import gc
 import shutil
 import tempfile
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from offloadctl.runtime.session import Session
 from offloadctl.tiers import gpu as gpu_tier
 from tests import simulated_gpu
+from tests.integrations.ranks import Launcher
 
 ROOT = Path(__file__).parent.parent
 
@@ -56,6 +59,16 @@ def _close_wrappers(monkeypatch):
     yield
     for session in list(sessions):
         session.close(discard=True)
+
+
+@pytest.fixture(scope="module")
+def run_forked():
+    """As `run_child`, in a fork of a process that has imported the scenario's module."""
+    with ExitStack() as stack:
+        launcher_of = functools.cache(lambda module: stack.enter_context(Launcher(module)))
+        yield lambda scenario, **arguments: launcher_of(scenario.__module__).run(
+            scenario.__name__, 1, **arguments
+        )[0]
 
 
 GPUS = [

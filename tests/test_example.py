@@ -35,11 +35,22 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture
-def start(model_folder, tmp_path):
+def settings(model_folder):
+    return ["--model", model_folder, "--steps", str(STEPS), "--seq-len", "32", "--lr", "3e-3"]
+
+
+@pytest.fixture
+def run(settings, tmp_path, run_forked):
+    from tests.example_scenario import run_example
+
+    return lambda *args: run_forked(run_example, args=[*settings, *args], folder=tmp_path)
+
+
+@pytest.fixture
+def start(settings, tmp_path):
     children = []
 
     def start(*args):
-        settings = ["--model", model_folder, "--steps", str(STEPS), "--seq-len", "32", "--lr", "3e-3"]
         child = subprocess.Popen(
             [sys.executable, ROOT / "examples" / "finetune.py", *settings, *args],
             cwd=tmp_path,
@@ -57,15 +68,20 @@ def start(model_folder, tmp_path):
             child.kill()
 
 
-def output_of(child):
+def ended(child):
     output, errors = child.communicate(timeout=300)
-    assert child.returncode == 0, errors
+    return child.returncode, output, errors
+
+
+def output_of(ending):
+    status, output, errors = ending
+    assert status == 0, errors
     return output
 
 
-def complaint_of(child):
-    _, errors = child.communicate(timeout=300)
-    assert child.returncode > 0
+def complaint_of(ending):
+    status, _, errors = ending
+    assert status > 0
     assert len(errors.splitlines()) == 1, errors
     return errors
 
@@ -76,16 +92,16 @@ def step_rows(output):
     ]
 
 
-def test_training_on_disk_learns_exactly_what_plain_adamw_does(start, model_folder, tmp_path):
+def test_training_on_disk_learns_exactly_what_plain_adamw_does(run, model_folder, tmp_path):
     from transformers import GPT2LMHeadModel
 
     # The same text, so equal losses also show that the byte-order mark and CRLF are not trained on.
     (tmp_path / "unix.txt").write_text(TEXT, encoding="utf-8")
     (tmp_path / "windows.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     policy = ROOT / "configs" / "all-nvme.yaml"
-    plain = output_of(start("--text", "unix.txt", "--batch-size", "2", "--output", "plain", "--plain"))
+    plain = output_of(run("--text", "unix.txt", "--batch-size", "2", "--output", "plain", "--plain"))
     tuned = output_of(
-        start("--text", "windows.txt", "--batch-size", "2", "--output", "tuned", "--policy", policy)
+        run("--text", "windows.txt", "--batch-size", "2", "--output", "tuned", "--policy", policy)
     )
 
     assert len(step_rows(tuned)) == STEPS
@@ -102,8 +118,8 @@ def test_training_on_disk_learns_exactly_what_plain_adamw_does(start, model_fold
     assert not torch.equal(actual["lm_head.weight"], initial["lm_head.weight"])
 
 
-def test_the_default_text_trains_and_nothing_moves_while_it_fits(start):
-    output = output_of(start("--limit", "2GiB"))
+def test_the_default_text_trains_and_nothing_moves_while_it_fits(run):
+    output = output_of(run("--limit", "2GiB"))
     assert {row[5] for row in step_rows(output)} == {"0%"}
     assert re.search(r"Limit +2,048 MiB \(cpu\.limit\)", output)
 
@@ -122,7 +138,7 @@ def test_the_default_text_trains_and_nothing_moves_while_it_fits(start):
 def test_an_unusable_text_is_refused_before_the_model_is_sought(start, tmp_path, content, complaint):
     if content is not None:
         (tmp_path / "text.txt").write_bytes(content)
-    assert complaint in complaint_of(start("--text", "text.txt", "--model", "no-such-model"))
+    assert complaint in complaint_of(ended(start("--text", "text.txt", "--model", "no-such-model")))
 
 
 @pytest.mark.parametrize(
@@ -137,10 +153,10 @@ def test_an_unusable_text_is_refused_before_the_model_is_sought(start, tmp_path,
         ("--limit 50MiB", "cpu.limit allows 50"),
     ],
 )
-def test_a_mistake_ends_with_one_clear_line(start, tmp_path, args, complaint):
+def test_a_mistake_ends_with_one_clear_line(run, tmp_path, args, complaint):
     (tmp_path / "short.txt").write_text("Too short.")
     (tmp_path / "mistaken.yaml").write_text("cpu: {limt: 1GiB}")
-    assert complaint in complaint_of(start(*args.split()))
+    assert complaint in complaint_of(run(*args.split()))
 
 
 def test_ctrl_c_ends_with_one_line(start, swap_folder, tmp_path):
@@ -151,5 +167,5 @@ def test_ctrl_c_ends_with_one_line(start, swap_folder, tmp_path):
     signal.signal(signal.SIGINT, handler)
     assert any(step_rows(line) for line in child.stdout)
     child.send_signal(signal.SIGINT)
-    assert complaint_of(child) == "interrupted\n"
+    assert complaint_of(ended(child)) == "interrupted\n"
     assert child.returncode == 130

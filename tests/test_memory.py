@@ -11,7 +11,8 @@ import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload, CapacityError
-from tests.children import MiB, cap_data, run_child, status_bytes
+from tests.children import MiB, cap_data, status_bytes
+from tests.long import IS_LONG, long
 from tests.training import ON_DISK, Twins, mlp
 
 WEIGHTS = 128 * MiB
@@ -62,28 +63,28 @@ def train(policy, extra_bytes=None, save=False):
 
 
 @pytest.fixture(scope="module")
-def plain():
-    return run_child(train, policy="plain", save=True)
+def plain(run_forked):
+    return run_forked(train, policy="plain", save=True)
 
 
-def test_state_on_disk_lowers_the_peak_by_most_of_its_size(plain):
-    wrapped = run_child(train, policy=ON_DISK)
+def test_state_on_disk_lowers_the_peak_by_most_of_its_size(plain, run_forked):
+    wrapped = run_forked(train, policy=ON_DISK)
     assert plain["peak"] - wrapped["peak"] > 0.85 * STATE
     assert wrapped["losses"] == plain["losses"][:4]
     assert len(set(plain["losses"])) == 5
 
 
-def test_no_policy_trains_and_saves_under_a_limit_that_kills_plain_torch(plain):
+def test_no_policy_trains_and_saves_under_a_limit_that_kills_plain_torch(plain, run_forked):
     limit = WEIGHTS + 3 * STATE // 4
-    assert "can't allocate memory" in run_child(train, policy="plain", extra_bytes=limit)["error"]
-    wrapped = run_child(train, policy=None, extra_bytes=limit, save=True)
+    assert "can't allocate memory" in run_forked(train, policy="plain", extra_bytes=limit)["error"]
+    wrapped = run_forked(train, policy=None, extra_bytes=limit, save=True)
     assert wrapped["losses"] == plain["losses"]
     assert 0 < wrapped["fraction"] < 1
     assert wrapped["saved"] > STATE
 
 
-def test_gradients_that_cannot_fit_are_refused_before_training():
-    error = run_child(train, policy=None, extra_bytes=WEIGHTS // 2)["error"]
+def test_gradients_that_cannot_fit_are_refused_before_training(run_forked):
+    error = run_forked(train, policy=None, extra_bytes=WEIGHTS // 2)["error"]
     assert error.startswith("CapacityError: cpu: training needs")
     for part in ("parameters 128 MiB", "adds 128 MiB of gradients", "raise RLIMIT_DATA"):
         assert part in error
@@ -112,8 +113,8 @@ def breathe(limit_kind):
 
 
 @pytest.mark.parametrize("limit_kind", ["cpu.limit", "RLIMIT_DATA"])
-def test_the_fraction_follows_other_data_up_and_back_to_zero(limit_kind):
-    run = run_child(breathe, limit_kind=limit_kind)
+def test_the_fraction_follows_other_data_up_and_back_to_zero(limit_kind, run_forked):
+    run = run_forked(breathe, limit_kind=limit_kind)
     fractions = run["fractions"]
     assert fractions[:3] == [0, 0, 0]
     assert fractions[:10] == sorted(fractions[:10])
@@ -121,6 +122,27 @@ def test_the_fraction_follows_other_data_up_and_back_to_zero(limit_kind):
     assert 0.5 < fractions[11] < 1
     assert fractions[-1] == 0
     assert run["peak"] < run["limit"]
+
+
+def under_constant_pressure(fused):
+    model = stack()
+    limit = status_bytes("VmRSS") + WEIGHTS + STATE // 2 + 64 * MiB
+    opt = AdaptiveOffload(
+        optim.AdamW(model.parameters(), lr=1e-5, fused=fused), {"cpu": {"limit": limit, "reserve": "64MiB"}}
+    )
+    history = []
+    for step in range(60 if IS_LONG else 16):
+        iterate(model, opt, step)
+        history.append(opt.stats())
+    return history
+
+
+@pytest.mark.parametrize("fused", [False, pytest.param(True, marks=long)])
+def test_state_does_not_move_back_and_forth_under_constant_pressure(fused, run_forked):
+    history = run_forked(under_constant_pressure, fused=fused)[3:]
+    assert all(0.3 < stats.offload_fraction < 0.8 for stats in history)
+    # One surge in the noise may send a tensor or two away, and bring them back.
+    assert history[-1].moved_bytes - history[0].moved_bytes <= STATE // 8
 
 
 def swell(phase, mib_per_layer, log):
@@ -147,15 +169,15 @@ def swell(phase, mib_per_layer, log):
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
-def test_state_leaves_in_the_middle_of_a_pass(phase, tmp_path):
-    run = run_child(swell, phase=phase, mib_per_layer=10, log=tmp_path / "log")
+def test_state_leaves_in_the_middle_of_a_pass(phase, tmp_path, run_forked):
+    run = run_forked(swell, phase=phase, mib_per_layer=10, log=tmp_path / "log")
     assert run["peak"] < run["limit"]
     records = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     assert f"in {phase}" in {record["decision"] for record in records if record["event"] == "pressure"}
 
 
-def test_activations_that_cannot_fit_are_named(tmp_path):
-    run = run_child(swell, phase="forward", mib_per_layer=30, log=tmp_path / "log")
+def test_activations_that_cannot_fit_are_named(tmp_path, run_forked):
+    run = run_forked(swell, phase="forward", mib_per_layer=30, log=tmp_path / "log")
     assert run["steps"] == 3
     for part in ("cpu.limit allows", "activations", "Offloading optimizer state cannot", "smaller batch"):
         assert part in run["error"]
@@ -170,8 +192,8 @@ def read_everything():
     return {"total": total, "growth": status_bytes("VmHWM") - before}
 
 
-def test_reading_all_the_state_does_not_bring_it_all_in():
-    run = run_child(read_everything)
+def test_reading_all_the_state_does_not_bring_it_all_in(run_forked):
+    run = run_forked(read_everything)
     assert run["total"] > 32
     assert run["growth"] < STATE // 4
 
@@ -197,8 +219,8 @@ def crowd_out_extents():
     }
 
 
-def test_the_monitor_demotes_extents_between_steps():
-    run = run_child(crowd_out_extents)
+def test_the_monitor_demotes_extents_between_steps(run_forked):
+    run = run_forked(crowd_out_extents)
     assert run["after"] < run["before"] - 20 * MiB
     assert run["largest"] == 1
 
@@ -239,13 +261,30 @@ def first_step(count, dtype, room_mib):
     return {"moved": weights[0][0].item() != 1, "over_limit": status_bytes("VmHWM") - limit}
 
 
-def test_the_temporaries_of_many_slices_do_not_pile_up():
-    run = run_child(first_step, count=256, dtype="float32", room_mib=64)
+def test_the_temporaries_of_many_slices_do_not_pile_up(run_forked):
+    run = run_forked(first_step, count=256, dtype="float32", room_mib=64)
     assert run["moved"]
     assert run["over_limit"] < 0
 
 
-def test_a_whole_parameter_whose_temporaries_cannot_fit_is_refused_in_time():
-    run = run_child(first_step, count=1, dtype="bfloat16", room_mib=200)
+def test_a_whole_parameter_whose_temporaries_cannot_fit_is_refused_in_time(run_forked):
+    run = run_forked(first_step, count=1, dtype="bfloat16", room_mib=200)
     assert not run["moved"]
     assert run["over_limit"] < 0
+
+
+def gather_a_guarded_view():
+    torch.distributed.init_process_group("gloo")
+    twins = Twins().step()
+    view = twins.opt.state[twins.model[2].weight]["exp_avg"][3:]
+    twins.opt.set_policy(None)
+    twins.step()
+    assert type(view) is not torch.Tensor
+    before = status_bytes("VmRSS")
+    for _ in range(300):
+        torch.distributed.all_gather([torch.empty(view.shape)], view)
+    return status_bytes("VmRSS") - before
+
+
+def test_collectives_that_have_ended_keep_no_memory_while_nothing_moves(run_forked):
+    assert run_forked(gather_a_guarded_view) < 16 * MiB

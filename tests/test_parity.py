@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 
 from offloadctl.tiers import tiers
+from tests.long import long
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp
 
 SETTINGS = {
@@ -102,7 +103,7 @@ def test_every_optimizer_in_torch_is_covered():
     assert classes - {optim.Optimizer} == set(SETTINGS)
 
 
-@pytest.mark.parametrize("threads", [1, 3, 7], indirect=True)
+@pytest.mark.parametrize("threads", [1, 3, pytest.param(7, marks=long)], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize(("cls", "form"), VARIANTS)
 def test_identical_on_the_cpu(cls, form, dtype, threads, monkeypatch, request):

@@ -243,9 +243,7 @@ def simulate(seed, folders, devices=("cpu",)):
         try:
             simulation.run(engine, machine)
         except BaseException as error:
-            error.add_note(
-                f"{simulation.setup}: replay with OFFLOADCTL_FAULT_SEED={seed} OFFLOADCTL_FAULT_SEEDS=1"
-            )
+            error.add_note(f"{simulation.setup}: replay with OFFLOADCTL_FAULT_SEED={seed}")
             raise
     ending = next(
         (f"after a {remedy}" for remedy in ("load", "retry") if remedy in simulation.endings), "unbroken"

@@ -1,7 +1,6 @@
 """Ctrl-C at any line leaves a step, a move or an access whole, or the optimizer refusing."""
 
 import linecache
-import os
 import signal
 import sys
 from contextlib import contextmanager
@@ -14,9 +13,10 @@ from torch import optim
 import offloadctl
 from offloadctl import StorageError
 from tests.faults.runs import Run, Undivided
+from tests.long import IS_LONG
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical
 
-POINTS = int(os.environ.get("OFFLOADCTL_INTERRUPT_POINTS", "12"))
+POINTS = 150 if IS_LONG else 12
 _TRACED = (str(Path(offloadctl.__file__).parent), str(Path(optim.__file__).with_name("adam.py")))
 CASES = {
     "own step": (optim.AdamW, ADAPTIVE, ADAPTIVE, False),
@@ -142,7 +142,11 @@ def paged_pass(run):
     run.loss(run.model, 0).backward()
 
 
-@pytest.mark.parametrize("access", [read_state, swap_state, paged_pass])
+def reading_ahead(run):
+    paged_pass(run)
+
+
+@pytest.mark.parametrize("access", [read_state, swap_state, paged_pass, reading_ahead])
 def test_an_access(access, machine):
     runs = 0
     for run in interrupted(lambda: Run(pages=access is paged_pass).step(), access, ctrl_c):

@@ -1,6 +1,8 @@
 """Writes that outlast a step, and reads that come before it."""
 
+import copy
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -8,7 +10,8 @@ from offloadctl import CapacityError, StorageError
 from offloadctl.tensors.aliases import has_no_tensor
 from offloadctl.tiers.tiers import HOST
 from tests.faults.faulty_engine import FaultyEngine
-from tests.training import ADAPTIVE, Twins, mlp, mlp_loss
+from tests.faults.runs import swap_descriptors
+from tests.training import ADAPTIVE, ON_DISK, Twins, mlp, mlp_loss
 
 
 def backward(twins):
@@ -45,6 +48,32 @@ def test_state_that_is_edited_after_it_was_read_ahead_is_read_again():
             state["exp_avg"].mul_(3)
     finish_step(twins)
     twins.assert_identical()
+
+
+@pytest.mark.parametrize("engine_name", ["auto", "aiofiles"])
+@pytest.mark.parametrize("change", ["engine", "folder", "placement", "load", "spill"])
+@pytest.mark.parametrize("is_reading", [False, True], ids=["writing", "reading"])
+def test_changes_while_transfers_are_in_flight(is_reading, change, engine_name, swap_folder):
+    twins = Twins(policy=ON_DISK | {"nvme": {"engine": engine_name}}).step(2)
+    if is_reading:
+        backward(twins)
+    assert twins.opt._session.store.tiers.overlap.slots
+    if change == "load":
+        twins.opt.load_state_dict(copy.deepcopy(twins.plain.state_dict()))
+    elif change == "spill":
+        with ThreadPoolExecutor() as monitor:
+            monitor.submit(twins.opt._session.controller.spill).result()
+    else:
+        policies = {
+            "engine": ON_DISK | {"nvme": {"engine": "threads"}},
+            "folder": ON_DISK | {"nvme": {"path": swap_folder.with_name("other")}},
+            "placement": ADAPTIVE,
+        }
+        twins.opt.set_policy(policies[change])
+    finish_step(twins)
+    twins.step().assert_identical()
+    twins.opt.close(discard=True)
+    assert swap_descriptors(swap_folder.parent) == []
 
 
 def test_late_writes_keep_no_gradient_alive(device):

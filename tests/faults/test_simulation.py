@@ -7,9 +7,10 @@ from offloadctl.tiers.disk_io import Reading
 from tests import simulated_gpu
 from tests.faults.faulty_engine import FAULTS
 from tests.faults.simulation import simulate
+from tests.long import IS_LONG
 
-FIRST = int(os.environ.get("OFFLOADCTL_FAULT_SEED", "0"))
-COUNT = int(os.environ.get("OFFLOADCTL_FAULT_SEEDS", "50"))
+REPLAYED = os.environ.get("OFFLOADCTL_FAULT_SEED")
+SEEDS = [int(REPLAYED)] if REPLAYED else range(2000 if IS_LONG else 50)
 DEVICES = ("cpu", "simgpu:0")
 pytestmark = pytest.mark.simulated_gpu
 
@@ -17,13 +18,13 @@ pytestmark = pytest.mark.simulated_gpu
 def test_every_seed_ends_identical(folders):
     endings, fired = Counter(), Counter()
     simulated_gpu.reset()
-    for seed in range(FIRST, FIRST + COUNT):
+    for seed in SEEDS:
         report = simulate(seed, folders, DEVICES)
         assert simulated_gpu.violations() == [], f"seed {seed}"
         endings[report.ending] += 1
         fired += report.fired
     print(f"\nidentical: {dict(endings)}\nfaults: {dict(fired)}")
-    if COUNT >= 50:
+    if not REPLAYED:
         assert len(endings) == 3
         assert fired.keys() == {fault for faults in FAULTS.values() for fault in faults}
 

@@ -7,6 +7,7 @@ import torch
 
 from offloadctl import CapacityError
 from tests.gpu.job import Job, weight_bytes
+from tests.long import IS_LONG
 from tests.training import assert_identical
 
 FUSED = partial(torch.optim.AdamW, fused=True)
@@ -139,7 +140,7 @@ def test_naming_the_model_moves_nothing_while_it_just_fits(machine):
 )
 def test_weights_three_times_the_gpu(machine, policy):
     def train(job):
-        for _ in range(3):
+        for _ in range(3 if machine.is_real or IS_LONG else 2):
             job.opt.zero_grad()
             for _ in range(2):
                 with torch.autocast(job.device.type, torch.bfloat16, enabled=policy is not None):

@@ -2,48 +2,20 @@
 
 import pytest
 import torch
-from torch import nn, optim
+from torch import optim
 
 from offloadctl import AdaptiveOffload, offloaded_init
-from tests.children import MiB, run_child, status_bytes
+from tests.children import MiB
+from tests.long import IS_LONG
 from tests.training import ON_DISK, assert_identical
 
-TOKENS = torch.arange(24).view(2, 12)
+pytest.importorskip("transformers")
 
-
-def create(folder, width, layers):
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    sizes = dict(
-        hidden_size=width, intermediate_size=2 * width, num_hidden_layers=layers, num_attention_heads=4
-    )
-    LlamaForCausalLM(LlamaConfig(vocab_size=2000, tie_word_embeddings=True, **sizes)).save_pretrained(folder)
-    return folder
-
-
-def load(folder):
-    from transformers import AutoModelForCausalLM
-
-    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False).train()
-
-
-def train(model, opt, steps=2):
-    losses = []
-    for step in range(steps):
-        for micro_batch in range(2):
-            tokens = (TOKENS + step + micro_batch).to(model.device)
-            loss = model(tokens, labels=tokens).loss
-            loss.backward()
-        losses += [loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()]
-        opt.step()
-        opt.zero_grad()
-    return losses
+from tests.paging.pretrained_scenarios import TOKENS, create, fine_tune, generate_at_length, load, train
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    pytest.importorskip("transformers")
     return create(tmp_path_factory.mktemp("small"), 64, 2)
 
 
@@ -98,30 +70,11 @@ def test_edits_made_in_the_mapped_file_survive_wrapping(small, policy):
     assert_identical(dict(model.state_dict()), expected)
 
 
-def fine_tune(small, folder, output, mode):
-    torch.set_num_threads(1)
-    warm_up = load(small)
-    train(warm_up, optim.AdamW(warm_up.parameters()), steps=1)
-    warm_up.save_pretrained(output)
-    limit = status_bytes("VmRSS") + 120 * MiB
-    policy = {"cpu": {"limit": limit, "reserve": "30MiB"}}
-    if mode == "built":
-        with offloaded_init(policy):
-            model = load(folder)
-    else:
-        model = load(folder)
-    opt = optim.AdamW(model.parameters(), fused=True)
-    losses = train(model, opt if mode == "plain" else AdaptiveOffload(opt, policy, model))
-    peak = status_bytes("VmHWM")
-    model.save_pretrained(output)
-    return {"losses": losses, "over_limit": peak - limit}
-
-
-def test_weights_that_exceed_the_limit_train_within_it(small, tmp_path):
+def test_weights_that_exceed_the_limit_train_within_it(small, tmp_path, run_forked):
     folder = create(tmp_path / "large", 512, 16)
     assert (folder / "model.safetensors").stat().st_size > 160 * MiB
     runs = {
-        m: run_child(fine_tune, small=small, folder=folder, output=tmp_path / m, mode=m)
+        m: run_forked(fine_tune, small=small, folder=folder, output=tmp_path / m, mode=m)
         for m in ("plain", "built", "mapped")
     }
     expected = (tmp_path / "plain" / "model.safetensors").read_bytes()
@@ -129,3 +82,13 @@ def test_weights_that_exceed_the_limit_train_within_it(small, tmp_path):
         assert runs[mode]["over_limit"] < 0 < runs["plain"]["over_limit"]
         assert runs[mode]["losses"] == runs["plain"]["losses"]
         assert (tmp_path / mode / "model.safetensors").read_bytes() == expected
+
+
+def test_a_long_generation_keeps_its_memory_flat(tmp_path, run_forked):
+    folder = create(tmp_path, 128, 4)
+    samples = run_forked(generate_at_length, folder=folder, rounds=100 if IS_LONG else 10)
+    resident, read, written = zip(*samples, strict=True)
+    print(resident, read[-1])
+    assert read[-1] - read[-2] > 10 * (folder / "model.safetensors").stat().st_size
+    assert written[-1] == written[0]
+    assert max(resident[3:]) <= max(resident[:3]) + 2 * MiB
