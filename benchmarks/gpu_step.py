@@ -18,7 +18,7 @@ from link_rates import DiskRate, PcieRates, measure_disk, measure_pcie
 from llama_training import Mode, Run, Workload, train
 
 from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
-from offloadctl.analysis.bench.llama import Shape
+from offloadctl.analysis.decoder import Shape
 from offloadctl.units import GiB, MiB, format_bytes
 
 MODES = {

@@ -11,8 +11,8 @@ from torch import Tensor, distributed
 from torch.optim import AdamW, Optimizer
 
 from offloadctl import AdaptiveOffload
-from offloadctl.analysis.bench.llama import Llama, Shape
 from offloadctl.analysis.bench.training import deterministic
+from offloadctl.analysis.decoder import Decoder, Shape
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Run:
 
 
 @contextmanager
-def _sharded(model: Llama, device: torch.device) -> Iterator[None]:
+def _sharded(model: Decoder, device: torch.device) -> Iterator[None]:
     # Slow to import, and no other mode needs it.
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
@@ -64,7 +64,7 @@ def _sharded(model: Llama, device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _optimizer(mode: Mode, model: Llama, device: torch.device) -> Iterator[Optimizer]:
+def _optimizer(mode: Mode, model: Decoder, device: torch.device) -> Iterator[Optimizer]:
     def adamw() -> AdamW:
         return AdamW(model.parameters(), lr=1e-4, fused=True)
 
@@ -85,7 +85,7 @@ def train(mode: Mode, workload: Workload, wanted_seconds: float) -> Run:
     module.set_device(device)
     torch.manual_seed(0)
     with device:
-        model = Llama(workload.shape)
+        model = Decoder(workload.shape)
         batches = torch.randint(
             workload.shape.vocabulary, (workload.steps + 2, workload.batch, workload.sequence + 1)
         )

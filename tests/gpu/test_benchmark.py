@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from offloadctl.analysis.decoder import Decoder
 from offloadctl.units import format_bytes
 
 TINY = ["--width=64", "--layers=2", "--heads=2", "--feed-forward=512", "--vocabulary=600"]
@@ -97,9 +98,8 @@ def test_without_time_one_step_is_still_measured(run):
 
 
 def test_the_default_model_has_about_a_billion_parameters(benchmark_module):
-    llama = importlib.import_module("offloadctl.analysis.bench.llama")
     with torch.device("meta"):
-        model = llama.Llama(benchmark_module.Shape())
+        model = Decoder(benchmark_module.Shape())
     assert sum(param.numel() for param in model.parameters()) == pytest.approx(1e9, rel=0.1)
 
 
