@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from offloadctl.errors import CapacityError
-from offloadctl.policy.placement import TIERS, Split, Tier
+from offloadctl.policy.placement import TIERS, Kind, Split, Tier
 from offloadctl.runtime.headroom import Headroom
 from offloadctl.tensors.aliases import unobserved
 from offloadctl.tensors.storage import ManagedStorage
@@ -68,8 +68,9 @@ def lanes_in(storage: ManagedStorage) -> list[Lane]:
 def lanes_back(storage: ManagedStorage) -> list[Lane]:
     """From a visitor to its own blocks."""
     data, blocks = storage.bytes(), storage.blocks
+    may_be_there = storage.was_lent and storage.kind == Kind.PARAMETER
     return [
-        Lane(MemoryBlock(data[extent]), block, partial(blocks.__setitem__, index))
+        Lane(MemoryBlock(data[extent]), block, partial(blocks.__setitem__, index), may_be_there)
         for index, (block, extent) in enumerate(with_ranges(blocks))
     ]
 

@@ -1,13 +1,15 @@
 """Which parameters can be stepped a slice at a time, and what their slices need."""
 
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from itertools import pairwise
 
 from torch import Tensor
 
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.inner import State
 from offloadctl.runtime.store import Store
-from offloadctl.tensors.aliases import is_dense
+from offloadctl.tensors.aliases import has_storage, is_dense, storage_id
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import is_spread_like, local
 from offloadctl.tensors.storage import ManagedStorage, is_manageable
@@ -35,6 +37,17 @@ def hosts_of(param: Tensor, store: Store) -> list[ManagedStorage]:
     return [
         storage for tensor, storage in pairs if storage.keeper is not store or not _owns_its_storage(tensor)
     ]
+
+
+def overlapping(params: Iterable[Tensor]) -> set[int]:
+    """The ids of those on a storage where some share memory: listed twice, or tied through `.data`."""
+    spans = defaultdict(list)
+    for param in params:
+        if has_storage(shard := local(param)) and shard.numel():
+            start = shard.storage_offset() * shard.element_size()
+            spans[storage_id(shard)].append((start, start + shard.nbytes, id(param)))
+    shared = (each for each in spans.values() if any(a[1] > b[0] for a, b in pairwise(sorted(each))))
+    return {key for each in shared for _, _, key in each}
 
 
 def can_slice(param: Tensor, state: State, unborn: dict[Hashable, Tensor], arithmetic: Arithmetic) -> bool:

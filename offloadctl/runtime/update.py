@@ -16,9 +16,9 @@ from offloadctl.runtime.cores import one_core_spared
 from offloadctl.runtime.inner import Group, State, replace_contents, step_part
 from offloadctl.runtime.inventory import Inventory, Unborn, is_paged, leaves
 from offloadctl.runtime.mover import at_home
-from offloadctl.runtime.resident_adam import is_for_kernel
+from offloadctl.runtime.resident_adam import is_for_kernel, step_whole
 from offloadctl.runtime.sliced_update import SlicedParam, sliced_jobs
-from offloadctl.runtime.slicing import can_slice, hosts_of, lanes_per_slice
+from offloadctl.runtime.slicing import can_slice, hosts_of, lanes_per_slice, overlapping
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update_units import unit_of
 from offloadctl.runtime.whole_update import StandIn, state_resident
@@ -99,17 +99,19 @@ class StreamedUpdate:
         for tensor in unborn:
             unborn_by_param[id(tensor.param)].append(tensor)
         repeats = Counter(id(param) for _, param in stepping)
+        # Slices are stepped out of order, which is right only for memory that is stepped once.
+        self._stepped_twice = overlapping(param for _, param in stepping)
         may_slice = unit_of(self._optimizer) == "slice"
         self._parts = []
         for group, param in {id(param): (group, param) for group, param in stepping}.values():
             state, coming = self._optimizer.state.get(param, {}), unborn_by_param[id(param)]
             likes = {tensor.key: tensor.like for tensor in coming}
-            is_sliced = may_slice and repeats[id(param)] == 1
+            is_sliced = may_slice and id(param) not in self._stepped_twice
             is_sliced = is_sliced and can_slice(param, state, likes, self._arithmetic)
             if is_sliced:
                 store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), self._arithmetic))
             state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
-            hosts, is_native = hosts_of(param, store), is_sliced and is_for_kernel(inventory, group, param)
+            hosts, is_native = hosts_of(param, store), is_for_kernel(inventory, group, param)
             self._parts.append(
                 _Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes, hosts, is_native)
             )
@@ -139,7 +141,7 @@ class StreamedUpdate:
 
     @property
     def is_all_native(self) -> bool:
-        return all(part.is_native for part in self._parts)
+        return not self._stepped_twice and all(part.is_native for part in self._parts)
 
     @property
     def steps_whole_parameters(self) -> bool:
@@ -159,7 +161,7 @@ class StreamedUpdate:
         spaces: dict[torch.device, Workspace] = defaultdict(Workspace)
         for part in self._parts:
             group, device = part.group, self._arithmetic.device(part.param)
-            if part.is_native and not part.hosts:
+            if part.is_native and part.is_sliced and not part.hosts:
                 continue
             space, nbytes = (
                 spaces[device],
@@ -233,7 +235,7 @@ class StreamedUpdate:
     def _stream_whole(
         self, parts: Iterable[_Part], reserved: dict[tuple[int, Hashable], list[Block]]
     ) -> None:
-        for batch in batched(parts, _batch_bytes, self._geometry.slot_bytes, lambda part: id(part.group)):
+        for batch in batched(parts, _batch_bytes, self._geometry.slot_bytes, _kind_of_batch):
             with state_resident([part.param for part in batch], reserved, self._inventory, self._store.mover):
                 self._step_whole(batch)
 
@@ -287,6 +289,10 @@ class StreamedUpdate:
             self._store.headroom.heap.trim_if_grown(2 * self._geometry.slot_bytes)
         return states
 
+    def _step_natively(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
+        self._begin()
+        return step_whole(group, tensors)
+
     def _step_whole(self, batch: list[_Part]) -> None:
         stand_ins, pairs = {}, {}
         for part in batch:
@@ -295,7 +301,8 @@ class StreamedUpdate:
                 stand_ins[part] = StandIn(*pairs[part], self._arithmetic)
                 pairs[part] = (stand_ins[part].leaf, stand_ins[part].state)
         repeated = [part for part in batch for _ in range(part.repeats)]
-        states = self._step(batch[0].group, [pairs[part] for part in repeated])
+        step = self._step_natively if batch[0].is_native else self._step
+        states = step(batch[0].group, [pairs[part] for part in repeated])
         for part, state in dict(zip(repeated, states, strict=True)).items():
             if part in stand_ins:
                 stand_ins[part].write_weight()
@@ -305,6 +312,10 @@ class StreamedUpdate:
 
 def _kind_of_run(part: _Part) -> tuple[bool, list[ManagedStorage]]:
     return part.is_sliced, [host for host in part.hosts if host.blocks]
+
+
+def _kind_of_batch(part: _Part) -> tuple[int, bool]:
+    return id(part.group), part.is_native
 
 
 def _batch_bytes(part: _Part) -> int:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from offloadctl import _native
 from offloadctl.errors import StorageError
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.disk import DiskRefused, DiskTier
@@ -28,6 +29,11 @@ def _segments(pairs: Sequence[Pair]) -> list[Segment]:
         assert buffer.slab is not None
         segments.append((block.file.fd, block.offset, buffer.slab, buffer.slab_offset, block.nbytes))
     return segments
+
+
+def is_written(block: DiskBlock, buffer: MemoryBlock) -> bool:
+    assert buffer.slab is not None
+    return block.checksum == _native.checksum(memoryview(buffer.slab)[buffer.slab_offset :][: block.nbytes])
 
 
 class _Attempt:

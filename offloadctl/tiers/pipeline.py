@@ -39,6 +39,8 @@ class Lane:
     target: Block | None
     done: Callable[[Block], None] | None = None
     """Told where the bytes have safely arrived, which after a failed write is not `target`."""
+    may_be_there: bool = False
+    """The target may hold these very bytes, and its checksum is to say whether they need writing."""
     data: Tensor = field(init=False)
     """The bytes on the job's device, for its action to read and change."""
 
@@ -186,6 +188,7 @@ class _Run:
 
     def _write(self, *meanwhile: _Pending | None) -> Stages:
         pairs = {n: (n.target, self._in_slab(n)) for n in self._job.lanes if isinstance(n.target, DiskBlock)}
+        pairs = {n: pair for n, pair in pairs.items() if not (n.may_be_there and disk_io.is_written(*pair))}
         writing = self.writing = self._track(disk_io.Writing(self._tiers.disk, list(pairs.values())))
         for pending in meanwhile:
             yield pending
@@ -257,8 +260,9 @@ class _Run:
         pairs = [(places[lane], self._in_slab(lane)) for lane in self._act(places)]
         departure = self._track(self._link().download(pairs)) if pairs else None
         yield departure
-        if departure is not None:
-            departure.wait()
+        # A job that only reads has no departure, and the disk must not refill its slot under the upload.
+        if (last_copy := departure or arrival) is not None:
+            last_copy.wait()
         if self._job.device in self._slots:
             self._tiers.return_slot(self._slots.pop(self._job.device))
         yield from self._write()

@@ -1,12 +1,15 @@
-"""The waits that only a failure reaches. Without any other, the ordinary scenarios race."""
+"""The waits that only a failure or a rare job reaches. Without any other, the ordinary scenarios race."""
 
 from contextlib import closing
 
 import pytest
+import torch
+from torch import nn
 
 from offloadctl.tiers.pipeline import Job, Lane, stream
 from offloadctl.tiers.tiers import HOST, Geometry, Tiers
 from tests import simulated_gpu
+from tests.training import ON_DISK, Twins
 
 pytestmark = [
     pytest.mark.simulated_gpu,
@@ -31,3 +34,10 @@ def test_a_failed_job_leaves_no_copy_in_flight(gpu, computes_on):
         with pytest.raises(ZeroDivisionError):
             stream(jobs, tiers, lambda _nbytes: False)
         assert in_flight[0] > 0 == simulated_gpu.counters().copies_in_flight
+
+
+def test_gradients_on_disk_reach_the_gpu_before_their_slot_is_used_again(gpu):
+    model = nn.Sequential(nn.Linear(33, 999), nn.Linear(999, 999)).to(gpu)
+    twins = Twins(torch.optim.SGD, ON_DISK | {"offload": "gradients"}, model, pages=True).step(3)
+    assert twins.opt.stats().bytes["nvme"] == sum(param.nbytes for param in model.parameters())
+    twins.assert_identical()

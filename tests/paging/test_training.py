@@ -1,5 +1,6 @@
 """With `model=`, parameters and gradients move too, and results stay the same."""
 
+import ctypes
 import random
 from functools import partial
 
@@ -200,4 +201,23 @@ def test_weights_are_read_ahead_and_frozen_ones_written_once():
     assert read_by_layer[0] - before.disk_read_bytes > weight_bytes(model[:11])
     assert after.disk_written_bytes - before.disk_written_bytes == 4 * weight_bytes(model[0])
     assert after.disk_read_bytes - before.disk_read_bytes < 2.2 * weight_bytes(model)
+    twins.assert_identical()
+
+
+def test_a_frozen_weight_whose_address_a_kernel_takes_is_written_only_where_it_changed(device):
+    model = mlp(device)
+    model[2].requires_grad_(False)
+    model[2].register_forward_pre_hook(lambda layer, _: layer.weight.data_ptr() and None)
+    twins = Paged(optim.SGD, model=model).step(2)
+
+    def written_in_a_step():
+        before = twins.opt.stats().disk_written_bytes
+        return twins.step().opt.stats().disk_written_bytes - before
+
+    usual_bytes = written_in_a_step()
+    assert usual_bytes == 2 * (weight_bytes(model) - weight_bytes(model[2]))
+    if device.type == "cpu":
+        for each, _ in twins.runs:
+            ctypes.memset(each[2].weight.data_ptr(), 0, 8)
+        assert usual_bytes < written_in_a_step() < usual_bytes + weight_bytes(model[2]) / 2
     twins.assert_identical()
