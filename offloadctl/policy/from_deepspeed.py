@@ -4,6 +4,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -182,9 +183,11 @@ def _ratio(name: str, settings: Mapping[str, Any]) -> float | None:
     ratio = settings.get("ratio", 1)
     if ratio == "auto":
         return None
-    if isinstance(ratio, bool) or not isinstance(ratio, int | float) or not 0 <= ratio <= 1:
-        raise SettingError(f'{describe(ratio)} is not a number from 0 to 1, or "auto"', (name, "ratio"))
-    return float(ratio)
+    # DeepSpeed takes the number as text too, which is how templates often write it.
+    with suppress(TypeError, ValueError, OverflowError):
+        if not isinstance(ratio, bool) and 0 <= float(ratio) <= 1:
+            return float(ratio)
+    raise SettingError(f'{describe(ratio)} is not a number from 0 to 1, or "auto"', (name, "ratio"))
 
 
 def _divide_parameters(zero: dict[str, Any], blocks: dict[str, _Block], notes: list[str]) -> None:
