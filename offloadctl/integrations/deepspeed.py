@@ -26,6 +26,7 @@ from offloadctl.policy.from_deepspeed import translate
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
 from offloadctl.runtime.inner import replaced
+from offloadctl.runtime.inventory import is_paged
 from offloadctl.runtime.mapped_loading import MappedLoading
 from offloadctl.runtime.masters import copy_into, create_masters, pieces
 from offloadctl.runtime.update_units import register_optimizer
@@ -42,6 +43,7 @@ _TESTED_VERSION = "0.20.4"
 _CONFIG_OPTIONS = ("deepspeed_config", "deepscale_config")
 _STAGE_2 = "runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer"
 _STAGE_3 = "runtime.zero.stage3.DeepSpeedZeroOptimizer_Stage3"
+_GATHER_STREAM = "_PartitionedParameterCoordinator__allgather_stream"
 _UNSUPPORTED = {
     "DeepSpeedCPUAdam": "works only under DeepSpeed's own offloading; pass torch.optim.AdamW",
     "DeepSpeedCPUAdagrad": "works only under DeepSpeed's own offloading; pass torch.optim.Adagrad",
@@ -199,6 +201,16 @@ class _Scattered:
         for part, piece in pieces(flat, self.parts):
             part.copy_(piece)
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, _types: object, args: Any = (), _kwargs: object = None
+    ) -> Tensor:
+        """ZeRO-3 assembles the weights of a universal checkpoint in the buffer's like."""
+        if function is not torch.zeros_like:
+            raise _moved(f"it passes a flat buffer to {function.__name__}")
+        parts: Sequence[Tensor] = args[0].parts
+        return parts[0].new_zeros(sum(map(len, parts)))
+
     def __getattr__(self, name: str) -> Any:
         raise _moved(f"it asks a flat buffer for {name}")
 
@@ -231,6 +243,8 @@ def _take_over(engine: Any, policy: Policy) -> None:
         engine._load_zero_checkpoint = partial(
             _load_mapped, engine, opt, _member(engine, "_load_zero_checkpoint")
         )
+    engine.load_checkpoint = partial(_load, opt, engine.load_checkpoint)
+    opt._session.place_arrivals()
 
 
 def _take_over_stage_2(zero: Any, policy: Policy) -> AdaptiveOffload:
@@ -265,7 +279,32 @@ def _take_over_stage_3(zero: Any, policy: Policy) -> AdaptiveOffload:
         own = [param.ds_tensor for param in zero.module.parameters() if id(param.ds_tensor) not in views]
         partitions = [*own, *(flats[index] for index in whole)]
         under_engine(opt, None, lambda: masters, lambda: partitions)
+        _order_gathers(opt, _member(zero, "_get_param_coordinator")(), partitions)
     return opt
+
+
+def _order_gathers(opt: AdaptiveOffload, coordinator: object, partitions: list[Tensor]) -> None:
+    """While partitions come and go, ZeRO-3 must not gather on a stream of its own.
+
+    Nothing would order the reuse of their memory after the other stream's kernels. The collectives stay
+    asynchronous.
+    """
+    if (own_stream := _member(coordinator, _GATHER_STREAM)) is None:
+        return
+    accelerator, controller = deepspeed.get_accelerator(), opt._session.controller
+    some_are_away = False
+
+    def after_step(*_: object) -> None:
+        nonlocal some_are_away
+        some_are_away = any(map(is_paged, partitions))
+        own_stream.wait_stream(accelerator.current_stream())  # For those that have just come home.
+
+    def stream(_: object) -> Any:
+        return accelerator.current_stream() if some_are_away or controller.paged_devices else own_stream
+
+    opt.register_step_post_hook(after_step)
+    cls = type(coordinator)
+    coordinator.__class__ = type(cls.__name__, (cls,), {_GATHER_STREAM: property(stream)})
 
 
 def _flattened(parts: Sequence[Tensor], device: str) -> Tensor:
@@ -365,9 +404,12 @@ def _load_mapped(
         MappedLoading(opt._session.store.headroom) as mapped,
         patch.object(engine.checkpoint_engine, "load", read),
     ):
-        result = load(*args, **kwargs)
-    with opt._session.store.working():
-        opt._session.loader.place_loaded()
+        return load(*args, **kwargs)
+
+
+def _load(opt: AdaptiveOffload, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = load(*args, **kwargs)
+    opt._session.place_arrivals()
     return result
 
 

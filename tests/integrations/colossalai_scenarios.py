@@ -29,9 +29,9 @@ from transformers import GPT2LMHeadModel  # noqa: F401  The example's, imported 
 from offloadctl import AdaptiveOffload, CheckpointError, OffloadError, PolicyError, _native
 from offloadctl.integrations.colossalai import OffloadGeminiPlugin, shards
 from offloadctl.tensors import guard
-from offloadctl.tiers import gpu as gpu_tier
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
+from tests.integrations import gpu_ranks
 from tests.integrations.colossalai_jobs import Job, MixedAdamW, Net, batch, groups, join, offloaded, stock
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical
 
@@ -110,28 +110,10 @@ def matches_plain_torch():
     assert_identical(job.weights(), {name: value.float() for name, value in model.state_dict().items()})
 
 
-def _through_ram(collective):
-    """Gloo does not know the simulated device."""
-
-    def staged(*args, **kwargs):
-        tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
-        copies = [tensor.cpu() for tensor in tensors]
-        work = collective(*copies, *args[len(tensors) :], **kwargs)
-        if work is not None:
-            work.wait()
-        tensors[0].copy_(copies[0])
-        return work
-
-    return staged
-
-
 def tours_from_a_gpu():
-    simulated_gpu.install()
-    gpu_tier.DRIVER_LIBRARIES["simgpu"] = simulated_gpu.driver_path()
+    gpu_ranks.install()
     join()
-    ACCELERATOR.use("simgpu:0")
-    for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_reduce"):
-        setattr(distributed, name, _through_ram(getattr(distributed, name)))
+    ACCELERATOR.use(gpu_ranks.DEVICE)
     options = dict(max_norm=0.5, micro_batches=2, max_prefetch=1)
     three_tiers = {"placement": {"gpu": 0.2, "cpu": 0.4, "nvme": 0.4}}
     job, reference, placed = offloaded(ON_DISK, **options), offloaded(**options), []

@@ -3,6 +3,7 @@
 import argparse
 import base64
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import hashlib
@@ -20,6 +21,7 @@ from unittest.mock import patch
 import deepspeed
 import deepspeed.runtime.zero.muon.muon_optimizer
 import torch
+from deepspeed.checkpoint import ds_to_universal
 from deepspeed.runtime.zero import stage3
 from deepspeed.utils import safe_get_full_fp32_param
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
@@ -27,7 +29,9 @@ from torch import nn
 
 from offloadctl import AdaptiveOffload, OffloadError, _native
 from offloadctl.integrations.deepspeed import initialize
-from tests.children import status_bytes
+from tests import simulated_gpu
+from tests.children import MiB, status_bytes
+from tests.integrations import deepspeed_accelerator
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, bits
 
 # Shared-memory collectives are for inference, and DeepSpeed would compile them.
@@ -41,6 +45,7 @@ gc.freeze()
 # A rank that runs out of time shows where it was.
 faulthandler.register(signal.SIGALRM, chain=True)
 
+_M_MMAP_THRESHOLD = -3
 WIDTH = 301
 IN_RAM = {"placement": {"cpu": 1.0}}
 NO_HEADROOM = {"cpu": {"limit": "4GiB", "reserve": "4000MiB"}}
@@ -54,9 +59,10 @@ def rank():
     return int(os.environ["RANK"])
 
 
-def make_model(seed=0, width=WIDTH, depth=3):
+def make_model(seed=0, width=WIDTH, depth=3, activation=nn.Tanh):
     torch.manual_seed(seed)
-    return nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(width, width), nn.Tanh())))
+    layers = (layer for _ in range(depth) for layer in (nn.Linear(width, width), activation()))
+    return nn.Sequential(*layers).to(deepspeed.get_accelerator().current_device_name())
 
 
 def make_adamw(model):
@@ -95,7 +101,7 @@ def make_engine(way, stage, precision, seed=0):
 def iterate(engine):
     for _ in range(engine.gradient_accumulation_steps()):
         seeded = torch.Generator().manual_seed(2 * (engine.global_steps * 10 + _) + rank())
-        inputs = torch.randn(2, engine.module[0].in_features, generator=seeded)
+        inputs = torch.randn(2, engine.module[0].in_features, generator=seeded).to(engine.device)
         engine.backward((engine(inputs.to(engine.get_data_types()[0])).float() - inputs).square().mean())
         engine.step()
 
@@ -185,6 +191,8 @@ def growth_during(function):
 def measure(policy, folder=None):
     """In bytes for each parameter of this rank's share. Without a policy, it is DeepSpeed alone."""
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    # Holes in malloc's heap would add a few bytes a parameter to a peak, by chance.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MiB // 2)
     model = make_model(width=1024, depth=20).bfloat16()
     share = sum(param.numel() for param in model.parameters()) / torch.distributed.get_world_size()
     config = make_config(3, sub_group_size=2**20) | {"gradient_accumulation_steps": 1}
@@ -279,6 +287,30 @@ def load_weights_alone(folder):
     return results
 
 
+def saves_a_wrapped_adagrad(folder):
+    """It is born with state, for parameters that ZeRO replaces. Returns the bytes on disk."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    model, config = make_model(), make_config(2) | {"zero_allow_untested_optimizer": True}
+    optimizer = AdaptiveOffload(torch.optim.Adagrad(model.parameters()), ON_DISK)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    iterate(engine)
+    engine.save_checkpoint(folder)
+    return optimizer.stats().bytes["nvme"]
+
+
+def loads_universal_weights(folder):
+    """The weights that were saved, and those of another engine after it has loaded them alone."""
+    saver = make_engine("initialize", 3, "bf16")
+    iterate(saver)
+    saver.save_checkpoint(folder, "step")
+    sys.argv = ["", "--input_folder", f"{folder}/step", "--output_folder", f"{folder}/step_universal"]
+    ds_to_universal.main(ds_to_universal.parse_arguments())
+    config = make_config(3) | {"optimizer": TORCH_ADAMW, "checkpoint": {"load_universal": True}}
+    engine = initialize(model=make_model(seed=1), config=config, policy=ON_DISK)[0]
+    engine.load_checkpoint(folder, load_optimizer_states=False)
+    return weights(saver), weights(engine)
+
+
 def refusals():
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     config = make_config(3) | {"optimizer": TORCH_ADAMW}
@@ -309,6 +341,40 @@ def refusals():
     # DeepSpeed must be left as it was.
     iterate(deepspeed.initialize(model=make_model(), config=config)[0])
     return messages
+
+
+def tours_from_a_gpu(stage, precision, **policy):
+    """The outcomes without offloadctl and with it, the tiers in use on the way, and the races seen."""
+    deepspeed_accelerator.install()
+    stops = [ON_DISK, {"placement": {"gpu": 0.2, "cpu": 0.4, "nvme": 0.4}}, IN_RAM, ADAPTIVE, ADAPTIVE]
+    pairs = [(stop | policy,) * 2 for stop in stops]
+    stock, ours = (make_engine(way, stage, precision) for way in ("stock", "initialize"))
+    train(stock, pairs)
+    used = [{tier for tier, nbytes in tiers.items() if nbytes} for tiers in train(ours, pairs)]
+    return snapshot(stock), snapshot(ours), used, simulated_gpu.violations()
+
+
+class Hungry(nn.Tanh):
+    """Keeps a large activation for backward."""
+
+    def forward(self, hidden):
+        output = super().forward(hidden)
+        ballast = [torch.empty(2 * MiB, dtype=torch.uint8, device=hidden.device)]
+        output.register_hook(lambda _: ballast.clear())
+        return output
+
+
+def starts_on_a_full_gpu(stage):
+    """The masters fit at set-up, but not beside the activations of the first pass. Returns the tiers."""
+    deepspeed_accelerator.install()
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    simulated_gpu.set_capacity(48 * MiB)
+    model = make_model(width=512, depth=12, activation=Hungry).bfloat16()
+    config = make_config(stage) | {"optimizer": TORCH_ADAMW, "gradient_accumulation_steps": 1}
+    engine = initialize(model=model, config=config, policy={"gpu": {"reserve": "6MiB"}})[0]
+    at_first = engine.basic_optimizer.stats().bytes
+    iterate(engine)
+    return at_first, engine.basic_optimizer.stats().bytes
 
 
 def run_example(options):

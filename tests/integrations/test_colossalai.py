@@ -9,8 +9,8 @@ from tests.integrations.ranks import Launcher
 from tests.training import ON_DISK, assert_identical
 
 # Each has 2**20 parameters.
-LAYERS = int(os.environ.get("OFFLOADCTL_TEST_GEMINI_LAYERS", "32"))
-long = pytest.mark.skipif(not os.environ.get("OFFLOADCTL_TEST_GEMINI_ALL"), reason="the longer matrix")
+LAYERS = 32
+long = pytest.mark.skipif(not os.environ.get("OFFLOADCTL_LONG_TESTS"), reason="set OFFLOADCTL_LONG_TESTS=1")
 
 
 def if_long(*values):

@@ -10,9 +10,14 @@ import pytest
 from tests.integrations.ranks import ROOT, Launcher
 from tests.training import ON_DISK
 
+IS_LONG = bool(os.environ.get("OFFLOADCTL_LONG_TESTS"))
+long = pytest.mark.skipif(not IS_LONG, reason="set OFFLOADCTL_LONG_TESTS=1")
 ENGINES = list(product((1, 2, 3), ("fp32", "bf16")))
-CASES = [(way, *engine) for way in ("client", "initialize") for engine in ENGINES]
-CASES += [("client with model", stage, "bf16") for stage in (1, 2, 3)]
+CASES = [("initialize", *engine) for engine in ENGINES]
+if IS_LONG:
+    CASES += [(way, *engine) for way in ("client", "client with model") for engine in ENGINES]
+else:
+    CASES += [("client", 1, "fp32"), ("client with model", 2, "bf16"), ("client with model", 3, "bf16")]
 PARAMETERS = 3 * (301 * 301 + 301)
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map(str, case)))
 
@@ -83,6 +88,17 @@ def test_zero_init_and_edited_partitions(ranks, folder, world_size):
         assert ours == stock
 
 
+@long
+def test_the_weights_of_a_universal_checkpoint_load_alone(ranks, folder):
+    ((saved, loaded),) = ranks.run("loads_universal_weights", 1, folder=f"{folder}/universal")
+    assert loaded == saved
+
+
+def test_a_wrapped_adagrad_keeps_no_state_for_the_whole_model(ranks, folder):
+    (on_disk,) = ranks.run("saves_a_wrapped_adagrad", 1, folder=f"{folder}/adagrad")
+    assert on_disk == pytest.approx(4 * PARAMETERS, rel=0.01)
+
+
 def test_other_ways_to_set_deepspeed_up(ranks, folder):
     for name, (stock, ours, tiers) in ranks.run("other_set_ups", 1, folder=folder)[0].items():
         assert ours == stock, name
@@ -92,7 +108,27 @@ def test_other_ways_to_set_deepspeed_up(ranks, folder):
     assert (ROOT / folder / "named").is_dir()
 
 
-@pytest.mark.skipif(not os.environ.get("OFFLOADCTL_TEST_DEEPSPEED_OPS"), reason="compiles DeepSpeed's kernel")
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize(
+    ("world_size", "stage", "precision"),
+    [(1, 3, "bf16"), *(pytest.param(2, *engine, marks=long) for engine in ENGINES)],
+)
+def test_a_gpu_changes_no_result_and_no_stream_races_a_move(ranks, world_size, stage, precision):
+    for stock, ours, used, races in ranks.run(
+        "tours_from_a_gpu", world_size, stage=stage, precision=precision
+    ):
+        assert races == []
+        assert ours == stock
+        assert used == [{"nvme"}, {"gpu", "cpu", "nvme"}, {"cpu"}, {"gpu"}, {"gpu"}]
+
+
+@pytest.mark.simulated_gpu
+def test_masters_leave_a_gpu_when_the_first_pass_needs_their_room(ranks):
+    ((at_first, after_a_step),) = ranks.run("starts_on_a_full_gpu", 1, stage=3)
+    assert at_first["cpu"] == 0 < after_a_step["cpu"]
+
+
+@long
 @pytest.mark.parametrize("stage", [2, 3])
 def test_fused_adam_is_exact_in_slices(ranks, stage):
     ((stock, ours, tiers),) = ranks.run("fused_adam", 1, stage=stage)
@@ -138,8 +174,8 @@ def test_resident_memory_falls_between_steps(memory, moved, least_fall):
     assert memory["stock"]["between steps"] - memory[moved]["between steps"] >= least_fall
 
 
-def test_set_up_never_holds_the_masters(memory):
-    assert memory["stock"]["set-up"] - memory["state"]["set-up"] > 4
+def test_set_up_never_holds_the_masters_4_bytes_a_parameter(memory):
+    assert memory["state"]["set-up"] < 4 < memory["stock"]["set-up"]
 
 
 def test_saving_and_loading_hold_under_half_of_the_12_bytes_a_parameter(memory):
