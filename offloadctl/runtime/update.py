@@ -231,6 +231,11 @@ class StreamedUpdate:
         waits_for_disk = self._store.tiers.disk.engine_in_use and all(p.group.get("fused") for p in params)
         with one_core_spared() if waits_for_disk else nullcontext():
             self.first_layouts += self._store.mover.run(jobs, only_copies=True, leaves_writes=True)
+        # New state is listed in the parameters' order, as torch does, and not in the order of its slices.
+        states = self._optimizer.state
+        for whole in params:
+            if not whole.state and whole.param in states:
+                states[whole.param] = states.pop(whole.param)
 
     def _stream_whole(
         self, parts: Iterable[_Part], reserved: dict[tuple[int, Hashable], list[Block]]
