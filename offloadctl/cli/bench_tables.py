@@ -47,6 +47,8 @@ def _compact(made: Table) -> Table:
 
 
 def _modes_table(results: Results) -> Table:
+    # With a GPU's column too, 80 columns leave no room for the range beside the median.
+    gap = " " if results.setup.gpu_name is None else "\n"
     peaks = [{"gpu": ">peak\nGPU", "cpu": ">peak\nRSS"}[memory] for memory in results.memories]
     columns = [
         "mode",
@@ -54,7 +56,7 @@ def _modes_table(results: Results) -> Table:
         ">page\ncache",
         ">disk\nspace",
         ">written\na step",
-        ">seconds a step\n(range)",
+        f">seconds{gap}a step\n(range)",
         "losses",
     ]
     rows = [
@@ -62,12 +64,14 @@ def _modes_table(results: Results) -> Table:
             row.label,
             *(_size(row.peak_bytes(memory)) if row.runs else "" for memory in results.memories),
             *map(_size, (row.page_cache_bytes, row.disk_bytes, row.written_bytes_per_step)),
-            _spread(row.step_seconds),
+            _spread(row.step_seconds).replace(" ", gap),
             _losses(row),
         ]
         for row in results.rows
     ]
-    return _compact(table(columns, rows))
+    made = _compact(table(columns, rows))
+    made.columns[-2].no_wrap = True
+    return made
 
 
 def _parts_table(results: Results, memory: Memory) -> Table:
@@ -107,7 +111,7 @@ def show_results(results: Results, recommendation: advice.Recommendation, sweep:
         is_swept = any(row.is_sweep for row in results.rows)
         show("", _sweep_chart(results) if is_swept else "There is no sweep: no mode saved memory on another.")
     show("", plain("Recommendation", "bold"), recommendation.text)
-    show(*(f"    {line}" for line in recommendation.code))
+    show(*(f"    {line}" for line in recommendation.code), is_code=True)
 
 
 def show_engines(place: str, nbytes: int, rows: Sequence[EngineRow], fastest: str | None) -> None:

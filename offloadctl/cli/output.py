@@ -65,13 +65,13 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def show(*parts: RenderableType) -> None:
-    """Print each to stdout, on lines of its own."""
+def show(*parts: RenderableType, is_code: bool = False) -> None:
+    """Print each to stdout, on lines of its own. Code is never broken, so that it can be pasted."""
     out = console()
     for part in parts:
         # Unwrapped in a pipe, where a line is what grep sees.
         is_line = isinstance(part, str | Text) and not out.is_terminal
-        out.print(plain(part) if isinstance(part, str) else part, soft_wrap=is_line)
+        out.print(plain(part) if isinstance(part, str) else part, soft_wrap=is_line or is_code)
 
 
 def note(message: str) -> None:

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from rich.console import Console
 
 from offloadctl import AdaptiveOffload
 from offloadctl.analysis.bench import comparison, training
@@ -204,7 +205,9 @@ def test_rounds_pool_their_steps_and_keep_the_highest_peak(bench):
     assert (row["peak_rss_bytes"], row["step_seconds"]) == (9 * MiB, dict(median=3, least=1, most=6))
 
 
-def test_the_printed_code_runs_whatever_the_folder_is_called(bench, swap_folder):
+def test_the_printed_code_runs_whatever_the_folder_is_called(bench, swap_folder, monkeypatch):
+    monkeypatch.setattr(Console, "is_terminal", True)
+    monkeypatch.setenv("COLUMNS", "60")
     folder = swap_folder / "[red]$HOME's"
     folder.mkdir(parents=True)
     lines = bench("--modes=nvme", "--folder", folder).out.splitlines()
