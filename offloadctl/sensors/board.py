@@ -46,7 +46,8 @@ class Board:
     def _has_folder(self) -> bool:
         """Asked each time: systemd empties /dev/shm at a logout, and anyone may then take the name."""
         with suppress(OSError):
-            if self._name and os.getpid() == self._pid:
+            # At exit the notice is withdrawn while the monitor still runs.
+            if self._name and self._withdraw.alive and os.getpid() == self._pid:
                 self._folder.mkdir(mode=0o700, exist_ok=True)
                 status = self._folder.lstat()
                 return stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
@@ -82,7 +83,6 @@ class Board:
 
     def close(self) -> None:
         if self._name:
-            self._name = ""
             self._withdraw()
 
 

@@ -71,6 +71,14 @@ def test_a_notice_is_seen_by_its_job_alone_until_it_is_withdrawn():
     assert list(reader.read("job")) == []
 
 
+def test_nothing_is_posted_after_the_withdrawal_at_exit(tmp_path):
+    poster = board.Board()
+    poster.post("job", {})
+    poster._withdraw()
+    poster.post("job", {})
+    assert list(tmp_path.glob("*/*")) == []
+
+
 def test_a_link_in_place_of_the_boards_folder_is_not_followed(tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (tmp_path / f"offloadctl-{os.geteuid()}").symlink_to("elsewhere")
