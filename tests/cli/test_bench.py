@@ -1,5 +1,6 @@
 """`bench` with its modes trained in this process, where every figure but a peak means what it says."""
 
+import json
 import os
 import signal
 import sys
@@ -61,11 +62,7 @@ def by_mode(outcome):
     return {row["mode"]: row for row in outcome.json["rows"]}
 
 
-def test_each_mode_puts_the_bytes_where_it_says(bench, device, swap_folder, monkeypatch):
-    if device.type == "simgpu":
-        # From one seed, a real GPU draws other numbers than the host.
-        seed_all = torch.simgpu.manual_seed_all
-        monkeypatch.setattr(torch.simgpu, "manual_seed_all", lambda seed: seed_all(seed + 7))
+def test_each_mode_puts_the_bytes_where_it_says(bench, device, swap_folder):
     outcome = bench("--json", "--device", device)
     rows, weight_bytes = by_mode(outcome), 4 * outcome.json["setup"]["parameters"]
     assert outcome.code == 0
@@ -248,6 +245,21 @@ def test_a_hugging_face_folder_trains_with_its_weights_or_without(bench, hub_fol
         assert row["losses_match"]
         assert row["disk_bytes"] > 0
     assert saved["runs"][0]["losses"] != random["runs"][0]["losses"]
+
+
+@pytest.mark.parametrize("gpu", [pytest.param("simgpu:0", marks=pytest.mark.simulated_gpu)], indirect=True)
+def test_random_weights_are_the_same_however_they_reach_the_gpu(bench, gpu, hub_folder, monkeypatch):
+    # From one seed, a real GPU draws other numbers than the host.
+    seed_all = torch.simgpu.manual_seed_all
+    monkeypatch.setattr(torch.simgpu, "manual_seed_all", lambda seed: seed_all(seed + 7))
+    # Unlike a move to CUDA, one to the simulated device parts tied weights.
+    config = hub_folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": False}))
+    for model in ("1M", config):
+        outcome = bench(
+            "--model", model, "--random-weights", "--device", gpu, "--modes=none,adaptive", "--json"
+        )
+        assert by_mode(outcome)["adaptive"]["losses_match"]
 
 
 def test_a_models_own_code_is_not_run_unasked(bench, hub_folder):
