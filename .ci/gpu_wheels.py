@@ -22,6 +22,7 @@ def requirements() -> list[str]:
     named = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
     return [name for name in named if not re.match(r"torch(?![\w-])", name)] + [
         "hypothesis",
+        "jsonschema",
         "numpy",
         "pytest",
     ]

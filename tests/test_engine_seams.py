@@ -112,6 +112,7 @@ def test_the_divisor_reaches_a_parameter_without_a_master():
     param.grad, expected.grad = flat(1), flat(1) / 3
     AdaptiveOffload(torch.optim.SGD([param]), {"master_weights": True}).step(div_scale=3)
     torch.optim.SGD([expected]).step()
+    assert_identical(param.grad, flat(1))
     assert_identical(param, expected)
 
 

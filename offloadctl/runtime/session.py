@@ -120,16 +120,20 @@ class Session:
     @contextmanager
     def _dividing_gradients(self, kwargs: dict[str, Any]) -> Iterator[None]:
         """Gemini's `div_scale` carries the loss scale, so it has to apply in the masters' precision."""
-        arithmetic = self.inventory.arithmetic
+        arithmetic, undivided = self.inventory.arithmetic, []
         if arithmetic.master_weights and (divisor := float(kwargs.pop("div_scale", -1))) > 0:
             for _, param in self.inventory.with_gradients():
                 if param.grad is not None and not arithmetic.has_master(param):
-                    param.grad.div_(divisor)
+                    # Not in place, or a step that is refused and repeated would divide twice.
+                    undivided.append((param, param.grad))
+                    param.grad = param.grad / divisor
             self.inventory.arithmetic = replace(arithmetic, gradient_divisor=divisor)
         try:
             yield
         finally:
             self.inventory.arithmetic = arithmetic
+            for param, grad in undivided:
+                param.grad = grad
 
     def _step(self, is_divisible: bool, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         self.reporter.begin_step()

@@ -6,7 +6,6 @@ import signal
 from pathlib import Path
 
 import pytest
-import transformers
 
 from offloadctl import load_policy
 from offloadctl.analysis import models
@@ -214,7 +213,7 @@ def test_a_broken_config_ends_with_one_line(command, tmp_path, config, message):
 )
 def test_bad_input_ends_with_one_line(command, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(transformers.utils.hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     outcome = command("plan", *arguments.split())
     assert (outcome.code, message in outcome.error_line) == (2, True), outcome.err
     assert list(tmp_path.iterdir()) == []
