@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 import tracemalloc
 from contextlib import closing
 from functools import partial
@@ -14,6 +15,7 @@ import pytest
 from offloadctl.analysis.history import History
 from offloadctl.analysis.log_file import LogFile, Record
 from offloadctl.cli import report as report_command
+from offloadctl.sensors import REFRESH_SECONDS
 from offloadctl.units import MiB, format_bytes
 from tests import simulated_gpu
 from tests.cli import logs
@@ -70,6 +72,7 @@ def test_a_neighbour_on_the_gpu_is_the_reason_for_a_move(command, log, gpu, tmp_
     twins.opt.set_policy({"log": log, "gpu": {"reserve": limit.limit_bytes - 64 * MiB}})
     twins.step()
     simulated_gpu.set_neighbour_bytes(64 * MiB)
+    time.sleep(REFRESH_SECONDS)
     twins.step(3)
     outcome = command("report", log, "--plot", tmp_path / "t.svg")
     moved = format_bytes(twins.opt.stats().bytes["cpu"])
