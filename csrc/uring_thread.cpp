@@ -31,8 +31,10 @@ void UringThread::submit(Request& request) noexcept {
 void UringThread::run() noexcept {
   while (!may_stop()) {
     sleep_until_news();
-    pass_on_completed();
+    RequestQueue completed = take_completed();
+    // The disk first: a worker that is woken may take this thread's core.
     while (Request* request = take_queued()) start(*request);
+    while (Request* request = completed.pop()) workers_.submit(*request);
   }
 }
 
@@ -54,14 +56,16 @@ void UringThread::start(Request& request) noexcept {
   }
 }
 
-void UringThread::pass_on_completed() noexcept {
+RequestQueue UringThread::take_completed() noexcept {
+  RequestQueue completed;
   while (const auto completion = ring_.take_completion()) {
     --in_flight_count_;
     Request& request = *reinterpret_cast<Request*>(completion->tag);
     in_flight_bytes_ -= request.ring_buffer.iov_len;
     request.record_attempt(completion->result);
-    workers_.submit(request);
+    completed.push(request);
   }
+  return completed;
 }
 
 bool UringThread::may_stop() noexcept {

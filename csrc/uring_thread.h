@@ -25,7 +25,7 @@ class UringThread {
   void run() noexcept;
   Request* take_queued() noexcept;
   void start(Request& request) noexcept;
-  void pass_on_completed() noexcept;
+  RequestQueue take_completed() noexcept;
   bool may_stop() noexcept;
   void sleep_until_news() noexcept;
 
