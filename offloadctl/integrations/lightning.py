@@ -1,6 +1,5 @@
 """Keeps Lightning from gathering offloaded state when it saves, resumes and tears down."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -10,6 +9,7 @@ from unittest.mock import patch
 
 import torch
 
+from offloadctl.checkpoint.drafts import replacing
 from offloadctl.errors import OffloadError
 from offloadctl.integrations.trainers import (
     has_offloaded_weights,
@@ -65,17 +65,8 @@ class _StreamingIO(TorchCheckpointIO):
         if _is_remote(path) or storage_options is not None:
             super().save_checkpoint(checkpoint, path, storage_options)
             return
-        target = Path(path).expanduser()
-        target.parent.mkdir(parents=True, exist_ok=True)
-        draft = target.with_name(f".{target.name}.{os.getpid()}.draft")
-        try:
-            with draft.open("wb") as file:
-                torch.save(checkpoint, file)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        with replacing(Path(path).expanduser()) as file:
+            torch.save(checkpoint, file)
 
     def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
         if _is_remote(path):
