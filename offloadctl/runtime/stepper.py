@@ -107,6 +107,8 @@ class Stepper:
         self._store.end_loans()
         if routine.disk_bytes != self._store.tiers.disk.bytes_by_folder():
             return False
+        if not self.continues_iteration:
+            self._store.tiers.read_ahead()  # Where no hook of backward did, as for an engine's masters.
         stepping = self._inventory.with_gradients()
         update = StreamedUpdate(self._inventory, self._store, stepping, (), kwargs, routine.shortcuts)
         if update.has_surprises or not self._controller.planner.still_holds(routine.plan, routine.workspaces):
