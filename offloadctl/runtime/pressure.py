@@ -27,6 +27,8 @@ NEAR_LIMIT_BYTES = 2 * GiB
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
 _CHECKS_WHEN_EMPTY = 16
+# Between two hooks, a tied weight has two and their sum.
+_GRADIENTS_IN_A_SPIKE = 3
 
 
 def _largest_gradients(params: Iterable[Tensor]) -> Counter[torch.device]:
@@ -140,24 +142,24 @@ class Pressure:
             self._next_check = self._hook_calls + spare_share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
 
     def _gradient_spikes(self) -> Counter[torch.device]:
-        """Kept free until a peak is known. Between two hooks, a tied weight has two and their sum."""
+        """Kept free until a peak is known."""
         outlook = self._controller.outlook
         if Kind.PARAMETER not in self._inventory.movable_kinds or outlook.has_seen_a_step:
             return Counter()
         return Counter(
             {
-                device: 3 * nbytes
+                device: _GRADIENTS_IN_A_SPIKE * nbytes
                 for device, nbytes in _largest_gradients(self._inventory.model_params()).items()
             }
         )
 
     def _tolerated_hole_bytes(self) -> int:
-        """Trimming costs page faults in every pass. Holes may be as large as a gradient's temporaries."""
+        """Trimming costs page faults in every pass. Holes may be as large as a gradient's spike."""
         least_bytes = 2 * self._store.tiers.geometry.slot_bytes
         if self._controller.paged_devices or not self._controller.is_saving_ram:
             return least_bytes
-        largest_bytes = _largest_gradients(self.trainable())[HOST]
-        return max(min(2 * largest_bytes, self._controller.managed_bytes[HOST] // 3), least_bytes)
+        spike_bytes = _GRADIENTS_IN_A_SPIKE * _largest_gradients(self.trainable())[HOST]
+        return max(min(spike_bytes, self._controller.managed_bytes[HOST] // 2), least_bytes)
 
     def _defragment(self) -> None:
         """Gradients settle in a long batch's large segments, which can go back only while there are none."""
