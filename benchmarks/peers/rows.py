@@ -50,7 +50,8 @@ def contests(folder: Path, engine: str, update_on: str, quick: bool) -> list[dic
 
     gpt2, shrink = (_QUICK_SHAPE, 64) if quick else ({}, 1)
     on_disk, scaling = policy(nvme="100%"), _SCALING_PARAMETERS // shrink
-    small_iterations = 1 if quick else 20
+    # Iterations vary by a tenth, and these targets are a fiftieth.
+    iterations, small_iterations = (1, 1) if quick else (8, 40)
     return [
         {
             "disk": partial(Offloaded, gpt2, 2, on_disk),
@@ -59,7 +60,7 @@ def contests(folder: Path, engine: str, update_on: str, quick: bool) -> list[dic
             "half": partial(Offloaded, gpt2, 2, policy(cpu="50%", nvme="50%")),
             "torch": partial(Plain, gpt2, 2),
         },
-        {"fits": partial(Wrapped, gpt2, 2), "unwrapped": partial(Plain, gpt2, 2)},
+        {"fits": partial(Wrapped, gpt2, iterations), "unwrapped": partial(Plain, gpt2, iterations)},
         {
             "small-fits": partial(Wrapped, _SMALL_TENSORS, small_iterations),
             "small": partial(Plain, _SMALL_TENSORS, small_iterations),
