@@ -194,6 +194,14 @@ def test_the_recommendation_follows_the_figures(bench, limit, adaptive_seconds, 
     assert words in advice["text"]
 
 
+def test_a_sweeps_limit_above_the_users_is_not_recommended_though_its_peak_fits(bench):
+    slowing = (measured(50 << 10, seconds) for seconds in range(2, 9))
+    figures = {"none": measured(100 << 10, 1), "nvme-all": measured(50 << 10, 20)}
+    options = ["--json", "--modes=none", "--sweep", "--cpu-limit=75GiB"]
+    outcome = bench(*options, adaptive=lambda train: next(slowing)(train), **figures)
+    assert outcome.json["recommendation"]["policy"]["cpu"]["limit"] == "70GiB"
+
+
 def test_rounds_pool_their_steps_and_keep_the_highest_peak(bench):
     rounds = iter([measured(7, 1, 2), measured(9, 6), measured(8, 3, 4)])
     (row,) = bench("--json", "--modes=none", "--rounds=3", none=lambda train: next(rounds)(train)).json[

@@ -83,7 +83,9 @@ def nvme_against_cpu(results: Results) -> list[str]:
 
 def _fits(row: Row, results: Results) -> bool:
     limits: dict[Memory, int | None] = {"cpu": results.cpu_limit_bytes, "gpu": results.gpu_limit_bytes}
-    return all(limit is None or row.peak_bytes(memory) <= limit for memory, limit in limits.items())
+    # A sweep's policy must not be recommended where it would let the job grow past the user's limit.
+    allowed = {"cpu": row.cpu_limit_bytes or 0, "gpu": row.gpu_limit_bytes or 0}
+    return all(max(row.peak_bytes(m), allowed[m]) <= limit for m, limit in limits.items() if limit)
 
 
 def _best(rows: list[Row]) -> Row:
