@@ -30,8 +30,6 @@ class Controller:
         self.outlook = self.planner.outlook
         self.gradients = Gradients(inventory, store)
         self.managed_bytes: Counter[torch.device] = Counter()
-        self.paged_devices: set[torch.device] = set()
-        """Those that some parameter or gradient is placed away from."""
         self.is_saving_ram = False
         """Whether tensors that the CPU computes with are on disk."""
         self._inventory = inventory
@@ -45,6 +43,10 @@ class Controller:
     @property
     def policy(self) -> Policy:
         return self.planner.policy
+
+    @property
+    def paged_devices(self) -> set[torch.device]:
+        return self.planner.paged_devices
 
     @property
     def is_adaptive(self) -> bool:
@@ -75,7 +77,7 @@ class Controller:
         self.managed_bytes, self._headroom.gradient_quota = plan.managed, plan.gradient_totals
         if plan.paging and not self.paged_devices and Kind.PARAMETER in self._inventory.movable_kinds:
             forget_unguarded_graphs()
-        self.paged_devices = plan.paging if promote else plan.paging | self.paged_devices
+        self.planner.paged_devices = plan.paging if promote else plan.paging | self.paged_devices
         self.is_saving_ram = HOST in plan.streaming and plan.managed[HOST] > 0
         self.gradients.place(plan.gradients)
         reserves = (

@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -39,8 +39,8 @@ class _History:
 
 class Outlook:
     def __init__(self, headroom: Headroom, geometry: Geometry) -> None:
-        self.swing_bytes: dict[torch.device, int] = {}
-        """How far the last iteration's peak lay above its start without gradients."""
+        self._swing_bytes: dict[torch.device, int] = {}
+        """Without the gradients' quota, which the next plan may change."""
         self._headroom = headroom
         self._extent_bytes = geometry.extent_bytes
         self._histories: dict[torch.device, _History] = {}
@@ -59,6 +59,18 @@ class Outlook:
         """Under this policy."""
         return bool(self._histories)
 
+    def swing_bytes(self, device: torch.device) -> int:
+        """How far an iteration's peak lies above its start without gradients."""
+        if device not in self._swing_bytes:
+            return 0
+        return self._swing_bytes[device] + self._headroom.gradient_quota[device]
+
+    def expect_swing(
+        self, of_gradients: Iterable[torch.device], other_bytes: Mapping[torch.device, int]
+    ) -> None:
+        """Until an iteration has been seen."""
+        self._swing_bytes = {**dict.fromkeys(of_gradients, 0), **other_bytes}
+
     def hold_down(self, device: torch.device, room_bytes: int) -> None:
         """Keep the next steps from bringing back at once what was just evicted in haste."""
         self._holds[device] = self._holds.get(device, Hold()).renewed(room_bytes)
@@ -68,12 +80,12 @@ class Outlook:
 
     def iteration_began(self, gradient_bytes: Counter[torch.device]) -> dict[torch.device, int]:
         """Returns how much more the iteration is expected to take."""
-        gauges = self._headroom.sample()
+        counted, quota = self._headroom.promised_bytes + gradient_bytes, self._headroom.gradient_quota
         self._start_bytes = {
-            d: self._room_bytes(d, gauge) + (self._headroom.promised_bytes + gradient_bytes)[d]
-            for d, gauge in gauges.items()
+            d: self._room_bytes(d, gauge) + counted[d] - quota[d]
+            for d, gauge in self._headroom.sample().items()
         }
-        return {device: max(swing - gradient_bytes[device], 0) for device, swing in self.swing_bytes.items()}
+        return {d: max(self.swing_bytes(d) - gradient_bytes[d], 0) for d in self._swing_bytes}
 
     def step_began(self, gauges: Mapping[torch.device, Gauge]) -> None:
         for device, low in self._headroom.take_lows(gauges).items():
@@ -83,7 +95,7 @@ class Outlook:
             if hold := self._holds.get(device):
                 self._holds[device] = hold.after_step(low.room_bytes, gauges[device].reserve_bytes)
             if device in self._start_bytes:
-                self.swing_bytes[device] = max(self._start_bytes.pop(device) - low.room_bytes, 0)
+                self._swing_bytes[device] = max(self._start_bytes.pop(device) - low.room_bytes, 0)
             if past := self._histories.get(device):
                 self._histories[device] = _History(
                     past.at_peak.after_step(low.room_bytes, noise_bytes),

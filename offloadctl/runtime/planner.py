@@ -53,6 +53,8 @@ class Plan:
 class Planner:
     def __init__(self, inventory: Inventory, store: Store, policy: Policy) -> None:
         self.outlook = Outlook(store.headroom, store.tiers.geometry)
+        self.paged_devices: set[torch.device] = set()
+        """Those that some parameter or gradient is placed away from."""
         self._inventory = inventory
         self._store = store
         self._headroom = store.headroom
@@ -97,15 +99,13 @@ class Planner:
         now_bytes = outlook.now_bytes - extra_bytes
         of_model = [s for s in survey.storages if s.device == device and s.kind != Kind.OPTIMIZER]
         largest_bytes = max((storage.nbytes for storage in of_model), default=0)
-        # Once a whole iteration has been paged, its visitors are part of the measured peak.
-        is_measured = outlook.is_measured and any(storage.blocks for storage in of_model)
-        window = window_bytes(self._geometry, self._headroom.latest[device].reserve_bytes)
-        # Autograd holds a tied weight's gradients twice over before it adds them.
-        first_pass_bytes = paging_bytes(window, largest_bytes) + 2 * largest_bytes
+        streaming_bytes = min(peak_bytes, min(step_bytes - workspace.fetched_bytes, now_bytes) - ring_bytes)
         target = Budget(
             min(outlook.at_peak_bytes, step_bytes, now_bytes),
-            min(peak_bytes, step_bytes - ring_bytes - workspace.fetched_bytes, now_bytes - ring_bytes),
-            0 if is_measured or not of_model else first_pass_bytes,
+            streaming_bytes,
+            self._unmeasured_visitors(device, of_model, streaming_bytes, outlook.is_measured)
+            if of_model
+            else 0,
         )
         hard_bytes = outlook.hard_now_bytes - extra_bytes - workspace.least_temporary_bytes
         # Short of RAM, jobs run one at a time.
@@ -116,6 +116,26 @@ class Planner:
             largest_bytes,
         )
         return Room(target, ceiling)
+
+    def _unmeasured_visitors(
+        self, device: torch.device, of_model: list[ManagedStorage], room_bytes: int, has_peak: bool
+    ) -> int:
+        """What paging would add to the peak. Once an iteration has been paged, the peak includes it."""
+        largest_bytes = max(storage.nbytes for storage in of_model)
+        window = window_bytes(self._geometry, self._headroom.latest[device].reserve_bytes)
+        if not has_peak:
+            # Autograd holds a tied weight's gradients twice over before it adds them.
+            return paging_bytes(window, largest_bytes) + 2 * largest_bytes
+        if device in self.paged_devices or any(storage.blocks for storage in of_model):
+            return 0
+        # If only gradients leave: one that waits for its turn, and a window of them on the way out.
+        leaving_bytes = largest_bytes + window
+        weight_bytes = sum(storage.nbytes for storage in of_model if storage.kind == Kind.PARAMETER)
+        return (
+            leaving_bytes
+            if weight_bytes + leaving_bytes <= room_bytes
+            else paging_bytes(window, largest_bytes)
+        )
 
     def plan(
         self,

@@ -59,7 +59,7 @@ class Pressure:
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
         if device != HOST:
             return self._controller.managed_bytes[device] >= _WORTHWHILE_GPU_SHARE * gauge.binding.limit_bytes
-        return gauge.spare_bytes - self._controller.outlook.swing_bytes.get(HOST, 0) < NEAR_LIMIT_BYTES
+        return gauge.spare_bytes - self._controller.outlook.swing_bytes(HOST) < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
         self._iteration_has_begun = False

@@ -1,6 +1,5 @@
 """Everything that one wrapped optimizer owns, from wrapping to `close()`."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -90,7 +89,7 @@ class Session:
             controller.rest_rings(plan)
             # Until the survey, managed tensors passed for the program's own memory.
             self.store.headroom.take_lows({})
-        controller.outlook.swing_bytes = dict(plan.gradient_totals + Counter(extra_bytes))
+        controller.outlook.expect_swing(plan.gradient_totals.keys(), extra_bytes)
 
     def _hook_model(self) -> None:
         is_paging = bool(self.controller.paged_devices) and not self.status.is_closed

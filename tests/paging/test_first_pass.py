@@ -1,9 +1,10 @@
-"""The first iteration of a paged model, which has no measured peak to plan with."""
+"""The first iteration that a model is paged in, whose peak has not been measured."""
 
 import torch
 from torch import nn
 
 from offloadctl import AdaptiveOffload
+from offloadctl.runtime.inventory import is_paged
 from tests.children import MiB, run_child, status_bytes
 
 RESERVE = 24 * MiB
@@ -34,3 +35,25 @@ def test_room_is_kept_for_the_gradients_of_a_tied_weight():
     limit, peak, fraction = run_child(accumulate_into_a_tied_weight)
     assert peak < limit - RESERVE
     assert fraction > 0
+
+
+def step_just_short_of_room_for_the_gradients():
+    torch.set_num_threads(1)
+    layers = [nn.Linear(1024, 1024, bias=False) for _ in range(24)]
+    model = nn.Sequential(nn.Embedding(12288, 1024), *layers)
+    opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), None, model)
+    placed = []
+    for step in range(7):
+        opt.zero_grad()
+        model(torch.arange(4)).sum().backward()
+        if step == 2:
+            opt.set_policy({"cpu": {"limit": status_bytes("VmRSS") + 90 * MiB, "reserve": 100 * MiB}})
+        opt.step()
+        placed.append(any(map(is_paged, model.parameters())))
+    return placed, opt.stats().offload_fraction
+
+
+def test_weights_stay_where_it_is_enough_that_some_gradients_leave():
+    weights_were_paged, fraction = run_child(step_just_short_of_room_for_the_gradients)
+    assert not any(weights_were_paged)
+    assert 0 < fraction <= 0.5
