@@ -24,7 +24,7 @@ from offloadctl.units import round_up
 StepPart = Callable[[Group, Sequence[tuple[Tensor, State]]], list[State]]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class SlicedParam:
     group: Group
     param: Tensor

@@ -50,15 +50,17 @@ class Workspace:
     """Temporaries without which the divided step would certainly fail."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Part:
+    """Each container that lives through a step brings Python's next full collection nearer, so it has few."""
+
     group: Group
     param: Tensor
-    unborn: list[Unborn]
+    unborn: Sequence[Unborn]
     repeats: int
     is_sliced: bool
     state_bytes: int
-    hosts: list[ManagedStorage]
+    hosts: tuple[ManagedStorage, ...]
     is_native: bool
 
 
@@ -103,15 +105,15 @@ class StreamedUpdate:
         self._stepped_twice = overlapping(param for _, param in stepping)
         may_slice = unit_of(self._optimizer) == "slice"
         self._parts = []
-        for group, param in {id(param): (group, param) for group, param in stepping}.values():
-            state, coming = self._optimizer.state.get(param, {}), unborn_by_param[id(param)]
+        for group, param in {id(pair[1]): pair for pair in stepping}.values():
+            state, coming = self._optimizer.state.get(param, {}), unborn_by_param.get(id(param), ())
             likes = {tensor.key: tensor.like for tensor in coming}
             is_sliced = may_slice and id(param) not in self._stepped_twice
             is_sliced = is_sliced and can_slice(param, state, likes, self._arithmetic)
             if is_sliced:
                 store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), self._arithmetic))
             state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
-            hosts, is_native = hosts_of(param, store), is_for_kernel(inventory, group, param)
+            hosts, is_native = tuple(hosts_of(param, store)), is_for_kernel(inventory, group, param)
             self._parts.append(
                 _Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes, hosts, is_native)
             )
