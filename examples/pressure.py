@@ -1,4 +1,4 @@
-"""Trains a small model under a RAM limit, while other data comes and goes. Takes about a minute on a CPU.
+"""Trains a small model under a RAM limit, while other data comes and goes. Takes half a minute on a CPU.
 
     python examples/pressure.py
     offloadctl report pressure.jsonl --plot timeline.png
@@ -64,7 +64,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--log", default="pressure.jsonl", help="the file to append the log to")
     parser.add_argument(
-        "--width", type=int, default=2048, help="of each layer; the default needs 2 GiB of RAM"
+        "--width", type=int, default=2048, help="of each layer; the default needs 1.5 GiB of RAM"
     )
     parser.add_argument("--steps", type=int, default=52)
     args = parser.parse_args()
