@@ -120,22 +120,19 @@ class Planner:
     def _unmeasured_visitors(
         self, device: torch.device, of_model: list[ManagedStorage], room_bytes: int, has_peak: bool
     ) -> int:
-        """What paging would add to the peak. Once an iteration has been paged, the peak includes it."""
+        """What paging would add to the peak. It includes the kinds that have been paged already."""
         largest_bytes = max(storage.nbytes for storage in of_model)
         window = window_bytes(self._geometry, self._headroom.latest[device].reserve_bytes)
         if not has_peak:
             # Autograd holds a tied weight's gradients twice over before it adds them.
             return paging_bytes(window, largest_bytes) + 2 * largest_bytes
-        if device in self.paged_devices or any(storage.blocks for storage in of_model):
+        weights = [storage for storage in of_model if storage.kind == Kind.PARAMETER]
+        if any(storage.blocks for storage in weights):
             return 0
-        # If only gradients leave: one that waits for its turn, and a window of them on the way out.
-        leaving_bytes = largest_bytes + window
-        weight_bytes = sum(storage.nbytes for storage in of_model if storage.kind == Kind.PARAMETER)
-        return (
-            leaving_bytes
-            if weight_bytes + leaving_bytes <= room_bytes
-            else paging_bytes(window, largest_bytes)
-        )
+        # If only gradients leave: one in use, and a window in each direction for accumulating.
+        gradient_bytes = 0 if device in self.paged_devices else largest_bytes + 2 * window
+        weights_stay = sum(storage.nbytes for storage in weights) + gradient_bytes <= room_bytes
+        return gradient_bytes if weights_stay else paging_bytes(window, largest_bytes)
 
     def plan(
         self,
