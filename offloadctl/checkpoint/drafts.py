@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,13 +13,15 @@ from offloadctl.checkpoint.publishing import sync_folder
 
 _ID_BYTES = 8
 _NAME = ".offloadctl-{}.draft"
+# Some cluster file systems do not show one node's locks to another.
+_IDLE_SECONDS = 600
 
 
 def _remove_abandoned(folder: Path) -> None:
-    """A running save locks its draft before it writes. Where there are no locks, every draft stays."""
+    """A running save locks its draft. Where there are no locks, every draft stays."""
     for draft in folder.glob(_NAME.format("[0-9a-f]" * 2 * _ID_BYTES)):
         with suppress(OSError), draft.open("r+b") as file:
-            if draft.stat().st_size:
+            if time.time() - draft.stat().st_mtime > _IDLE_SECONDS:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 draft.unlink()
 
