@@ -21,7 +21,7 @@ from offloadctl.sensors.disk import default_swap_folder
 from offloadctl.units import MiB, format_bytes
 
 HEADER = """\
-| What | Ratio | Target | Met | Seconds | Against | Peak RSS, MiB | Against |
+| What | Ratio | Target | Met | Seconds | The other's | Peak RSS, MiB | The other's |
 |---|---|---|---|---|---|---|---|"""
 
 
