@@ -47,11 +47,13 @@ def endure(folder):
         if step % ROUND == ROUND - 1:
             opt.flush()
             files = [link.stat() for link in swap_descriptors(folder)]
+            with opt._session.store.lock:  # The monitor opens files in /proc for a moment.
+                descriptors = descriptor_count()
             samples.append(
                 {
                     "resident": status_bytes("VmRSS"),
                     "threads": sum(not is_kernels_own(thread) for thread in thread_ids()),
-                    "descriptors": descriptor_count(),
+                    "descriptors": descriptors,
                     "file size": sum(file.st_size for file in files),
                     "allocated": sum(file.st_blocks * 512 for file in files),
                 }
