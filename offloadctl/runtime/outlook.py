@@ -2,7 +2,7 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -65,11 +65,9 @@ class Outlook:
             return 0
         return self._swing_bytes[device] + self._headroom.gradient_quota[device]
 
-    def expect_swing(
-        self, of_gradients: Iterable[torch.device], other_bytes: Mapping[torch.device, int]
-    ) -> None:
-        """Until an iteration has been seen."""
-        self._swing_bytes = {**dict.fromkeys(of_gradients, 0), **other_bytes}
+    def expect_swing(self, other_bytes: Mapping[torch.device, int]) -> None:
+        """The gradients and these bytes, until an iteration has been seen."""
+        self._swing_bytes = {**dict.fromkeys(self._headroom.gradient_quota, 0), **other_bytes}
 
     def hold_down(self, device: torch.device, room_bytes: int) -> None:
         """Keep the next steps from bringing back at once what was just evicted in haste."""

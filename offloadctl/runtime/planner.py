@@ -103,9 +103,7 @@ class Planner:
         target = Budget(
             min(outlook.at_peak_bytes, step_bytes, now_bytes),
             streaming_bytes,
-            self._unmeasured_visitors(device, of_model, streaming_bytes, outlook.is_measured)
-            if of_model
-            else 0,
+            self._unmeasured_visitors(device, of_model, streaming_bytes, outlook.is_measured),
         )
         hard_bytes = outlook.hard_now_bytes - extra_bytes - workspace.least_temporary_bytes
         # Short of RAM, jobs run one at a time.
@@ -121,6 +119,8 @@ class Planner:
         self, device: torch.device, of_model: list[ManagedStorage], room_bytes: int, has_peak: bool
     ) -> int:
         """What paging would add to the peak. It includes the kinds that have been paged already."""
+        if not of_model:
+            return 0
         largest_bytes = max(storage.nbytes for storage in of_model)
         window = window_bytes(self._geometry, self._headroom.latest[device].reserve_bytes)
         if not has_peak:

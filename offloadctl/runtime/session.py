@@ -89,7 +89,7 @@ class Session:
             controller.rest_rings(plan)
             # Until the survey, managed tensors passed for the program's own memory.
             self.store.headroom.take_lows({})
-        controller.outlook.expect_swing(plan.gradient_totals.keys(), extra_bytes)
+        controller.outlook.expect_swing(extra_bytes)
 
     def _hook_model(self) -> None:
         is_paging = bool(self.controller.paged_devices) and not self.status.is_closed
