@@ -1,4 +1,4 @@
-"""Leaves a core to the disk engine. OpenMP's idle workers spin, and would take every one."""
+"""Leaves a core to the disk. OpenMP's idle workers spin, and would take every one."""
 
 import ctypes
 import os
@@ -7,8 +7,35 @@ from contextlib import contextmanager
 
 import torch
 
+_process = ctypes.CDLL(None)
 # Affects this thread alone. `torch.set_num_threads` also reconfigures MKL, which changes how it rounds.
-_set_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", None)
+_set_threads = getattr(_process, "omp_set_num_threads", None)
+_PAUSE_SOFT = 1
+
+
+class SleepyWorkers:
+    """GNU OpenMP's idle workers sleep once it has more threads than the process has CPUs.
+
+    So the calling thread, which must not be one that computes, gets a team of two that does nothing. That
+    changes nothing where torch leaves CPUs over, or where the user has chosen how workers wait.
+    """
+
+    def __init__(self) -> None:
+        self._has_team = False
+        # Other runtimes have GNU's entry points too, but pause the whole process.
+        is_gnus = hasattr(_process, "omp_pause_resource_all") and not hasattr(_process, "kmp_get_blocktime")
+        self._is_possible = is_gnus and not os.environ.keys() & {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"}
+
+    def begin(self) -> None:
+        """OpenMP ends the process if it cannot start a thread. The team ends with the calling thread."""
+        if self._is_possible and not self._has_team:
+            _process.GOMP_parallel(_process.omp_get_thread_num, None, 2, 0)
+            self._has_team = True
+
+    def end(self) -> None:
+        if self._has_team:
+            _process.omp_pause_resource_all(_PAUSE_SOFT)
+            self._has_team = False
 
 
 @contextmanager

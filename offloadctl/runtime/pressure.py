@@ -10,6 +10,7 @@ from torch import Tensor
 from offloadctl.errors import OffloadError
 from offloadctl.policy.placement import Kind
 from offloadctl.runtime.controller import Controller
+from offloadctl.runtime.cores import SleepyWorkers
 from offloadctl.runtime.headroom import Gauge
 from offloadctl.runtime.inventory import Inventory, bytes_by_device
 from offloadctl.runtime.store import Store
@@ -48,6 +49,7 @@ class Pressure:
         self._controller = controller
         self._on_relief = on_relief
         self._hook_calls = 0
+        self._workers = SleepyWorkers()
         self._watch = Watch(self)
         weakref.finalize(self, self._watch.stop, wait=False)
         self.after_step()
@@ -86,6 +88,7 @@ class Pressure:
         try:
             is_saving = self._store.snapshots.drop_pages()
             gauge = self._headroom.sample([HOST])[HOST]
+            self._leave_cores_to_the_disk(gauge)
             if self._is_near_limit(HOST, gauge):
                 self._watch.arm()
             if gauge.spare_bytes < 0:
@@ -98,6 +101,13 @@ class Pressure:
             self._store.lock.release()
         seconds = 0 if is_saving else gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND
         return min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+
+    def _leave_cores_to_the_disk(self, gauge: Gauge) -> None:
+        """Waking workers costs every operator a little, which pays only in passes that move bytes."""
+        if HOST not in self._controller.paged_devices:
+            self._workers.end()
+        elif gauge.spare_bytes >= 0 and not gauge.binding.counts_address_space:  # A stack has room.
+            self._workers.begin()
 
     def before_module(self, is_ours: bool) -> None:
         try:
