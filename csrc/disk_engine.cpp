@@ -53,9 +53,10 @@ DiskEngine::DiskEngine(std::string kind) : name_(std::move(kind)), threads_(new 
 
 DiskEngine::~DiskEngine() = default;
 
-std::unique_ptr<Transfer> DiskEngine::submit(Direction direction, std::vector<Segment> segments) {
+std::unique_ptr<Transfer> DiskEngine::submit(Direction direction, std::vector<Segment> segments,
+                                             bool with_checksums) {
   Threads& threads = threads_.get();
-  auto transfer = std::make_unique<Transfer>(direction, std::move(segments));
+  auto transfer = std::make_unique<Transfer>(direction, std::move(segments), with_checksums);
   threads.submit(transfer->state_.get());
   return transfer;
 }

@@ -17,7 +17,8 @@ class DiskEngine {
   ~DiskEngine();
 
   const std::string& name() const { return name_; }
-  std::unique_ptr<Transfer> submit(Direction direction, std::vector<Segment> segments);
+  std::unique_ptr<Transfer> submit(Direction direction, std::vector<Segment> segments,
+                                   bool with_checksums = true);
   // Finishes every transfer, then ends the threads. Does nothing in a forked child.
   void close();
 

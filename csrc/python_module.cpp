@@ -7,6 +7,7 @@
 
 #include "adam.h"
 #include "alignment.h"
+#include "checked_copy.h"
 #include "checksum.h"
 #include "compute_threads.h"
 #include "cuda_device.h"
@@ -55,6 +56,12 @@ uint64_t checksum_buffer(const py::buffer& buffer) {
   return checksum(static_cast<const uint8_t*>(info.ptr), info.view()->len);
 }
 
+std::vector<uint64_t> copy_ranges(const py::iterable& tuples, size_t threads) {
+  const auto copies = to_records<Copy, uintptr_t, uintptr_t, size_t>(tuples, "(target, source, nbytes)");
+  const GilReleased released;
+  return copy_with_checksums(copies, threads);
+}
+
 void bind_host_memory(py::module_& module) {
   py::class_<Slab, std::shared_ptr<Slab>>(module, "Slab", py::buffer_protocol())
       .def_buffer([](Slab& slab) { return py::buffer_info(slab.data(), py::ssize_t(slab.nbytes())); })
@@ -68,6 +75,7 @@ void bind_host_memory(py::module_& module) {
       .def_property_readonly("mapped_bytes", &SlabPool::mapped_bytes);
 
   module.def("checksum", checksum_buffer, "buffer"_a);
+  module.def("copy_with_checksums", copy_ranges, "copies"_a, "threads"_a);
   module.def("trim_heap", trim_heap, WithoutGil());
   module.def("hold_heap_top", hold_heap_top, "holds"_a);
   module.def("advise_pages", advise_pages, "address"_a, "nbytes"_a, "advice"_a, WithoutGil());
@@ -75,9 +83,11 @@ void bind_host_memory(py::module_& module) {
 }
 
 template <Direction direction>
-std::unique_ptr<Transfer> submit_segments(DiskEngine& engine, const py::iterable& segments) {
-  return engine.submit(direction, to_records<Segment, int, int64_t, std::shared_ptr<Slab>, int64_t, int64_t>(
-                                      segments, "(fd, file_offset, slab, slab_offset, nbytes)"));
+std::unique_ptr<Transfer> submit_segments(DiskEngine& engine, const py::iterable& tuples,
+                                          bool with_checksums) {
+  auto segments = to_records<Segment, int, int64_t, std::shared_ptr<Slab>, int64_t, int64_t>(
+      tuples, "(fd, file_offset, slab, slab_offset, nbytes)");
+  return engine.submit(direction, std::move(segments), with_checksums);
 }
 
 void bind_disk(py::module_& module) {
@@ -90,8 +100,8 @@ void bind_disk(py::module_& module) {
   py::class_<DiskEngine>(module, "DiskEngine")
       .def(py::init<std::string>(), "kind"_a)
       .def_property_readonly("name", &DiskEngine::name)
-      .def("read", submit_segments<Direction::kRead>, "segments"_a)
-      .def("write", submit_segments<Direction::kWrite>, "segments"_a)
+      .def("read", submit_segments<Direction::kRead>, "segments"_a, "with_checksums"_a = true)
+      .def("write", submit_segments<Direction::kWrite>, "segments"_a, "with_checksums"_a = true)
       .def("close", &DiskEngine::close, WithoutGil());
 
   module.def("allocate_space", allocate_space, "fd"_a, "offset"_a, "nbytes"_a, WithoutGil());

@@ -28,8 +28,10 @@ bool can_merge(const Request& first, const Request& second) {
 
 }  // namespace
 
-TransferState::TransferState(Direction direction, std::vector<Segment> segments)
-    : direction_(direction), segments_(std::move(segments)), checksums_(segments_.size()) {
+TransferState::TransferState(Direction direction, std::vector<Segment> segments, bool with_checksums)
+    : direction_(direction),
+      segments_(std::move(segments)),
+      checksums_(with_checksums ? segments_.size() : 0) {
   for (size_t index = 0; index < segments_.size(); ++index) plan(index);
 }
 
@@ -71,7 +73,7 @@ RequestQueue TransferState::start() noexcept {
 }
 
 void TransferState::finish(Request& request) noexcept {
-  if (request.error_number == 0) {
+  if (request.error_number == 0 && has_checksums()) {
     const uint8_t* data = request.data;
     for (size_t i = request.first_segment; i < request.first_segment + request.segment_count; ++i) {
       checksums_[i] = checksum(data, segments_[i].nbytes);

@@ -32,13 +32,14 @@ class TransferState {
   };
 
   // Throws std::invalid_argument for a bad segment.
-  TransferState(Direction direction, std::vector<Segment> segments);
+  TransferState(Direction direction, std::vector<Segment> segments, bool with_checksums);
 
   // The caller must see to it that `finish` is called for each of the returned requests.
   RequestQueue start() noexcept;
   // Checksums a settled request, which may no longer exist when this returns.
   void finish(Request& request) noexcept;
 
+  bool has_checksums() const { return !checksums_.empty(); }
   bool done();
   std::vector<uint64_t> wait();
 
@@ -62,11 +63,11 @@ class TransferState {
 
 class Transfer {
  public:
-  Transfer(Direction direction, std::vector<Segment> segments)
-      : state_(new TransferState(direction, std::move(segments))) {}
+  Transfer(Direction direction, std::vector<Segment> segments, bool with_checksums)
+      : state_(new TransferState(direction, std::move(segments), with_checksums)) {}
 
   bool done() const { return state_->done(); }
-  // One checksum a segment. Returns or throws only when nothing touches the slabs any more.
+  // One checksum a segment, or none. Returns or throws only when nothing touches the slabs any more.
   std::vector<uint64_t> wait() const { return state_->wait(); }
 
  private:

@@ -3,6 +3,8 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include "transfer.h"
+
 namespace offloadctl {
 
 // Enough to saturate a drive. With more, a virtual disk completes in bursts and idles between them.
@@ -34,7 +36,13 @@ void UringThread::run() noexcept {
     RequestQueue completed = take_completed();
     // The disk first: a worker that is woken may take this thread's core.
     while (Request* request = take_queued()) start(*request);
-    while (Request* request = completed.pop()) workers_.submit(*request);
+    while (Request* request = completed.pop()) {
+      if (request->is_settled() && !request->transfer->has_checksums()) {
+        request->transfer->finish(*request);
+      } else {
+        workers_.submit(*request);
+      }
+    }
   }
 }
 

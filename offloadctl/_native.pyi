@@ -31,6 +31,9 @@ class SlabPool:
 def checksum(buffer: Buffer) -> int:
     """The CRC-64/XZ of a contiguous buffer."""
 
+def copy_with_checksums(copies: Iterable[tuple[int, int, int]], threads: int) -> list[int]:
+    """Copy memory given by address, as `(target, source, nbytes)`, and checksum it in the same pass."""
+
 def trim_heap() -> None:
     """Give the C heap's free pages back to the operating system."""
 
@@ -54,6 +57,8 @@ class Transfer:
     def wait(self) -> list[int]: ...
     def done(self) -> bool: ...
 
+_Segment: TypeAlias = tuple[int, int, Slab, int, int]
+
 @final
 class DiskEngine:
     """Fulfils `offloadctl.tiers.engines.Engine`. `kind` is "io_uring" or "threads"."""
@@ -61,8 +66,8 @@ class DiskEngine:
     def __init__(self, kind: str) -> None: ...
     @property
     def name(self) -> str: ...
-    def read(self, segments: Iterable[tuple[int, int, Slab, int, int]]) -> Transfer: ...
-    def write(self, segments: Iterable[tuple[int, int, Slab, int, int]]) -> Transfer: ...
+    def read(self, segments: Iterable[_Segment], with_checksums: bool = True) -> Transfer: ...
+    def write(self, segments: Iterable[_Segment], with_checksums: bool = True) -> Transfer: ...
     def close(self) -> None: ...
 
 class CudaError(RuntimeError):
@@ -125,4 +130,4 @@ def adam_update(
     """Update memory given by address. A slice has the fields of `AdamSlice` in csrc/adam.h."""
 
 def stop_compute_threads() -> None:
-    """Join the threads of `adam_update`, which starts them again when it needs them."""
+    """Join the threads of `adam_update` and `copy_with_checksums`, which start them again when needed."""

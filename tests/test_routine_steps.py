@@ -9,7 +9,7 @@ from torch import nn, optim
 from offloadctl import AdaptiveOffload
 from offloadctl.tiers.tiers import HOST
 from tests.faults.simulated_sensors import Machine
-from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp, mlp_loss
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
 
 
 def python_calls(function):
@@ -33,6 +33,28 @@ def calls_in_a_step(small_tensors, policy):
 @pytest.mark.parametrize(("policy", "most_calls"), [(ADAPTIVE, 0.1), (HALF_ON_DISK, 30)])
 def test_a_small_resident_tensor_costs_next_to_no_python(policy, most_calls):
     assert calls_in_a_step(401, policy) - calls_in_a_step(1, policy) <= 400 * most_calls
+
+
+@pytest.mark.parametrize("update_on", ["compute", "cpu"])
+def test_tensors_of_one_shape_are_each_stepped_as_their_own_layout_needs(update_on):
+    def train(policy):
+        torch.manual_seed(0)
+        shared = torch.randn(2, 200, 200)
+        weights = [torch.randn(200, 200) for _ in range(4)] + [torch.randn(200, 200).t(), *shared]
+        weights += [torch.randn(200, 400)[:, ::2], torch.randn(200, 200).double()]
+        params = list(map(nn.Parameter, weights))
+        opt = AdaptiveOffload(optim.AdamW(params), policy | {"update_on": update_on})
+        for step in range(4):
+            for param in params:
+                param.grad = torch.randn_like(param)
+            params[1].grad = params[1].grad.t()
+            if step == 2:
+                opt.state[params[2]]["exp_avg"] = opt.state[params[2]]["exp_avg"].t().contiguous().t()
+                opt.state[params[3]]["exp_avg"] = torch.stack([opt.state[params[3]]["exp_avg"]] * 2)[1]
+            opt.step()
+        return params
+
+    assert_identical(train(ON_DISK), train(ADAPTIVE))
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.NAdam, optim.SGD])

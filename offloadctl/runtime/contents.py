@@ -70,7 +70,7 @@ class Contents:
         if (storage := _blocks_holder(tensor)) is None:
             data = aliases.memory_order(tensor).view(torch.uint8)
             for extent in self._geometry.extents(len(data), tensor.element_size()):
-                block = MemoryBlock(data[extent])
+                block = MemoryBlock.of(data, extent)
                 yield Lane(None, block) if writes else Lane(block, None), slice(None)
             return
         start = int(tensor.storage_offset()) * tensor.element_size()
@@ -94,7 +94,7 @@ class Contents:
         def visit_all(batch: list[Lane]) -> None:
             for lane in batch:
                 position, part = parts.pop(lane)
-                visit(position, lane.data[part])
+                visit(position, lane.place.data[part])
 
         if tensors:
             jobs = (Job(batch, HOST, partial(visit_all, batch)) for batch in self._mover.batches(lanes()))

@@ -43,9 +43,11 @@ def bytes_on(storages: Iterable[ManagedStorage]) -> Counter[torch.device]:
     """Visitors are left out, so that they are measured as part of the program's peak."""
     totals: Counter[torch.device] = Counter()
     for storage in storages:
-        split = split_of(storage)
-        totals[HOST] += split.cpu
-        totals[storage.device] += split.gpu
+        if not storage.blocks:
+            totals[storage.device] += storage.nbytes
+        for block in storage.blocks:
+            if isinstance(block, MemoryBlock):
+                totals[block.device] += block.nbytes
     return totals
 
 
@@ -62,7 +64,7 @@ def allocate_resident(storage: ManagedStorage) -> None:
 
 def lanes_in(storage: ManagedStorage) -> list[Lane]:
     data = storage.bytes()
-    return [Lane(block, MemoryBlock(data[extent])) for block, extent in with_ranges(storage.blocks)]
+    return [Lane(block, MemoryBlock.of(data, extent)) for block, extent in with_ranges(storage.blocks)]
 
 
 def lanes_back(storage: ManagedStorage) -> list[Lane]:
@@ -70,7 +72,7 @@ def lanes_back(storage: ManagedStorage) -> list[Lane]:
     data, blocks = storage.bytes(), storage.blocks
     may_be_there = storage.was_lent and storage.kind == Kind.PARAMETER
     return [
-        Lane(MemoryBlock(data[extent]), block, partial(blocks.__setitem__, index), may_be_there)
+        Lane(MemoryBlock.of(data, extent), block, partial(blocks.__setitem__, index), may_be_there)
         for index, (block, extent) in enumerate(with_ranges(blocks))
     ]
 
@@ -83,7 +85,7 @@ def _lanes_out(data: Tensor, targets: Iterable[Block], done: Callable[[list[Bloc
 
     for target, extent in with_ranges(targets):
         yield Lane(
-            MemoryBlock(data[extent]), target, land_last if extent.stop == len(data) else landed.append
+            MemoryBlock.of(data, extent), target, land_last if extent.stop == len(data) else landed.append
         )
 
 

@@ -3,26 +3,26 @@
 Its rounding differs from torch's, but not with the CPU, the threads or how tensors are sliced.
 """
 
-import os
 from collections.abc import Iterable
-from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Adam, Optimizer
 
-from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update, stop_compute_threads
+from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update
 from offloadctl.runtime.inner import Group
 from offloadctl.runtime.update_units import unit_of, without_hooks
-from offloadctl.sensors.cpu import usable_cores
+from offloadctl.tiers.compute_threads import thread_count
 
-_FORMATS = {
+FORMATS = {
     torch.float32: FloatFormat.FLOAT32,
     torch.bfloat16: FloatFormat.BFLOAT16,
     torch.float16: FloatFormat.FLOAT16,
 }
 _STATE_DTYPES = (torch.float32,)
+Record = tuple[int, int, FloatFormat, int, FloatFormat, int, int, int, int, float, bool, bool]
+"""A `Slice` by address: its length, then its fields, with a format after the weight and the gradient."""
 
 
 class Slice(NamedTuple):
@@ -70,10 +70,10 @@ def update(
     records = [
         (
             length := weight.numel(),
-            _address(weight, length, _FORMATS),
-            _FORMATS[weight.dtype],
-            _address(grad, length, _FORMATS),
-            _FORMATS[grad.dtype],
+            _address(weight, length, FORMATS),
+            FORMATS[weight.dtype],
+            _address(grad, length, FORMATS),
+            FORMATS[grad.dtype],
             _address(master, length),
             _address(exp_avg, length),
             _address(exp_avg_sq, length),
@@ -84,6 +84,18 @@ def update(
         )
         for weight, grad, master, exp_avg, exp_avg_sq, maximum, step, moments_are_new, master_is_new in held
     ]
+    update_at(group, records, gradient_divisor, threads=threads, kernel=kernel)
+
+
+def update_at(
+    group: Group,
+    records: Iterable[Record],
+    gradient_divisor: float,
+    *,
+    threads: int | None = None,
+    kernel: str | None = None,
+) -> None:
+    """Step memory that the caller keeps alive, and knows to be as a `Slice` must."""
     adam_update(
         records,
         lr=float(group["lr"]),
@@ -94,21 +106,9 @@ def update(
         decoupled=bool(group["decoupled_weight_decay"]),
         maximize=bool(group["maximize"]),
         gradient_divisor=float(gradient_divisor),
-        threads=threads or _default_threads(os.getpid()),
+        threads=threads or thread_count(),
         kernel=kernel or ADAM_KERNELS[0],
     )
-
-
-def stop_threads() -> None:
-    """A later update counts the cores again, and starts new ones."""
-    stop_compute_threads()
-    _default_threads.cache_clear()
-
-
-@cache
-def _default_threads(pid: int) -> int:
-    """By process, because a forked rank has its own share of the cores."""
-    return usable_cores()
 
 
 def _address(tensor: Tensor | None, length: int, dtypes: Iterable[torch.dtype] = _STATE_DTYPES) -> int:

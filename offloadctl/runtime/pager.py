@@ -127,6 +127,7 @@ class Pager:
     def dismiss(self, storage: ManagedStorage, blocks: list[Block]) -> None:
         """Start a new, guarded storage on its way into `blocks`."""
         storage.blocks = blocks
+        storage.ask_for_huge_pages()  # For the next gradients, which malloc will put in the same place.
         self._trail.succeed(storage)
         self._send_back(storage)
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime import closing, module_hooks, native_adam
+from offloadctl.runtime import closing, module_hooks
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.inventory import Inventory, Tensors, bytes_by_device, leaves
@@ -25,6 +25,7 @@ from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store_setup import adopt_orphans, new_store, orphaned_store
 from offloadctl.runtime.update_units import unit_of
+from offloadctl.tiers.compute_threads import stop_threads
 
 T = TypeVar("T")
 _TAKES_SPARSE_GRADIENTS = (torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam)
@@ -235,6 +236,6 @@ class Session:
         with self.store.working():
             self.controller.gradients.place({})
             closing.release(self.inventory, self.store, discard)
-        native_adam.stop_threads()
+        stop_threads()
         self.controller.release_caches()
         self.store.headroom.close()

@@ -13,8 +13,8 @@ from offloadctl.runtime import native_adam
 from offloadctl.runtime.arithmetic import MASTER, Arithmetic, refresh_master, stand_in
 from offloadctl.runtime.inner import Group, State
 from offloadctl.runtime.slicing import is_scalar
-from offloadctl.tensors.aliases import memory_order
-from offloadctl.tensors.registry import managed_storage, managed_storages
+from offloadctl.tensors.aliases import address_of, memory_order
+from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tiers.blocks import DiskBlock, MemoryBlock
 from offloadctl.tiers.pipeline import Job, Lane, batched
@@ -42,16 +42,10 @@ class SlicedParam:
 
     def travels(self, device: torch.device) -> bool:
         """Whether any of its bytes have to be brought to the device."""
-        tensors = [local(t) for t in (self.param, self.param.grad, *self.tensors.values()) if t is not None]
-        return tensors[0].device != device or any(storage.evicted for storage in managed_storages(tensors))
-
-
-_Window = Tensor | tuple[Lane, torch.dtype]
-"""A slice that is on the device already, or the lane that will bring it."""
-
-
-def _open(window: _Window) -> Tensor:
-    return window if isinstance(window, Tensor) else window[0].data.view(window[1])
+        for tensor in (*self.tensors.values(), self.param.grad, self.param):
+            if tensor is not None and (storage := managed_storage(local(tensor))) and storage.evicted:
+                return True
+        return local(self.param).device != device
 
 
 class _Source:
@@ -60,23 +54,48 @@ class _Source:
     def __init__(
         self, tensor: Tensor, device: torch.device, is_read: bool = True, is_written: bool = True
     ) -> None:
-        tensor = local(tensor)
+        self.tensor = tensor = local(tensor)
         storage = managed_storage(tensor)
         if storage is not None and is_written:
             storage.will_change()
-        self._dtype, self._is_read, self._is_written = tensor.dtype, is_read, is_written
+        self.dtype, self._is_read, self._is_written = tensor.dtype, is_read, is_written
         self._is_in_place = tensor.device == device
-        self._place = storage.blocks if storage is not None and storage.evicted else memory_order(tensor)
+        self._blocks = storage.blocks if storage is not None and storage.evicted else None
+        self._flat: Tensor | None = None
 
-    def window(self, index: int, elements: slice, lanes: list[Lane]) -> _Window:
-        if isinstance(self._place, list):
-            block, done = self._place[index], partial(self._place.__setitem__, index)
+    @property
+    def flat(self) -> Tensor:
+        if self._flat is None:
+            self._flat = memory_order(self.tensor)
+        return self._flat
+
+    def window(self, index: int, elements: slice, lanes: list[Lane]) -> "_Window":
+        if self._blocks is not None:
+            block, done = self._blocks[index], partial(self._blocks.__setitem__, index)
         elif self._is_in_place:
-            return self._place[elements]
+            return _Window(self, elements, None)
         else:
-            block, done = MemoryBlock(self._place[elements].view(torch.uint8)), None
+            data = self.flat[elements].view(torch.uint8)
+            block, done = MemoryBlock(data, 0, len(data)), None
         lanes.append(Lane(block if self._is_read else None, block if self._is_written else None, done))
-        return lanes[-1], self._dtype
+        return _Window(self, elements, lanes[-1])
+
+
+@dataclass(eq=False, slots=True)
+class _Window:
+    """A slice that is on the device already, or that a lane will bring."""
+
+    source: _Source
+    elements: slice
+    lane: Lane | None
+
+    def open(self) -> Tensor:
+        return self.lane.place.data.view(self.source.dtype) if self.lane else self.source.flat[self.elements]
+
+    def address(self) -> int:
+        if self.lane:
+            return self.lane.place.address
+        return address_of(self.source.tensor) + int(self.elements.start) * self.source.dtype.itemsize
 
 
 @dataclass(eq=False)
@@ -93,12 +112,12 @@ class _Piece:
     _windows: dict[Hashable, _Window]
     _has_master: bool
     divisor: float
-    _is_last: bool
+    is_last: bool
 
     def begin(self) -> tuple[Tensor, State]:
         whole = self.whole
-        self._views = {key: _open(window) for key, window in self._windows.items()}
-        values = _open(self._weight)
+        self._views = {key: window.open() for key, window in self._windows.items()}
+        values = self._weight.open()
         if self._has_master:
             master = self._views.pop(MASTER)
             if MASTER in whole.fresh:
@@ -106,14 +125,14 @@ class _Piece:
             else:
                 refresh_master(master, values)
             values = master
-        self._leaf = stand_in(values, _open(self._grad), self.divisor)
+        self._leaf = stand_in(values, self._grad.open(), self.divisor)
         state = {}
         for key, value in whole.state.items():
             if key in self._views and key not in whole.fresh:
                 state[key] = self._views[key]
             elif is_scalar(value):
                 # Every slice starts from the same step count. The last one advances the real one.
-                state[key] = value.clone() if isinstance(value, Tensor) and not self._is_last else value
+                state[key] = value.clone() if isinstance(value, Tensor) and not self.is_last else value
         return self._leaf, state
 
     def end(self, state: State) -> None:
@@ -127,29 +146,44 @@ class _Piece:
             if state[key] is not view:
                 view.copy_(state[key])
         if self._has_master:
-            _open(self._weight).copy_(self._leaf)
-        if self._is_last:
+            self._weight.open().copy_(self._leaf)
+        if self.is_last:
             whole.commit(whole.param, state | whole.tensors)
             if not whole.group.get("fused"):
                 torch.autograd.graph.increment_version(whole.param)
         del self._leaf, self._views
 
-    def as_native(self) -> native_adam.Slice:
-        whole, views = self.whole, {key: _open(window) for key, window in self._windows.items()}
-        return native_adam.Slice(
-            *(_open(self._weight), _open(self._grad), views.get(MASTER)),
-            *(views["exp_avg"], views["exp_avg_sq"], views.get("max_exp_avg_sq")),
-            step=float(whole.state.get("step", 0)) + 1,
-            moments_are_new="exp_avg" in whole.fresh,
-            master_is_new=MASTER in whole.fresh,
+    def as_native(self) -> native_adam.Record:
+        whole, windows = self.whole, self._windows
+        if any(window.source.dtype != torch.float32 for window in windows.values()):
+            raise ValueError("the native kernel needs its state in fp32")
+        if ("max_exp_avg_sq" in windows) != bool(whole.group["amsgrad"]):
+            raise ValueError("a slice needs max_exp_avg_sq with amsgrad, and takes none without")
+        return (
+            self.elements,
+            self._weight.address(),
+            native_adam.FORMATS[self._weight.source.dtype],
+            self._grad.address(),
+            native_adam.FORMATS[self._grad.source.dtype],
+            windows[MASTER].address() if MASTER in windows else 0,
+            windows["exp_avg"].address(),
+            windows["exp_avg_sq"].address(),
+            windows["max_exp_avg_sq"].address() if "max_exp_avg_sq" in windows else 0,
+            float(whole.state.get("step", 0)) + 1,
+            "exp_avg" in whole.fresh,
+            MASTER in whole.fresh,
         )
 
-    def end_native(self) -> None:
-        if self._is_last:
-            whole = self.whole
-            step = whole.state["step"] if "step" in whole.state else torch.zeros((), dtype=torch.float32)
-            whole.commit(whole.param, {"step": step.add_(1)} | whole.state | whole.tensors)
-            torch.autograd.graph.increment_version(whole.param)
+
+def _end_native(ended: list[SlicedParam]) -> None:
+    steps = []
+    for whole in ended:
+        steps.append(whole.state["step"] if "step" in whole.state else torch.zeros((), dtype=torch.float32))
+        if whole.fresh or "step" not in whole.state:
+            whole.commit(whole.param, {"step": steps[-1]} | whole.state | whole.tensors)
+    if ended:
+        torch._foreach_add_(steps, 1)
+        torch.autograd.graph.increment_version([whole.param for whole in ended])
 
 
 def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> Iterator[_Piece]:
@@ -207,9 +241,8 @@ def _update(batches: list[list[_Piece]], step: StepPart, begin: Callable[[], Non
     for batch in batches:
         whole = batch[0].whole
         if whole.is_native:
-            native_adam.update(whole.group, [piece.as_native() for piece in batch], batch[0].divisor)
-            for piece in batch:
-                piece.end_native()
+            native_adam.update_at(whole.group, [piece.as_native() for piece in batch], batch[0].divisor)
+            _end_native([piece.whole for piece in batch if piece.is_last])
         else:
             states = step(whole.group, [piece.begin() for piece in batch])
             for piece, state in zip(batch, states, strict=True):

@@ -1,9 +1,10 @@
 """Which parameters can be stepped a slice at a time, and what their slices need."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
 from offloadctl.runtime.arithmetic import Arithmetic
@@ -12,7 +13,7 @@ from offloadctl.runtime.store import Store
 from offloadctl.tensors.aliases import has_storage, is_dense, storage_id
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import is_spread_like, local
-from offloadctl.tensors.storage import ManagedStorage, is_manageable
+from offloadctl.tensors.storage import ManagedStorage, is_manageable, is_ordinary
 from offloadctl.tiers.tiers import HOST, MOST_SLOT_EXTENTS
 
 
@@ -27,16 +28,28 @@ def _same_layout(tensor: Tensor, param: Tensor) -> bool:
 
 def _owns_its_storage(tensor: Tensor) -> bool:
     storage = managed_storage(tensor)
-    return storage is not None and storage.nbytes == tensor.nbytes and len(storage.owners()) == 1
+    return storage is not None and storage.is_all_of(tensor)
 
 
-def hosts_of(param: Tensor, store: Store) -> list[ManagedStorage]:
+def form_of(value: object) -> Hashable:
+    """Equal only for values that every check of how to step them finds alike."""
+    if isinstance(value, int | float | str | None):
+        return None
+    if not (is_ordinary(value) and value.layout is torch.strided) or value.is_nested:
+        return id(value)
+    storage = managed_storage(value)
+    flags = value.requires_grad, value.is_conj(), value.is_neg(), storage and storage.is_all_of(value)
+    return value.dtype, value.device, value.shape, value.stride(), flags
+
+
+def hosts_of(param: Tensor, store: Store) -> tuple[ManagedStorage, ...]:
     """Storages of its weight and gradient that must visit, as their extents are not its slices."""
-    tensors = (tensor for tensor in map(local, (param, param.grad)) if tensor is not None)
-    pairs = ((tensor, storage) for tensor in tensors if (storage := managed_storage(tensor)))
-    return [
-        storage for tensor, storage in pairs if storage.keeper is not store or not _owns_its_storage(tensor)
-    ]
+    hosts: tuple[ManagedStorage, ...] = ()
+    for tensor in (local(param), local(param.grad)):
+        storage = None if tensor is None else managed_storage(tensor)
+        if tensor is not None and storage and not (storage.keeper is store and storage.is_all_of(tensor)):
+            hosts += (storage,)
+    return hosts
 
 
 def overlapping(params: Iterable[Tensor]) -> set[int]:
@@ -50,7 +63,7 @@ def overlapping(params: Iterable[Tensor]) -> set[int]:
     return {key for each in shared for _, _, key in each}
 
 
-def can_slice(param: Tensor, state: State, unborn: dict[Hashable, Tensor], arithmetic: Arithmetic) -> bool:
+def can_slice(param: Tensor, state: State, unborn: Mapping[Hashable, Tensor], arithmetic: Arithmetic) -> bool:
     """Whether slices of the parameter, its gradient and its state line up and give the same bits."""
     tensors = [value for value in state.values() if not is_scalar(value)]
     if not all(is_spread_like(tensor, param) for tensor in (param.grad, *tensors)):

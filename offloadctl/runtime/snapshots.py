@@ -42,7 +42,7 @@ class Snapshots:
     def _read(self, storage: ManagedStorage, consume: Callable[[Tensor], object]) -> None:
         def consume_all(lanes: list[Lane]) -> None:
             for lane in lanes:
-                consume(lane.data)
+                consume(lane.place.data)
 
         batches = self._mover.batches(Lane(block, None) for block in storage.blocks)
         self._mover.run(Job(lanes, HOST, partial(consume_all, lanes)) for lanes in batches)

@@ -1,7 +1,7 @@
 """The streamed update: one optimizer step, divided so that its state need never be resident at once."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,11 +16,11 @@ from offloadctl.runtime.cores import one_core_spared
 from offloadctl.runtime.inner import Group, State, replace_contents, step_part
 from offloadctl.runtime.inventory import Inventory, Unborn, is_paged, leaves
 from offloadctl.runtime.mover import at_home
-from offloadctl.runtime.resident_adam import is_for_kernel, step_whole
+from offloadctl.runtime.parts import Part, parts_of
+from offloadctl.runtime.resident_adam import step_whole
 from offloadctl.runtime.sliced_update import SlicedParam, sliced_jobs
-from offloadctl.runtime.slicing import can_slice, hosts_of, lanes_per_slice, overlapping
+from offloadctl.runtime.slicing import overlapping
 from offloadctl.runtime.store import Store
-from offloadctl.runtime.update_units import unit_of
 from offloadctl.runtime.whole_update import StandIn, state_resident
 from offloadctl.tensors.aliases import takes_foreach
 from offloadctl.tensors.registry import leased, managed_storage
@@ -48,20 +48,6 @@ class Workspace:
     """State that has to be resident at once."""
     least_temporary_bytes: int = 0
     """Temporaries without which the divided step would certainly fail."""
-
-
-@dataclass(eq=False, slots=True)
-class _Part:
-    """Each container that lives through a step brings Python's next full collection nearer, so it has few."""
-
-    group: Group
-    param: Tensor
-    unborn: Sequence[Unborn]
-    repeats: int
-    is_sliced: bool
-    state_bytes: int
-    hosts: tuple[ManagedStorage, ...]
-    is_native: bool
 
 
 @dataclass(frozen=True)
@@ -97,26 +83,9 @@ class StreamedUpdate:
         self._final_groups: dict[int, tuple[Group, Group]] = {}
         self._has_begun = False
         self._creates_state = bool(unborn)
-        unborn_by_param: dict[int, list[Unborn]] = defaultdict(list)
-        for tensor in unborn:
-            unborn_by_param[id(tensor.param)].append(tensor)
-        repeats = Counter(id(param) for _, param in stepping)
         # Slices are stepped out of order, which is right only for memory that is stepped once.
         self._stepped_twice = overlapping(param for _, param in stepping)
-        may_slice = unit_of(self._optimizer) == "slice"
-        self._parts = []
-        for group, param in {id(pair[1]): pair for pair in stepping}.values():
-            state, coming = self._optimizer.state.get(param, {}), unborn_by_param.get(id(param), ())
-            likes = {tensor.key: tensor.like for tensor in coming}
-            is_sliced = may_slice and id(param) not in self._stepped_twice
-            is_sliced = is_sliced and can_slice(param, state, likes, self._arithmetic)
-            if is_sliced:
-                store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), self._arithmetic))
-            state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
-            hosts, is_native = tuple(hosts_of(param, store)), is_for_kernel(inventory, group, param)
-            self._parts.append(
-                _Part(group, param, coming, repeats[id(param)], is_sliced, state_bytes, hosts, is_native)
-            )
+        self._parts = parts_of(stepping, unborn, self._stepped_twice, inventory, store)
         self._without_foreach = {
             id(part.group)
             for part in self._parts
@@ -131,7 +100,7 @@ class StreamedUpdate:
             frozenset(position for position, group in groups if id(group) in self._without_foreach),
         )
 
-    def _is_small_at_home(self, part: _Part) -> bool:
+    def _is_small_at_home(self, part: Part) -> bool:
         is_plain = part.repeats == 1 and not (part.is_native or self._arithmetic.needs_stand_in(part.param))
         state = (tensor for _, tensor in leaves(self._optimizer.state.get(part.param)))
         return is_plain and _batch_bytes(part) <= self._geometry.slot_bytes and not any(map(is_paged, state))
@@ -239,9 +208,7 @@ class StreamedUpdate:
             if not whole.state and whole.param in states:
                 states[whole.param] = states.pop(whole.param)
 
-    def _stream_whole(
-        self, parts: Iterable[_Part], reserved: dict[tuple[int, Hashable], list[Block]]
-    ) -> None:
+    def _stream_whole(self, parts: Iterable[Part], reserved: dict[tuple[int, Hashable], list[Block]]) -> None:
         for batch in batched(parts, _batch_bytes, self._geometry.slot_bytes, _kind_of_batch):
             with state_resident([part.param for part in batch], reserved, self._inventory, self._store.mover):
                 self._step_whole(batch)
@@ -260,7 +227,7 @@ class StreamedUpdate:
                 self._store.condemn(self._store.status.stop_halfway(error), stale)
             raise
 
-    def _prepare(self, part: _Part, reserved: dict[tuple[int, Hashable], list[Block]]) -> SlicedParam:
+    def _prepare(self, part: Part, reserved: dict[tuple[int, Hashable], list[Block]]) -> SlicedParam:
         fresh = {}
         for tensor in part.unborn:
             if blocks := reserved.pop((id(part.param), tensor.key), None):
@@ -300,7 +267,7 @@ class StreamedUpdate:
         self._begin()
         return step_whole(group, tensors)
 
-    def _step_whole(self, batch: list[_Part]) -> None:
+    def _step_whole(self, batch: list[Part]) -> None:
         stand_ins, pairs = {}, {}
         for part in batch:
             pairs[part] = (part.param, self._optimizer.state.get(part.param, {}))
@@ -317,13 +284,13 @@ class StreamedUpdate:
             self._commit(part.param, state)
 
 
-def _kind_of_run(part: _Part) -> tuple[bool, list[ManagedStorage]]:
+def _kind_of_run(part: Part) -> tuple[bool, list[ManagedStorage]]:
     return part.is_sliced, [host for host in part.hosts if host.blocks]
 
 
-def _kind_of_batch(part: _Part) -> tuple[int, bool]:
+def _kind_of_batch(part: Part) -> tuple[int, bool]:
     return id(part.group), part.is_native
 
 
-def _batch_bytes(part: _Part) -> int:
+def _batch_bytes(part: Part) -> int:
     return max(part.state_bytes, local(part.param).numel() * part.param.element_size())

@@ -74,6 +74,11 @@ def storage_of(tensor: Tensor) -> UntypedStorage:
     return _torch.TensorBase.untyped_storage(tensor)  # type: ignore[no-any-return]
 
 
+def address_of(tensor: Tensor) -> int:
+    """Of a resident tensor. The guard would take it for a loan."""
+    return _torch.TensorBase.data_ptr(tensor)  # type: ignore[no-any-return]
+
+
 def _references(tensor: Tensor) -> int:
     storage = storage_of(tensor)
     return int(_torch._storage_Use_Count(storage._cdata)) + sys.getrefcount(storage)

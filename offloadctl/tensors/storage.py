@@ -11,7 +11,7 @@ import mmap
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol, cast
+from typing import Protocol, TypeGuard, cast
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,8 +23,8 @@ from offloadctl.tensors.guarded_class import plain_class
 from offloadctl.tiers.blocks import Block
 from offloadctl.units import MiB
 
-# From this size on, malloc always makes a mapping of its own, whose pages are all faulted in anew.
-_OWN_MAPPING_BYTES = 32 * MiB
+# However it is aligned, such a range holds a whole one.
+_TWO_HUGE_PAGES_BYTES = 4 * MiB
 
 
 class Keeper(Protocol):
@@ -113,6 +113,11 @@ class ManagedStorage:
         """The live tensors that were handed to `manage`."""
         return self._on_it(self._owners.values())
 
+    def is_all_of(self, tensor: Tensor) -> bool:
+        """Whether this tensor of it has all its bytes, and it has a single owner."""
+        is_sole = len(self._owners) == 1 and (owner := self._owners.get(id(tensor))) and owner() is tensor
+        return self.nbytes == tensor.nbytes and (is_sole or len(self.owners()) == 1)
+
     def _on_it(self, references: Iterable["weakref.ref[Tensor]"]) -> list[Tensor]:
         tensors = (reference() for reference in references)
         return [t for t in tensors if t is not None and aliases.storage_id(t) == self._id]
@@ -199,7 +204,11 @@ class ManagedStorage:
     def allocate(self) -> None:
         """Give an evicted storage memory to be refilled."""
         self.storage.resize_(self.nbytes)
-        if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
+        self.ask_for_huge_pages()
+
+    def ask_for_huge_pages(self) -> None:
+        """They are faulted in several times as fast."""
+        if self.device.type == "cpu" and self.nbytes >= _TWO_HUGE_PAGES_BYTES:
             _native.advise_pages(self.storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
 
     def refilled(self, stays: bool) -> None:
@@ -247,10 +256,14 @@ def is_dense_and_real(tensor: Tensor) -> bool:
     return is_in_plain_memory(tensor) and tensor.dim() > 0 and tensor.numel() > 0
 
 
+def is_ordinary(value: object) -> TypeGuard[Tensor]:
+    """Whether the value is a tensor of one of torch's own two classes, guarded or not."""
+    return isinstance(value, Tensor) and plain_class(type(value)) in (Tensor, torch.nn.Parameter)
+
+
 def is_manageable(value: object) -> bool:
-    """Whether the value is a tensor of torch's own, with bytes worth moving."""
-    is_torchs = isinstance(value, Tensor) and plain_class(type(value)) in (Tensor, torch.nn.Parameter)
-    return is_torchs and is_dense_and_real(cast(Tensor, value))
+    """Whether the value is an ordinary tensor with bytes worth moving."""
+    return is_ordinary(value) and is_dense_and_real(value)
 
 
 def manage(tensor: Tensor, keeper: Keeper, kind: Kind = Kind.OPTIMIZER) -> ManagedStorage:

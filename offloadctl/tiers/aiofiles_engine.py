@@ -59,11 +59,11 @@ class AiofilesEngine:
         self._stop = weakref.finalize(self, self._threads.stop)
         self._stop.atexit = False  # other exit handlers may still need to read
 
-    def read(self, segments: Iterable[Segment]) -> AiofilesTransfer:
-        return self._submit(segments, writing=False)
+    def read(self, segments: Iterable[Segment], with_checksums: bool = True) -> AiofilesTransfer:
+        return self._submit(segments, with_checksums, writing=False)
 
-    def write(self, segments: Iterable[Segment]) -> AiofilesTransfer:
-        return self._submit(segments, writing=True)
+    def write(self, segments: Iterable[Segment], with_checksums: bool = True) -> AiofilesTransfer:
+        return self._submit(segments, with_checksums, writing=True)
 
     def close(self) -> None:
         if os.getpid() == self._pid:
@@ -71,9 +71,9 @@ class AiofilesEngine:
                 self._stop()
                 self._threads.join()
 
-    def _submit(self, segments: Iterable[Segment], writing: bool) -> AiofilesTransfer:
+    def _submit(self, segments: Iterable[Segment], with_checksums: bool, writing: bool) -> AiofilesTransfer:
         _require_process(self._pid)
-        requests = _plan(segments)
+        requests = _plan(segments, with_checksums)
         with self._lock:
             if not self._stop.alive:
                 raise RuntimeError("the disk engine is closed")
@@ -168,10 +168,10 @@ class _Request:
     slab_view: memoryview
     slab_offset: int
     nbytes: int
-    segment_slices: list[slice]
+    checked_slices: list[slice]
 
 
-def _plan(segments: Iterable[Segment]) -> list[_Request]:
+def _plan(segments: Iterable[Segment], with_checksums: bool) -> list[_Request]:
     requests: list[_Request] = []
     adjacent = None
     for segment in segments:
@@ -182,7 +182,8 @@ def _plan(segments: Iterable[Segment]) -> list[_Request]:
         ):
             requests.append(_Request(fd, file_offset, memoryview(slab), slab_offset, 0, []))
         requests[-1].nbytes += padded_bytes
-        requests[-1].segment_slices.append(slice(slab_offset, slab_offset + nbytes))
+        if with_checksums:
+            requests[-1].checked_slices.append(slice(slab_offset, slab_offset + nbytes))
         adjacent = (fd, file_offset + padded_bytes, slab, slab_offset + padded_bytes)
     return requests
 
@@ -261,7 +262,7 @@ def _move(request: _Request, fd: int, writing: bool) -> list[int]:
         if count == 0:
             raise OSError(errno.EIO, "the file ends early")
         view, offset = view[count:], offset + count
-    return [checksum(request.slab_view[segment_slice]) for segment_slice in request.segment_slices]
+    return [checksum(request.slab_view[checked]) for checked in request.checked_slices]
 
 
 def _call_once(fd: int, view: memoryview, offset: int, writing: bool) -> int:

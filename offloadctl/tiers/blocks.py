@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from offloadctl._native import Slab
@@ -11,25 +12,41 @@ from offloadctl.policy.placement import Tier
 from offloadctl.tiers.swap_file import SwapFile
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class MemoryBlock:
     """Bytes in RAM or on a GPU: offloadctl's own, or a range of somebody's tensor."""
 
-    data: Tensor
+    whole: Tensor
+    """The flat bytes that it is a range of. A view of its own takes longer to make than most uses need."""
+    offset: int
+    nbytes: int
     slab: Slab | None = None
-    """Set when `data` lies in a slab, which the disk and the GPU can reach without a copy."""
-    slab_offset: int = 0
+    """Set when `whole` starts a slab, which the disk and the GPU can reach without a copy."""
+
+    @classmethod
+    def of(cls, whole: Tensor, extent: slice) -> "MemoryBlock":
+        assert extent.stop <= whole.numel(), "native code trusts a block's range"
+        return cls(whole, extent.start, extent.stop - extent.start)
 
     @property
-    def nbytes(self) -> int:
-        return self.data.numel()
+    def data(self) -> Tensor:
+        return self.whole[self.offset : self.offset + self.nbytes]
+
+    @property
+    def address(self) -> int:
+        return self.whole.data_ptr() + self.offset
+
+    @property
+    def device(self) -> torch.device:
+        return self.whole.device
 
     @property
     def tier(self) -> Tier:
-        return "cpu" if self.data.is_cpu else "gpu"
+        return "cpu" if self.whole.is_cpu else "gpu"
 
     def window(self, offset: int, nbytes: int) -> "MemoryBlock":
-        return MemoryBlock(self.data[offset : offset + nbytes], self.slab, self.slab_offset + offset)
+        assert offset + nbytes <= self.nbytes, "native code trusts a block's range"
+        return MemoryBlock(self.whole, self.offset + offset, nbytes, self.slab)
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)

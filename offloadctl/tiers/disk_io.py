@@ -2,12 +2,13 @@
 
 import errno
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from offloadctl import _native
 from offloadctl.errors import StorageError
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
+from offloadctl.tiers.compute_threads import thread_count
 from offloadctl.tiers.disk import DiskRefused, DiskTier
 from offloadctl.tiers.engines import Segment, Transfer
 from offloadctl.units import format_bytes
@@ -27,19 +28,25 @@ def _segments(pairs: Sequence[Pair]) -> list[Segment]:
     segments = []
     for block, buffer in pairs:
         assert buffer.slab is not None
-        segments.append((block.file.fd, block.offset, buffer.slab, buffer.slab_offset, block.nbytes))
+        segments.append((block.file.fd, block.offset, buffer.slab, buffer.offset, block.nbytes))
     return segments
 
 
 def is_written(block: DiskBlock, buffer: MemoryBlock) -> bool:
     assert buffer.slab is not None
-    return block.checksum == _native.checksum(memoryview(buffer.slab)[buffer.slab_offset :][: block.nbytes])
+    return block.checksum == _native.checksum(memoryview(buffer.slab)[buffer.offset :][: block.nbytes])
+
+
+def copy_with_checksums(pairs: Iterable[tuple[MemoryBlock, MemoryBlock]]) -> list[int]:
+    """To each first block from the second, which has the same size. Both are in RAM."""
+    copies = [(target.address, source.address, source.nbytes) for target, source in pairs]
+    return _native.copy_with_checksums(copies, thread_count()) if copies else []
 
 
 class _Attempt:
     """A transfer whose failure, at its start or its end, is a value."""
 
-    def __init__(self, disk: DiskTier, pairs: Sequence[Pair], writes: bool) -> None:
+    def __init__(self, disk: DiskTier, pairs: Sequence[Pair], writes: bool, with_checksums: bool) -> None:
         # Only the number, since an exception's traceback would keep the buffers.
         self.error_number = 0
         self._disk = disk
@@ -49,12 +56,12 @@ class _Attempt:
         if pairs:
             engine = disk.start_engine()
             try:
-                self._transfer = (engine.write if writes else engine.read)(_segments(pairs))
+                self._transfer = (engine.write if writes else engine.read)(_segments(pairs), with_checksums)
             except OSError as error:
                 self.error_number = error.errno or errno.EIO
 
     def wait(self) -> Sequence[int]:
-        """A checksum for each pair, or none if it failed."""
+        """A checksum for each pair, or none if it failed or was to give none."""
         if self._transfer is not None:
             try:
                 with self._disk.stopwatch.timing("waiting"):
@@ -69,16 +76,23 @@ class _Attempt:
 
 
 class Reading(_Attempt):
-    def __init__(self, disk: DiskTier, pairs: Sequence[Pair]) -> None:
-        super().__init__(disk, pairs, writes=False)
+    """With `onward`, each buffer's bytes go on to one of these, and are checked as they are copied."""
+
+    def __init__(self, disk: DiskTier, pairs: Sequence[Pair], onward: Sequence[MemoryBlock] = ()) -> None:
+        super().__init__(disk, pairs, writes=False, with_checksums=not onward)
+        self._onward = onward
         disk.bytes_read += sum(block.nbytes for block, _ in pairs)
 
     def verify(self) -> None:
         """Return once every buffer holds exactly what was written."""
         checksums = self.wait()
+        if self._onward and not self.error_number:
+            checksums = copy_with_checksums(zip(self._onward, (pair[1] for pair in self._pairs), strict=True))
         for index, pair in enumerate(self._pairs):
             if not checksums or checksums[index] != pair[0].checksum:
                 self._read_again(pair)
+                if self._onward:
+                    self._onward[index].data.copy_(pair[1].data)
 
     def _read_again(self, pair: Pair) -> None:
         block = pair[0]
@@ -97,13 +111,18 @@ class Reading(_Attempt):
 
 
 class Writing(_Attempt):
-    def __init__(self, disk: DiskTier, pairs: Sequence[Pair]) -> None:
-        super().__init__(disk, pairs, writes=True)
+    """`checksums` has one for each buffer, if they are known already."""
+
+    def __init__(self, disk: DiskTier, pairs: Sequence[Pair], checksums: Sequence[int] = ()) -> None:
+        super().__init__(disk, pairs, writes=True, with_checksums=not checksums)
+        self._known_checksums = checksums
         disk.bytes_written += sum(block.nbytes for block, _ in pairs)
 
     def _has_succeeded(self) -> bool:
-        for (block, _), checksum in zip(self._pairs, self.wait(), strict=False):
-            block.checksum = checksum
+        checksums = self.wait() or self._known_checksums
+        if not self.error_number:
+            for (block, _), checksum in zip(self._pairs, checksums, strict=True):
+                block.checksum = checksum
         return not self.error_number
 
     def confirm(self, keep_in_ram: KeepInRam) -> list[Block]:

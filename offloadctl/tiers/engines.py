@@ -21,7 +21,7 @@ class Transfer(Protocol):
     """Segments in flight. It holds their slabs and files until it ends, even if it is dropped."""
 
     def wait(self) -> list[int]:
-        """Return one checksum a segment, or raise OSError; either way no I/O touches the slabs any more."""
+        """Return the segments' checksums, if asked for, or raise OSError. No I/O touches the slabs after."""
 
     def done(self) -> bool:
         """Whether `wait` would return or raise at once."""
@@ -37,9 +37,9 @@ class Engine(Protocol):
     @property
     def name(self) -> str: ...
 
-    def read(self, segments: Iterable[Segment]) -> Transfer: ...
+    def read(self, segments: Iterable[Segment], with_checksums: bool = True) -> Transfer: ...
 
-    def write(self, segments: Iterable[Segment]) -> Transfer: ...
+    def write(self, segments: Iterable[Segment], with_checksums: bool = True) -> Transfer: ...
 
     def close(self) -> None:
         """Finish every transfer and end the threads. Does nothing if repeated, or in a forked child."""

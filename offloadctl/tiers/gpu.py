@@ -52,7 +52,7 @@ class GpuLink:
         for on_gpu, on_host in pairs:
             assert on_host.slab is not None
             self._pin(on_host.slab)
-            copies.append((on_gpu.data.data_ptr(), on_host.slab, on_host.slab_offset, on_host.nbytes))
+            copies.append((on_gpu.address, on_host.slab, on_host.offset, on_host.nbytes))
         return copies
 
     def _pin(self, slab: _native.Slab) -> None:

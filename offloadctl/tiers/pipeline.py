@@ -17,7 +17,6 @@ from itertools import accumulate
 from typing import Literal, Protocol, TypeGuard, TypeVar
 
 import torch
-from torch import Tensor
 
 from offloadctl._native import ALIGNMENT
 from offloadctl.tiers import disk_io
@@ -41,18 +40,15 @@ class Lane:
     """Told where the bytes have safely arrived, which after a failed write is not `target`."""
     may_be_there: bool = False
     """The target may hold these very bytes, and its checksum is to say whether they need writing."""
-    data: Tensor = field(init=False)
+    place: MemoryBlock = field(init=False)
     """The bytes on the job's device, for its action to read and change."""
+    nbytes: int = field(init=False)
+    slot_bytes: int = field(init=False)
 
-    @property
-    def nbytes(self) -> int:
+    def __post_init__(self) -> None:
         block = self.source or self.target
         assert block is not None
-        return block.nbytes
-
-    @property
-    def slot_bytes(self) -> int:
-        return round_up(self.nbytes, ALIGNMENT)
+        self.nbytes, self.slot_bytes = block.nbytes, round_up(block.nbytes, ALIGNMENT)
 
 
 @dataclass(slots=True)
@@ -93,12 +89,17 @@ def batched(
 def gpu_of(lane: Lane) -> torch.device | None:
     for block in (lane.source, lane.target):
         if isinstance(block, MemoryBlock) and block.tier == "gpu":
-            return block.data.device
+            return block.device
     return None
 
 
 def _on(block: Block | None, device: torch.device) -> TypeGuard[MemoryBlock]:
-    return isinstance(block, MemoryBlock) and block.data.device == device
+    return isinstance(block, MemoryBlock) and block.device == device
+
+
+def _is_out_of_reach(block: Block | None) -> TypeGuard[MemoryBlock]:
+    """Whether it lies in a tensor's own RAM, so that bytes for or from the disk pass through a slot."""
+    return _on(block, HOST) and block.slab is None
 
 
 class _Run:
@@ -114,6 +115,9 @@ class _Run:
             zip(job.lanes, accumulate((n.slot_bytes for n in job.lanes), initial=0), strict=False)
         )
         self._in_slabs: dict[Lane, MemoryBlock] = {}
+        self._delivered: dict[Lane, MemoryBlock] = {}
+        """Lanes that are in their targets as soon as their reading is verified."""
+        self._checksums: dict[Lane, int] = {}
         self.writing: disk_io.Writing | None = None
 
     def _window(self, lane: Lane, device: torch.device) -> MemoryBlock:
@@ -168,13 +172,16 @@ class _Run:
         if self._job.action and (ahead := self._tiers.overlap.take_over(self.layout("source"))):
             self._slots[HOST] = ahead[0]
             return self._track(ahead[1])
-        pairs = [(n.source, self._in_slab(n)) for n in self._job.lanes if isinstance(n.source, DiskBlock)]
-        return self._track(disk_io.Reading(self._tiers.disk, pairs))
+        pairs = {n: (n.source, self._in_slab(n)) for n in self._job.lanes if isinstance(n.source, DiskBlock)}
+        onward = {n: n.target for n in pairs if _is_out_of_reach(n.target)}
+        if not self._job.action and len(onward) == len(pairs):
+            self._delivered = onward
+        return self._track(disk_io.Reading(self._tiers.disk, [*pairs.values()], [*self._delivered.values()]))
 
     def _act(self, places: dict[Lane, MemoryBlock]) -> list[Lane]:
         """Run the action, and return the lanes whose target lies on another device or the disk."""
         for lane, place in places.items():
-            lane.data = place.data
+            lane.place = place
         if self._job.action is not None:
             self._job.action()
         outbound = []
@@ -189,7 +196,8 @@ class _Run:
     def _write(self, *meanwhile: _Pending | None) -> Stages:
         pairs = {n: (n.target, self._in_slab(n)) for n in self._job.lanes if isinstance(n.target, DiskBlock)}
         pairs = {n: pair for n, pair in pairs.items() if not (n.may_be_there and disk_io.is_written(*pair))}
-        writing = self.writing = self._track(disk_io.Writing(self._tiers.disk, list(pairs.values())))
+        known = [self._checksums[n] for n in pairs] if pairs.keys() <= self._checksums.keys() else []
+        writing = self.writing = self._track(disk_io.Writing(self._tiers.disk, list(pairs.values()), known))
         for pending in meanwhile:
             yield pending
         yield writing
@@ -225,7 +233,7 @@ class _Run:
         reading = self._start_reading()
         yield None
         yield None
-        places = {lane: self._workplace(lane) for lane in self._job.lanes}
+        places = {lane: self._delivered.get(lane) or self._workplace(lane) for lane in self._job.lanes}
         pairs = [
             (n.source, at)
             for n, at in places.items()
@@ -238,9 +246,8 @@ class _Run:
         if arrival is not None:
             arrival.wait()
         outbound = self._act(places)
-        for lane in outbound:
-            if self._in_slab(lane) is not places[lane]:
-                self._in_slab(lane).data.copy_(lane.data)
+        copies = {n: (self._in_slab(n), places[n]) for n in outbound if self._in_slab(n) is not places[n]}
+        self._checksums = dict(zip(copies, disk_io.copy_with_checksums(copies.values()), strict=True))
         pairs = [(n.target, self._in_slab(n)) for n in outbound if isinstance(n.target, MemoryBlock)]
         departure = self._track(self._link().upload(pairs)) if pairs else None
         yield from self._write(departure)

@@ -64,9 +64,9 @@ class Tiers:
 
     def allocate_memory(self, device: torch.device, nbytes: int) -> MemoryBlock:
         if device != HOST:
-            return MemoryBlock(torch.empty(nbytes, dtype=torch.uint8, device=device))
+            return MemoryBlock(torch.empty(nbytes, dtype=torch.uint8, device=device), 0, nbytes)
         slab = self._slabs.take(nbytes)
-        return MemoryBlock(torch.frombuffer(slab, dtype=torch.uint8, count=nbytes), slab)
+        return MemoryBlock(torch.frombuffer(slab, dtype=torch.uint8, count=nbytes), 0, nbytes, slab)
 
     def link(self, gpu: torch.device) -> GpuLink:
         if gpu not in self._links:
@@ -80,7 +80,7 @@ class Tiers:
         return idle.pop() if idle else self.allocate_memory(device, self.geometry.slot_bytes)
 
     def return_slot(self, slot: MemoryBlock) -> None:
-        device = slot.data.device
+        device = slot.device
         is_wanted = self.staging_bytes(device) < self.geometry.ring_bytes(device)
         if is_wanted and slot.nbytes == self.geometry.slot_bytes:
             self._idle_slots.setdefault(device, []).append(slot)

@@ -8,6 +8,7 @@ import os
 import random
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -29,8 +30,9 @@ def _error(number):
 
 
 class _Transfer:
-    def __init__(self, engine, segments, operation):
+    def __init__(self, engine, segments, operation, with_checksums):
         self._engine, self.operation, self.errno = engine, operation, 0
+        self._with_checksums = with_checksums
         self.segments = [(os.dup(fd), *rest) for fd, *rest in segments]
         self.checksums = [None] * len(self.segments)
 
@@ -43,7 +45,7 @@ class _Transfer:
             self._engine.run_one()
         if self.errno:
             raise _error(self.errno)
-        return self.checksums
+        return self.checksums if self._with_checksums else []
 
 
 class FaultyEngine(ExitStack):
@@ -92,10 +94,10 @@ class FaultyEngine(ExitStack):
 
         self.enter_context(patch.object(swap_file, function, faulty))
 
-    def submit(self, segments, operation):
+    def submit(self, operation, segments, with_checksums=True):
         if self._fault("submit", segments[0][0]):
             raise _error(errno.EMFILE)
-        transfer = _Transfer(self, segments, operation)
+        transfer = _Transfer(self, segments, operation, with_checksums)
         self._queue += [(transfer, index) for index in range(len(segments))]
         self.advance()
         return transfer
@@ -145,6 +147,6 @@ class _Handle:
     name = "faulty"
 
     def __init__(self, engine):
-        self.read = lambda segments: engine.submit(segments, "read")
-        self.write = lambda segments: engine.submit(segments, "write")
+        self.read = partial(engine.submit, "read")
+        self.write = partial(engine.submit, "write")
         self.close = engine.drain

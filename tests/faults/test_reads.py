@@ -7,6 +7,7 @@ import pytest
 from offloadctl import StorageError
 from tests.faults.runs import UNITS, Run, Undivided, swap_descriptors
 from tests.faults.simulation import asks_for_a_checkpoint
+from tests.training import assert_identical
 
 units = pytest.mark.parametrize("make", [*UNITS.values(), Undivided], ids=[*UNITS, "undivided"])
 
@@ -18,6 +19,27 @@ def test_a_transient_bad_read_costs_nothing(fault, make, engine):
     engine.inject(fault, times=2)
     run.step(2).assert_identical()
     assert engine.fired[fault] == 2
+
+
+@pytest.mark.parametrize("fault", ["read error", "flip in transit"])
+def test_a_weight_that_is_checked_as_it_is_copied_is_read_again_too(fault, engine):
+    run = Run(pages=True).step()
+    run.opt.flush()
+    engine.inject(fault, times=2)
+    assert_identical(run.model[0].weight, run.plain_model[0].weight)
+    run.step().assert_identical()
+    assert engine.fired[fault] == 2
+
+
+@pytest.mark.parametrize("fault", ["flip on disk", "lost write"])
+def test_a_gradient_that_is_spoilt_on_its_way_out_is_refused(fault, engine):
+    run = Run(pages=True).step()
+    run.opt.flush()
+    engine.inject(fault)
+    run.backward().opt.flush()
+    engine.heal()
+    with pytest.raises(StorageError, match="its checksum differs"):
+        run.model[-1].weight.grad.sum()
 
 
 @units

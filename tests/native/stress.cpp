@@ -17,6 +17,7 @@
 
 #include "adam.h"
 #include "alignment.h"
+#include "checked_copy.h"
 #include "checksum.h"
 #include "compute_threads.h"
 #include "disk_engine.h"
@@ -71,7 +72,16 @@ void checksum_kernels_agree(uint64_t seed) {
       std::vector<uint8_t> buffer(skipped_bytes + nbytes);
       for (uint8_t& byte : buffer) byte = static_cast<uint8_t>(random());
       const uint8_t* data = buffer.data() + skipped_bytes;
-      CHECK(kernel.run(data, nbytes) == supported_checksum_kernels().back().run(data, nbytes));
+      const uint64_t expected = supported_checksum_kernels().back().run(data, nbytes);
+      CHECK(kernel.run(data, nbytes) == expected);
+      // An aligned target and one that is not, with a guard on both sides.
+      for (const size_t start : {size_t{64}, 1 + skipped_bytes}) {
+        alignas(64) uint8_t target[1400] = {};
+        CHECK(kernel.copy(target + start, data, nbytes) == expected);
+        CHECK(std::equal(data, data + nbytes, target + start));
+        std::fill_n(target + start, nbytes, 0);
+        CHECK(std::count(std::begin(target), std::end(target), 0) == sizeof target);
+      }
     }
     std::printf("checksum kernel %s agrees\n", kernel.name);
   }
@@ -167,7 +177,17 @@ void round_trip(DiskEngine& engine, SlabPool& pool, int fd, Random& random) {
   for (Segment& segment : segments) segment.slab = target;
   CHECK(engine.submit(Direction::kRead, segments)->wait() == checksums);
   CHECK(std::equal(source->data(), source->data() + source->nbytes(), target->data()));
-  CHECK(checksums.back() == checksum(source->data() + segments.back().slab_offset, segments.back().nbytes));
+
+  const auto unchecked = pool.take(source->nbytes()), onward = pool.take(source->nbytes());
+  std::vector<Copy> copies;
+  for (Segment& segment : segments) {
+    segment.slab = unchecked;
+    copies.push_back({reinterpret_cast<uintptr_t>(onward->data() + segment.slab_offset),
+                      reinterpret_cast<uintptr_t>(unchecked->data() + segment.slab_offset),
+                      static_cast<size_t>(segment.nbytes)});
+  }
+  CHECK(engine.submit(Direction::kRead, segments, false)->wait().empty());
+  CHECK(copy_with_checksums(copies, 3) == checksums);
 }
 
 void fail_and_reuse_the_slab(DiskEngine& engine, SlabPool& pool, int fd, Random& random) {

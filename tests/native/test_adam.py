@@ -9,9 +9,10 @@ import torch
 
 from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update
 from offloadctl.runtime.arithmetic import refresh_master
-from offloadctl.runtime.native_adam import Slice, stop_threads, takes, update
+from offloadctl.runtime.native_adam import Slice, takes, update
 from offloadctl.runtime.update_units import register_optimizer
 from offloadctl.sensors.procfs import read_file
+from offloadctl.tiers.compute_threads import stop_threads
 from tests.native.system import releases_the_gil
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -298,7 +299,7 @@ def await_thread_count(count):
 
 
 def test_threads_start_when_useful_persist_and_stop(monkeypatch):
-    monkeypatch.setattr("offloadctl.runtime.native_adam.usable_cores", lambda: 3)
+    monkeypatch.setattr("offloadctl.tiers.compute_threads.usable_cores", lambda: 3)
     update(group_of(), [random_slice(100)])
     await_thread_count(0)
     update(group_of(), [random_slice(SEVERAL_TASKS)])

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from offloadctl._native import checksum
+from offloadctl._native import SlabPool, checksum, copy_with_checksums
 from tests.native.system import releases_the_gil
 
 DATA = random.Random(0).randbytes(70_000)
@@ -51,6 +51,21 @@ def test_covers_every_byte_of_wider_items_and_refuses_gaps():
     assert checksum(numbers) == checksum(numbers.tobytes())
     with pytest.raises(ValueError, match="contiguous"):
         checksum(memoryview(DATA)[::2])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_copy_gives_the_same_checksums_and_writes_nothing_else(threads):
+    source, target = (SlabPool().take(8 << 20) for _ in range(2))
+    data = memoryview(source)[:] = random.Random(threads).randbytes(source.nbytes)
+    expected, ranges, end = bytearray(target.nbytes), [], 0
+    for index, nbytes in enumerate([*range(1, 400, 7), 4096, 65_537, 2 << 20, (2 << 20) + 77]):
+        start = end + -end % 64 + (64, 64, 16, 1)[index % 4]
+        end, origin = start + nbytes, index * 13
+        expected[start:end] = data[origin : origin + nbytes]
+        ranges.append((start, origin, nbytes))
+    copies = [(target.address + start, source.address + origin, n) for start, origin, n in ranges]
+    assert copy_with_checksums(copies, threads) == [checksum(data[at : at + n]) for _, at, n in ranges]
+    assert bytes(target) == expected
 
 
 def test_releases_the_gil():

@@ -45,6 +45,15 @@ def padded(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
+def test_checksums_can_be_left_to_the_caller(engine, fds):
+    source, target = random_slab(5 * MIB), SlabPool().take(5 * MIB)
+    assert engine.write([(fds[0], 0, source, 0, 5 * MIB)], False).wait() == []
+    assert engine.read([(fds[0], 0, target, 0, 5 * MIB)], False).wait() == []
+    assert bytes(target) == bytes(source)
+    with pytest.raises(OSError, match=r"Input/output error|ends early"):
+        engine.read([(fds[0], ALIGNMENT, target, 0, 5 * MIB)], False).wait()
+
+
 def test_scattered_segments_round_trip_each_with_its_checksum(engine, fds, disk_path):
     rng = random.Random(0)
     sizes = [1, ALIGNMENT, ALIGNMENT + 1, 9 * MIB + 5, *(rng.randint(1, 30_000) for _ in range(120))]

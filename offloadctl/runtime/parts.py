@@ -1,0 +1,82 @@
+"""Sorts the parameters of a step: which are sliced, and which go to the native kernel."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from offloadctl.runtime.inner import Group
+from offloadctl.runtime.inventory import Inventory, Unborn, leaves
+from offloadctl.runtime.resident_adam import is_for_kernel
+from offloadctl.runtime.slicing import can_slice, form_of, hosts_of, lanes_per_slice
+from offloadctl.runtime.store import Store
+from offloadctl.runtime.update_units import unit_of
+from offloadctl.tensors.storage import ManagedStorage
+
+
+@dataclass(eq=False, slots=True)
+class Part:
+    """Each container that lives through a step brings Python's next full collection nearer, so it has few."""
+
+    group: Group
+    param: Tensor
+    unborn: Sequence[Unborn]
+    repeats: int
+    hosts: tuple[ManagedStorage, ...]
+    is_sliced: bool
+    is_native: bool
+    state_bytes: int
+
+
+class _Handling(NamedTuple):
+    is_sliced: bool
+    is_native: bool
+    state_bytes: int
+
+
+def parts_of(
+    stepping: Sequence[tuple[Group, Tensor]],
+    unborn: Sequence[Unborn],
+    unsliced_ids: set[int],
+    inventory: Inventory,
+    store: Store,
+) -> list[Part]:
+    """One for each parameter. Also widens the staging slots for their slices."""
+    unborn_by_param: dict[int, list[Unborn]] = defaultdict(list)
+    for tensor in unborn:
+        unborn_by_param[id(tensor.param)].append(tensor)
+    repeats, states = Counter(id(param) for _, param in stepping), inventory.optimizer.state
+    is_elementwise = unit_of(inventory.optimizer) == "slice"
+    # Layers repeat, so a model has few different forms however many tensors it has.
+    by_form: dict[Hashable, _Handling] = {}
+    parts = []
+    for key, (group, param) in {id(pair[1]): pair for pair in stepping}.items():
+        state, coming = states.get(param, {}), unborn_by_param.get(key, ())
+        may_slice = is_elementwise and key not in unsliced_ids
+        form = (
+            key
+            if coming
+            else (id(group), may_slice, *state, *map(form_of, (param, param.grad, *state.values())))
+        )
+        if (handling := by_form.get(form)) is None:
+            likes = {tensor.key: tensor.like for tensor in coming}
+            handling = by_form[form] = _handling(group, param, likes, may_slice, inventory, store)
+        parts.append(Part(group, param, coming, repeats[key], hosts_of(param, store), *handling))
+    return parts
+
+
+def _handling(
+    group: Group,
+    param: Tensor,
+    likes: Mapping[Any, Tensor],
+    may_slice: bool,
+    inventory: Inventory,
+    store: Store,
+) -> _Handling:
+    state = inventory.optimizer.state.get(param, {})
+    if is_sliced := may_slice and can_slice(param, state, likes, inventory.arithmetic):
+        store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), inventory.arithmetic))
+    state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
+    return _Handling(is_sliced, is_for_kernel(inventory, group, param), state_bytes)
