@@ -12,7 +12,6 @@ from offloadctl.policy.schema import Policy
 from offloadctl.runtime.gradients import Gradients
 from offloadctl.runtime.inventory import Inventory, Survey
 from offloadctl.runtime.mover import split_of
-from offloadctl.runtime.pager import window_bytes
 from offloadctl.runtime.planner import Plan, Planner
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update import Workspace
@@ -83,7 +82,7 @@ class Controller:
         reserves = (
             self._headroom.read(device).reserve_bytes for device in self.paged_devices or plan.managed
         )
-        self._store.pager.window_bytes = window_bytes(self._geometry, min(reserves, default=0))
+        self._store.pager.fit(min(reserves, default=0))
         sound = {s: split for s, split in plan.storages.items() if not self._store.is_suspect(s)}
         if pending := mover.pending(sound):
             before = self._headroom.recount()

@@ -36,7 +36,7 @@ class Pager:
         self.looks_ahead = True
         self._headroom = headroom
         self._mover = mover
-        self.window_bytes = geometry.ring_bytes(HOST)
+        self._window_bytes = self._largest_swing_bytes = geometry.ring_bytes(HOST)
         self._geometry = geometry
         self._spare = SpareMemory()
         self._trail = Trail()
@@ -45,6 +45,14 @@ class Pager:
         self._arriving: dict[ManagedStorage, Flight] = {}
         self._leaving: dict[ManagedStorage, Flight] = {}
         self._last_used: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
+
+    def fit(self, reserve_bytes: int) -> None:
+        """What travels in the background adds to the peak at unforeseen moments, so the reserve must hold it.
+
+        A larger storage is fetched only when it is needed, and has left before the program goes on.
+        """
+        self._window_bytes = window_bytes(self._geometry, reserve_bytes)
+        self._largest_swing_bytes = max(reserve_bytes // 2, self._window_bytes)
 
     def receive(
         self, storages: Sequence[ManagedStorage], make_room: Callable[[Counter[torch.device]], None]
@@ -62,7 +70,7 @@ class Pager:
         self._trim(keep={*ahead, *(s for s in self._last_used if s.kind == Kind.OPTIMIZER)})
         self._last_used = weakref.WeakSet(storages)
         if any(storage.device == HOST for storage in storages):
-            self._headroom.heap.trim_at_a_new_peak(self.window_bytes)
+            self._headroom.heap.trim_at_a_new_peak(self._window_bytes)
         if not self._fits(self._unallocated(storages)):
             self.settle()
             make_room(self._unallocated(storages))
@@ -95,9 +103,9 @@ class Pager:
         coming: dict[ManagedStorage, None] = {}
         total_bytes = 0
         for storage in self._trail.ahead():
-            if total_bytes >= self.window_bytes:
+            if total_bytes >= self._window_bytes:
                 break
-            if storage.blocks and storage not in coming:
+            if storage.blocks and storage.nbytes <= self._largest_swing_bytes and storage not in coming:
                 coming[storage] = None
                 total_bytes += storage.nbytes
         return list(coming)
@@ -141,13 +149,15 @@ class Pager:
         elif not storage.is_dirty:
             self._vacate(storage)
         else:
-            while self._leaving and sum(each.nbytes for each in self._leaving) >= self.window_bytes:
+            while self._leaving and sum(each.nbytes for each in self._leaving) >= self._window_bytes:
                 self._drive(self._leaving, next(iter(self._leaving)), to_the_end=True)
             self._leaving[storage] = self._flight(storage, lanes_back(storage))
+            if storage.nbytes > self._largest_swing_bytes:
+                self._drive(self._leaving, storage, to_the_end=True)
 
     def _vacate(self, storage: ManagedStorage) -> None:
         storage.evicted = True  # First, or an interrupt could leave it resident with no memory.
-        self._spare.keep(storage.storage, self.window_bytes)
+        self._spare.keep(storage.storage, self._window_bytes)
         storage.vacate(storage.blocks)
 
     def _trim(self, keep: set[ManagedStorage]) -> None:
