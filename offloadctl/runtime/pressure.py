@@ -78,7 +78,7 @@ class Pressure:
             is_alone and self._controller.is_saving_ram and not self._controller.paged_devices
         )
         self._unmeasured_bytes = self._gradient_spikes()
-        self._hole_bytes = self._tolerated_hole_bytes()
+        self._hole_bytes = self._tolerated_hole_bytes(is_near)
         has_work = self._controller.is_saving_ram or self._controller.paged_devices
         self._watch.after_step(bool(is_near or has_work or self._store.tiers.disk.engine_in_use))
 
@@ -133,7 +133,7 @@ class Pressure:
                 self._store.tiers.read_ahead()
             if self._headroom.latest[HOST].spare_bytes < 0:
                 self._headroom.heap.trim_if_grown(self._store.tiers.geometry.ring_bytes(HOST))
-            elif self._controller.is_saving_ram:
+            elif self._hole_bytes is not None:
                 self._headroom.heap.trim_at_a_new_peak(self._hole_bytes)
             self._hook_calls += 1
             expected_bytes = {}
@@ -163,13 +163,23 @@ class Pressure:
             }
         )
 
-    def _tolerated_hole_bytes(self) -> int:
-        """Trimming costs page faults in every pass. Holes may be as large as a gradient's spike."""
-        least_bytes = 2 * self._store.tiers.geometry.slot_bytes
-        if self._controller.paged_devices or not self._controller.is_saving_ram:
+    def _tolerated_hole_bytes(self, is_near: bool) -> int | None:
+        """Trimming costs page faults in every pass, so holes may grow until they threaten the reserve.
+
+        Where RAM is being saved, they may be only as large as a gradient's spike.
+        """
+        controller, least_bytes = self._controller, 2 * self._store.tiers.geometry.slot_bytes
+        if not (controller.is_saving_ram or (is_near and controller.managed_bytes[HOST])):
+            return None
+        if controller.is_saving_ram and controller.paged_devices:
             return least_bytes
-        spike_bytes = _GRADIENTS_IN_A_SPIKE * _largest_gradients(self.trainable())[HOST]
-        return max(min(spike_bytes, self._controller.managed_bytes[HOST] // 2), least_bytes)
+        held_bytes = self._headroom.held_bytes[HOST] + self._headroom.promised_bytes[HOST]
+        most_bytes = max(controller.outlook.of(HOST).at_peak_bytes - held_bytes, 0)
+        most_bytes += self._headroom.latest[HOST].reserve_bytes // 2
+        if controller.is_saving_ram:
+            spike_bytes = _GRADIENTS_IN_A_SPIKE * _largest_gradients(self.trainable())[HOST]
+            most_bytes = min(most_bytes, spike_bytes, controller.managed_bytes[HOST] // 2)
+        return max(most_bytes, least_bytes)
 
     def _defragment(self) -> None:
         """Gradients settle in a long batch's large segments, which can go back only while there are none."""
