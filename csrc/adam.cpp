@@ -17,7 +17,7 @@ constexpr size_t kElementsPerTask = 32 * 1024;
 // Never destroyed, since a daemon thread may be updating at exit.
 const std::vector<AdamKernel>& adam_kernels = *new auto(supported_adam_kernels());
 
-// torch.set_flush_denormal changes one thread's mode, and the threads that it starts inherit that.
+// torch.set_flush_denormal changes the calling thread's mode.
 class DefaultFloatMode {
  public:
   DefaultFloatMode() {
@@ -106,7 +106,6 @@ std::vector<std::string> adam_kernel_names() {
 void adam_update(const AdamSettings& settings, const std::vector<AdamSlice>& slices, size_t thread_count,
                  const std::string& kernel_name) {
   const AdamKernel& kernel = kernel_named(kernel_name);
-  // Threads start only within this scope, so they inherit the default mode too.
   const DefaultFloatMode mode;
   const AdamPlan plan(settings, slices);
   run_in_parallel(plan.task_starts.size() - 1, thread_count, [&](size_t task) {

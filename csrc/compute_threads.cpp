@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cfenv>
 #include <condition_variable>
 #include <list>
 #include <mutex>
@@ -63,6 +64,8 @@ class ComputeThreads {
   }
 
   void work() noexcept {
+    // Not the mode of whoever started it. See Note [The same bits everywhere].
+    std::fesetenv(FE_DFL_ENV);
     std::unique_lock lock(mutex_);
     for (;;) {
       has_news_.wait(lock, [this] { return stopping_ || vacancies_ > 0; });

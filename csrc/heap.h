@@ -51,6 +51,8 @@ inline void unmap_large_frees(int64_t threshold_bytes) {
 #endif
 }
 
+inline uintptr_t heap_end() { return reinterpret_cast<uintptr_t>(sbrk(0)); }
+
 // Applies to the whole pages within the range. Advice that the kernel does not know is no error.
 inline void advise_pages(uintptr_t address, uintptr_t nbytes, int advice) {
   const auto page_bytes = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));

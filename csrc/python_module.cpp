@@ -77,6 +77,7 @@ void bind_host_memory(py::module_& module) {
   module.def("checksum", checksum_buffer, "buffer"_a);
   module.def("copy_with_checksums", copy_ranges, "copies"_a, "threads"_a);
   module.def("trim_heap", trim_heap, WithoutGil());
+  module.def("heap_end", heap_end);
   module.def("hold_heap_top", hold_heap_top, "holds"_a);
   module.def("advise_pages", advise_pages, "address"_a, "nbytes"_a, "advice"_a, WithoutGil());
   module.def("unmap_large_frees", unmap_large_frees, "threshold_bytes"_a);

@@ -37,6 +37,9 @@ def copy_with_checksums(copies: Iterable[tuple[int, int, int]], threads: int) ->
 def trim_heap() -> None:
     """Give the C heap's free pages back to the operating system."""
 
+def heap_end() -> int:
+    """The address at which the C heap ends now."""
+
 def advise_pages(address: int, nbytes: int, advice: int) -> None:
     """madvise(2) for the whole pages within the range."""
 

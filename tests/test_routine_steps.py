@@ -1,5 +1,6 @@
 """Steps that rely on what an earlier one found out."""
 
+import copy
 import sys
 
 import pytest
@@ -10,6 +11,8 @@ from offloadctl import AdaptiveOffload
 from offloadctl.tiers.tiers import HOST
 from tests.faults.simulated_sensors import Machine
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
+
+NATIVE = {"update_on": "cpu"}
 
 
 def python_calls(function):
@@ -30,7 +33,9 @@ def calls_in_a_step(small_tensors, policy):
     return min(python_calls(opt.step) for _ in range(5))
 
 
-@pytest.mark.parametrize(("policy", "most_calls"), [(ADAPTIVE, 0.1), (HALF_ON_DISK, 30)])
+@pytest.mark.parametrize(
+    ("policy", "most_calls"), [(ADAPTIVE, 0.1), (HALF_ON_DISK, 30), (HALF_ON_DISK | NATIVE, 50)]
+)
 def test_a_small_resident_tensor_costs_next_to_no_python(policy, most_calls):
     assert calls_in_a_step(401, policy) - calls_in_a_step(1, policy) <= 400 * most_calls
 
@@ -55,6 +60,55 @@ def test_tensors_of_one_shape_are_each_stepped_as_their_own_layout_needs(update_
         return params
 
     assert_identical(train(ON_DISK), train(ADAPTIVE))
+
+
+def native_run(policy, edit=lambda state: None, dtype=torch.float32):
+    model = mlp(dtype=dtype)
+    opt = AdaptiveOffload(optim.AdamW(model.parameters()), policy | NATIVE | {"master_weights": True})
+    for step in range(6):
+        opt.zero_grad()
+        mlp_loss(model, step).backward()
+        opt.step()
+        if step == 2:
+            for state in opt.state.values():
+                edit(state)
+    return model, opt
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda state: None,
+        lambda state: state.update(mask=state["exp_avg"] > 0),
+        lambda state: state.update(exp_avg=torch.stack([state["exp_avg"]] * 2, -1)[..., 0]),
+        lambda state: state["exp_avg"].numel() == 5 and state.clear(),
+    ],
+    ids=["untouched", "with a mask", "with gaps", "one reset"],
+)
+def test_the_native_kernel_gives_the_same_wherever_the_state_is(edit, dtype):
+    runs = [native_run(policy, edit, dtype) for policy in (ADAPTIVE, HALF_ON_DISK, ON_DISK)]
+    expected, *others = ([(p, opt.state[p]) for p in model.parameters()] for model, opt in runs)
+    for actual in others:
+        assert_identical(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("key", "dtype", "message"),
+    [("exp_avg", torch.bfloat16, "exp_avg must be a float32"), ("max_exp_avg_sq", torch.float32, "amsgrad")],
+)
+def test_state_that_the_native_kernel_cannot_take_is_refused_before_anything_changes(key, dtype, message):
+    model, opt = native_run(ON_DISK)
+    state, before = opt.state[model[4].weight], copy.deepcopy(model.state_dict())
+    sound = dict(state)
+    state[key] = torch.zeros_like(model[4].weight, dtype=dtype)
+    with pytest.raises(ValueError, match=message):
+        opt.step()
+    assert_identical(model.state_dict(), before)
+    state.clear()
+    state.update(sound)
+    opt.step()
+    assert state["step"] == 7
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.NAdam, optim.SGD])

@@ -3,12 +3,32 @@
 Trimming gives the holes back, and they cost page faults when they are used again, so it is done sparingly.
 """
 
+import mmap
+from functools import cache
+
 from offloadctl import _native
 from offloadctl.sensors.process import read_process_memory
+from offloadctl.sensors.procfs import read_file
+from offloadctl.units import MiB
+
+# However it is aligned, such a range holds a whole huge page.
+_TWO_HUGE_PAGES_BYTES = 4 * MiB
 
 
 def _resident_bytes() -> int:
     return read_process_memory("/proc/self").resident_bytes
+
+
+def _advise_heap(advice: int) -> None:
+    if start := _heap_start():
+        _native.advise_pages(start, _native.heap_end() - start, advice)
+
+
+@cache
+def _heap_start() -> int:
+    """The kernel's `start_brk`, or 0 where it does not tell."""
+    fields = read_file("/proc/self/stat").rpartition(b")")[2].split()
+    return int(fields[44]) if len(fields) > 44 else 0
 
 
 class Heap:
@@ -16,6 +36,24 @@ class Heap:
         self._least_bytes = 0
         self._trimmed_peak_bytes = 0
         self._holds_top = False
+        self._has_huge_pages = False
+        # In the other modes, advice would change nothing, or could not be taken back.
+        self._takes_advice = b"[madvise]" in read_file("/sys/kernel/mm/transparent_hugepage/enabled")
+
+    def expect_more_of(self, nbytes: int) -> None:
+        """A freed tensor's hole is too small for an aligned one of its size, so each takes fresh pages.
+
+        Huge ones are faulted in several times as fast.
+        """
+        if self._takes_advice and nbytes >= _TWO_HUGE_PAGES_BYTES:
+            self._has_huge_pages = True
+            _advise_heap(mmap.MADV_HUGEPAGE)
+
+    def expect_no_more(self) -> None:
+        """Left to itself, the kernel would fill the holes to make huge pages of them."""
+        if self._has_huge_pages:
+            _advise_heap(mmap.MADV_NOHUGEPAGE)
+            self._has_huge_pages = False
 
     def hold_top(self, holds: bool) -> None:
         """Resident state lies above the gradients. Without it, each `zero_grad` would shrink the heap."""

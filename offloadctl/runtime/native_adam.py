@@ -3,7 +3,7 @@
 Its rounding differs from torch's, but not with the CPU, the threads or how tensors are sliced.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Adam, Optimizer
 
 from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update
+from offloadctl.runtime.arithmetic import MASTER
 from offloadctl.runtime.inner import Group
 from offloadctl.runtime.update_units import unit_of, without_hooks
 from offloadctl.tiers.compute_threads import thread_count
@@ -20,6 +21,7 @@ FORMATS = {
     torch.bfloat16: FloatFormat.BFLOAT16,
     torch.float16: FloatFormat.FLOAT16,
 }
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _STATE_DTYPES = (torch.float32,)
 Record = tuple[int, int, FloatFormat, int, FloatFormat, int, int, int, int, float, bool, bool]
 """A `Slice` by address: its length, then its fields, with a format after the weight and the gradient."""
@@ -53,6 +55,17 @@ def takes(optimizer: Optimizer, group: Group, param: Tensor, has_master: bool = 
         and not (group.get("capturable") or group.get("differentiable"))
         and param.dtype in dtypes
     )
+
+
+def require_suited(group: Group, state: Mapping[Hashable, object]) -> None:
+    """Refuse state that `update` would. Entries that the kernel does not know are left alone."""
+    if "exp_avg" not in state:
+        return  # The step will create it.
+    if ("max_exp_avg_sq" in state) != bool(group["amsgrad"]):
+        raise ValueError("Adam's state needs max_exp_avg_sq with amsgrad, and takes none without")
+    for key in (*MOMENTS[: 2 + group["amsgrad"]], *state.keys() & {MASTER}):
+        if (dtype := getattr(state.get(key), "dtype", None)) != torch.float32:
+            raise ValueError(f"with update_on: cpu, Adam's {key} must be a float32 tensor, not {dtype}")
 
 
 def update(

@@ -28,7 +28,7 @@ def window_bytes(geometry: Geometry, reserve_bytes: int) -> int:
 
 def paging_bytes(window_bytes: int, largest_bytes: int) -> int:
     """About what visitors take: one in use, and a window in each direction."""
-    return largest_bytes + 2 * max(window_bytes, largest_bytes)
+    return largest_bytes + 2 * window_bytes
 
 
 class Pager:
@@ -135,7 +135,8 @@ class Pager:
     def dismiss(self, storage: ManagedStorage, blocks: list[Block]) -> None:
         """Start a new, guarded storage on its way into `blocks`."""
         storage.blocks = blocks
-        storage.ask_for_huge_pages()  # For the next gradients, which malloc will put in the same place.
+        if storage.device == HOST:
+            self._headroom.heap.expect_more_of(storage.nbytes)
         self._trail.succeed(storage)
         self._send_back(storage)
 
@@ -225,6 +226,7 @@ class Pager:
         for storage in list(self._arriving):
             self._abandon(self._arriving, storage)
         self._last_used.clear()
+        self._headroom.heap.expect_no_more()
         # Twice, because a storage that is not torch's own is vacated only once its flight has let go of it.
         for _ in range(2):
             for visitor in list(self._visitors):

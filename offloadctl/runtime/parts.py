@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from offloadctl.runtime import native_adam
 from offloadctl.runtime.inner import Group
 from offloadctl.runtime.inventory import Inventory, Unborn, leaves
 from offloadctl.runtime.resident_adam import is_for_kernel
@@ -75,8 +76,11 @@ def _handling(
     inventory: Inventory,
     store: Store,
 ) -> _Handling:
+    """Whatever this asks of a tensor has to be part of `form_of`."""
     state = inventory.optimizer.state.get(param, {})
     if is_sliced := may_slice and can_slice(param, state, likes, inventory.arithmetic):
         store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), inventory.arithmetic))
+    if (is_native := is_for_kernel(inventory, group, param)) and is_sliced:
+        native_adam.require_suited(group, {**state, **likes})
     state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
-    return _Handling(is_sliced, is_for_kernel(inventory, group, param), state_bytes)
+    return _Handling(is_sliced, is_native, state_bytes)

@@ -123,16 +123,18 @@ class Planner:
             return 0
         largest_bytes = max(storage.nbytes for storage in of_model)
         window = window_bytes(self._geometry, self._headroom.latest[device].reserve_bytes)
+        # A tensor that is larger than the window overfills it.
+        most_bytes = paging_bytes(max(window, largest_bytes), largest_bytes)
         if not has_peak:
             # Autograd holds a tied weight's gradients twice over before it adds them.
-            return paging_bytes(window, largest_bytes) + 2 * largest_bytes
+            return most_bytes + 2 * largest_bytes
         weights = [storage for storage in of_model if storage.kind == Kind.PARAMETER]
         if any(storage.blocks for storage in weights):
             return 0
-        # If only gradients leave: one in use, and a window in each direction for accumulating.
-        gradient_bytes = 0 if device in self.paged_devices else largest_bytes + 2 * window
+        # Gradients that leave come back for accumulating.
+        gradient_bytes = 0 if device in self.paged_devices else paging_bytes(window, largest_bytes)
         weights_stay = sum(storage.nbytes for storage in weights) + gradient_bytes <= room_bytes
-        return gradient_bytes if weights_stay else paging_bytes(window, largest_bytes)
+        return gradient_bytes if weights_stay else most_bytes
 
     def plan(
         self,

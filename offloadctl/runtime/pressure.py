@@ -88,7 +88,8 @@ class Pressure:
         try:
             is_saving = self._store.snapshots.drop_pages()
             gauge = self._headroom.sample([HOST])[HOST]
-            self._leave_cores_to_the_disk(gauge)
+            # Waking workers costs every operator a little, which pays only in passes that move bytes.
+            (self._workers.begin if HOST in self._controller.paged_devices else self._workers.end)()
             if self._is_near_limit(HOST, gauge):
                 self._watch.arm()
             if gauge.spare_bytes < 0:
@@ -101,13 +102,6 @@ class Pressure:
             self._store.lock.release()
         seconds = 0 if is_saving else gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND
         return min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
-
-    def _leave_cores_to_the_disk(self, gauge: Gauge) -> None:
-        """Waking workers costs every operator a little, which pays only in passes that move bytes."""
-        if HOST not in self._controller.paged_devices:
-            self._workers.end()
-        elif gauge.spare_bytes >= 0 and not gauge.binding.counts_address_space:  # A stack has room.
-            self._workers.begin()
 
     def before_module(self, is_ours: bool) -> None:
         try:

@@ -1,7 +1,7 @@
 """The native kernel on whole tensors: when everything is in RAM already, and for what cannot be sliced."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,9 @@ from offloadctl.runtime import native_adam
 from offloadctl.runtime.arithmetic import MASTER
 from offloadctl.runtime.inner import Group, State
 from offloadctl.runtime.inventory import Inventory
+from offloadctl.runtime.native_adam import MOMENTS
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import is_in_plain_memory
-
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
 def is_for_kernel(inventory: Inventory, group: Group, param: Tensor) -> bool:
@@ -44,8 +43,8 @@ def step_whole(group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[St
     for leaf, state in tensors:
         if not state:
             state["step"] = torch.zeros((), dtype=torch.float32)
-            state |= {key: torch.zeros_like(leaf) for key in _MOMENTS[: 2 + group["amsgrad"]]}
-        originals = [local(tensor) for tensor in (leaf, *map(state.get, _MOMENTS))]
+            state |= {key: torch.zeros_like(leaf) for key in MOMENTS[: 2 + group["amsgrad"]]}
+        originals = [local(tensor) for tensor in (leaf, *map(state.get, MOMENTS))]
         weight, *moments = copies = list(map(_as_plain, originals))
         piece = (weight, _as_plain(local(leaf.grad)), None, *moments, float(state["step"]) + 1, False, False)
         native_adam.update(group, [native_adam.Slice._make(piece)])
@@ -57,16 +56,19 @@ def step_whole(group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[St
     return [state for _, state in tensors]
 
 
-def resident_step(inventory: Inventory) -> Callable[[], None] | None:
-    """Once a streamed step has given every parameter to the kernel. None if a tensor is not as it needs."""
+def resident_step(inventory: Inventory, only: Container[int] | None = None) -> Callable[[], None] | None:
+    """Once a streamed step has given the parameters to the kernel. None if a tensor is not as it needs.
+
+    `only` has the ids of those to step, if not all.
+    """
     states, batches, counters = inventory.optimizer.state, [], []
     for group in inventory.optimizer.param_groups:
         by_divisor = defaultdict(list)
         for param in group["params"]:
-            if (grad := param.grad) is None:
+            if (grad := param.grad) is None or (only is not None and id(param) not in only):
                 continue
             state = states.get(param, {})
-            tensors = (param, grad, state.get(MASTER), *map(state.get, _MOMENTS))
+            tensors = (param, grad, state.get(MASTER), *map(state.get, MOMENTS))
             is_whole = "step" in state and (MASTER in state) == inventory.arithmetic.has_master(param)
             if not (is_whole and all(map(_is_plain, tensors))):
                 return None

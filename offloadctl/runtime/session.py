@@ -1,5 +1,6 @@
 """Everything that one wrapped optimizer owns, from wrapping to `close()`."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -60,6 +61,7 @@ class Session:
         self.store.control(self.controller.make_room)
         self._pressure = Pressure(self.inventory, self.store, self.controller, self.reporter.record_relief)
         self._hook_model()
+        weakref.finalize(self, stop_threads).atexit = False
 
     @property
     def policy(self) -> Policy:

@@ -77,6 +77,7 @@ class _Source:
         else:
             data = self.flat[elements].view(torch.uint8)
             block, done = MemoryBlock(data, 0, len(data)), None
+        assert block.nbytes == (elements.stop - elements.start) * self.dtype.itemsize
         lanes.append(Lane(block if self._is_read else None, block if self._is_written else None, done))
         return _Window(self, elements, lanes[-1])
 
@@ -155,10 +156,6 @@ class _Piece:
 
     def as_native(self) -> native_adam.Record:
         whole, windows = self.whole, self._windows
-        if any(window.source.dtype != torch.float32 for window in windows.values()):
-            raise ValueError("the native kernel needs its state in fp32")
-        if ("max_exp_avg_sq" in windows) != bool(whole.group["amsgrad"]):
-            raise ValueError("a slice needs max_exp_avg_sq with amsgrad, and takes none without")
         return (
             self.elements,
             self._weight.address(),
@@ -200,10 +197,11 @@ def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> I
     )
     for index, start in enumerate(range(0, numel, length)):
         lanes: list[Lane] = []
-        at = index, slice(start, start + length), lanes
+        stop = min(start + length, numel)
+        at = index, slice(start, stop), lanes
         of_model = weight.window(*at), grad.window(*at)
         # Resident slices of state count too: that bounds the optimizer's temporaries.
-        slot_bytes = round_up(min(length, numel - start) * itemsize, ALIGNMENT) * max(len(state), 1)
+        slot_bytes = round_up((stop - start) * itemsize, ALIGNMENT) * max(len(state), 1)
         slot_bytes += sum(lane.slot_bytes for lane in lanes)
         windows = {key: source.window(*at) for key, source in state.items()}
         yield _Piece(
@@ -211,12 +209,12 @@ def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> I
             device,
             lanes,
             slot_bytes,
-            min(length, numel - start),
+            stop - start,
             *of_model,
             windows,
             has_master,
             arithmetic.divisor(param),
-            start + length >= numel,
+            stop == numel,
         )
 
 

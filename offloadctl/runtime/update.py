@@ -17,7 +17,7 @@ from offloadctl.runtime.inner import Group, State, replace_contents, step_part
 from offloadctl.runtime.inventory import Inventory, Unborn, is_paged, leaves
 from offloadctl.runtime.mover import at_home
 from offloadctl.runtime.parts import Part, parts_of
-from offloadctl.runtime.resident_adam import step_whole
+from offloadctl.runtime.resident_adam import resident_step, step_whole
 from offloadctl.runtime.sliced_update import SlicedParam, sliced_jobs
 from offloadctl.runtime.slicing import overlapping
 from offloadctl.runtime.store import Store
@@ -56,6 +56,8 @@ class Shortcuts:
 
     small_at_home: frozenset[int] = frozenset()
     """The ids of parameters that the optimizer can step as they are, with no look at their tensors."""
+    native_at_home: frozenset[int] = frozenset()
+    """The same, for those that the native kernel steps."""
     without_foreach: frozenset[int] = frozenset()
     """The positions of groups. Torch picks `foreach` by the whole group, and it may round differently."""
 
@@ -71,7 +73,10 @@ class StreamedUpdate:
         shortcuts: Shortcuts,
     ) -> None:
         self._as_they_are = [pair for pair in stepping if id(pair[1]) in shortcuts.small_at_home]
-        stepping = [pair for pair in stepping if id(pair[1]) not in shortcuts.small_at_home]
+        natives = shortcuts.native_at_home
+        self._step_natives = resident_step(inventory, natives) if natives else None
+        skipped = shortcuts.small_at_home | natives if self._step_natives else shortcuts.small_at_home
+        stepping = [pair for pair in stepping if id(pair[1]) not in skipped]
         self.first_layouts: list[Layout] = []
         """What the step wrote first, and so what the next one will read first."""
         self._inventory = inventory
@@ -94,16 +99,25 @@ class StreamedUpdate:
 
     def shortcuts(self) -> Shortcuts:
         """After `run`, for an update that was given none."""
-        groups = enumerate(self._optimizer.param_groups)
+        groups, small = (
+            enumerate(self._optimizer.param_groups),
+            list(filter(self._is_small_at_home, self._parts)),
+        )
+        plain = (
+            part for part in small if not (part.is_native or self._arithmetic.needs_stand_in(part.param))
+        )
         return Shortcuts(
-            frozenset(id(part.param) for part in self._parts if self._is_small_at_home(part)),
+            frozenset(id(part.param) for part in plain),
+            frozenset(
+                id(part.param) for part in small if part.is_native and part.is_sliced and part.param.is_cpu
+            ),
             frozenset(position for position, group in groups if id(group) in self._without_foreach),
         )
 
     def _is_small_at_home(self, part: Part) -> bool:
-        is_plain = part.repeats == 1 and not (part.is_native or self._arithmetic.needs_stand_in(part.param))
         state = (tensor for _, tensor in leaves(self._optimizer.state.get(part.param)))
-        return is_plain and _batch_bytes(part) <= self._geometry.slot_bytes and not any(map(is_paged, state))
+        is_small = part.repeats == 1 and _batch_bytes(part) <= self._geometry.slot_bytes
+        return is_small and not any(map(is_paged, state))
 
     @property
     def is_optimizers_own(self) -> bool:
@@ -188,6 +202,9 @@ class StreamedUpdate:
                     group.update(final)
 
     def _step_as_they_are(self) -> None:
+        if self._step_natives:
+            self._begin()
+            self._step_natives()
         # Half a slot of weights has about a slot of state, which is what temporaries were planned for.
         most_bytes, state = self._geometry.slot_bytes // 2, self._optimizer.state
         for batch in batched(self._as_they_are, lambda p: local(p[1]).nbytes, most_bytes, lambda p: id(p[0])):

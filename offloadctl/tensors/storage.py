@@ -23,8 +23,8 @@ from offloadctl.tensors.guarded_class import plain_class
 from offloadctl.tiers.blocks import Block
 from offloadctl.units import MiB
 
-# However it is aligned, such a range holds a whole one.
-_TWO_HUGE_PAGES_BYTES = 4 * MiB
+# From this size on, malloc always makes a mapping of its own, whose pages are all faulted in anew.
+_OWN_MAPPING_BYTES = 32 * MiB
 
 
 class Keeper(Protocol):
@@ -204,11 +204,7 @@ class ManagedStorage:
     def allocate(self) -> None:
         """Give an evicted storage memory to be refilled."""
         self.storage.resize_(self.nbytes)
-        self.ask_for_huge_pages()
-
-    def ask_for_huge_pages(self) -> None:
-        """They are faulted in several times as fast."""
-        if self.device.type == "cpu" and self.nbytes >= _TWO_HUGE_PAGES_BYTES:
+        if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
             _native.advise_pages(self.storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
 
     def refilled(self, stays: bool) -> None:

@@ -32,14 +32,18 @@ def _segments(pairs: Sequence[Pair]) -> list[Segment]:
     return segments
 
 
-def is_written(block: DiskBlock, buffer: MemoryBlock) -> bool:
+def checksum_of(buffer: MemoryBlock) -> int:
     assert buffer.slab is not None
-    return block.checksum == _native.checksum(memoryview(buffer.slab)[buffer.offset :][: block.nbytes])
+    return _native.checksum(memoryview(buffer.slab)[buffer.offset :][: buffer.nbytes])
 
 
 def copy_with_checksums(pairs: Iterable[tuple[MemoryBlock, MemoryBlock]]) -> list[int]:
-    """To each first block from the second, which has the same size. Both are in RAM."""
-    copies = [(target.address, source.address, source.nbytes) for target, source in pairs]
+    """To each first block from the second."""
+    copies = []
+    for target, source in pairs:
+        assert target.nbytes == source.nbytes
+        assert target.tier == source.tier == "cpu"
+        copies.append((target.address, source.address, source.nbytes))
     return _native.copy_with_checksums(copies, thread_count()) if copies else []
 
 

@@ -195,7 +195,7 @@ class _Run:
 
     def _write(self, *meanwhile: _Pending | None) -> Stages:
         pairs = {n: (n.target, self._in_slab(n)) for n in self._job.lanes if isinstance(n.target, DiskBlock)}
-        pairs = {n: pair for n, pair in pairs.items() if not (n.may_be_there and disk_io.is_written(*pair))}
+        pairs = {n: pair for n, pair in pairs.items() if not (n.may_be_there and self._is_there(n, *pair))}
         known = [self._checksums[n] for n in pairs] if pairs.keys() <= self._checksums.keys() else []
         writing = self.writing = self._track(disk_io.Writing(self._tiers.disk, list(pairs.values()), known))
         for pending in meanwhile:
@@ -205,6 +205,9 @@ class _Run:
             pending.wait()
         for lane, block in zip(pairs, writing.confirm(self._keep_in_ram), strict=True):
             lane.target = block
+
+    def _is_there(self, lane: Lane, block: DiskBlock, buffer: MemoryBlock) -> bool:
+        return block.checksum == (self._checksums.get(lane) or disk_io.checksum_of(buffer))
 
     def _keep_in_ram(self, buffer: MemoryBlock) -> MemoryBlock | None:
         with suppress(MemoryError):

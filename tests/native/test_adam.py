@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update
+from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update, copy_with_checksums
 from offloadctl.runtime.arithmetic import refresh_master
 from offloadctl.runtime.native_adam import Slice, takes, update
 from offloadctl.runtime.update_units import register_optimizer
@@ -180,10 +180,14 @@ def test_bits_do_not_depend_on_kernel_threads_length_or_alignment(settings, dtyp
 
 
 def test_bits_do_not_depend_on_the_callers_denormal_mode_which_is_kept():
-    piece = hostile_slice(SEVERAL_TASKS, torch.float32, torch.float32, False)
+    piece = hostile_slice(10 * SEVERAL_TASKS, torch.float32, torch.float32, False)
     expected = updated(group_of(), piece, threads=1)
     torch.set_flush_denormal(True)
     try:
+        stop_threads()
+        # A copy starts the same threads.
+        source, target = torch.zeros(2, 4 << 20, dtype=torch.uint8)
+        copy_with_checksums([(target.data_ptr(), source.data_ptr(), len(source))] + [(0, 0, 0)] * 3, 4)
         result = updated(group_of(), piece, threads=4)
         assert (torch.tensor(1e-30) * 1e-10).view(torch.int32) == 0
     finally:

@@ -12,7 +12,7 @@ from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
 from offloadctl.policy.placement import TIERS, Budget, Item, Kind, Room, Tier, place
 from offloadctl.runtime.headroom import DEFAULT_RESERVE
-from offloadctl.runtime.pager import window_bytes
+from offloadctl.runtime.pager import paging_bytes, window_bytes
 from offloadctl.tiers.tiers import Geometry
 
 _KINDS = {
@@ -118,11 +118,11 @@ class Placer:
         return int(factor * update.largest_bytes) + update.largest_state_bytes
 
     def _paging_bytes(self) -> int:
-        """A weight in use, and a window in each direction. The trace has the gradient that is being made."""
+        """Only for weights: the trace has the gradient that is being made."""
         window = window_bytes(self._geometry, self.reserve_bytes(self._home))
         # An engine gathers from its partitions into buffers that are counted already.
         is_plain = self._resident.job.engine == Engine.NONE
-        return 2 * window + is_plain * max(self._footprint.weights)
+        return paging_bytes(window, is_plain * max(self._footprint.weights))
 
     def _room(self, tier: Tier, kinds: Sequence[Kind]) -> Room:
         if tier != self._home:
