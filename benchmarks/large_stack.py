@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--width", type=int, default=2048)
     parser.add_argument("--rows", type=int, default=16, help="the batch size")
     parser.add_argument("--limit", default="1GiB")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     policy = {"cpu": {"limit": args.limit}}
     with offloaded_init(policy):
