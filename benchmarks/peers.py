@@ -27,7 +27,8 @@ HEADER = """\
 
 def table_line(row: Row, samples: dict[str, list[Sample]]) -> str:
     sides = samples[row.side], samples[row.against]
-    ours, theirs = ([sample[row.figure] for sample in side] for side in sides)
+    ours = [sample[row.figure] for sample in sides[0]]
+    theirs = [sample[row.others_figure or row.figure] for sample in sides[1]]
     title, ratios = row.title, [a / b for a, b in zip(ours, theirs, strict=True)]
     unit, target, is_met = "the time", "", None
     if row.at_least_as_fast:
@@ -44,6 +45,8 @@ def table_line(row: Row, samples: dict[str, list[Sample]]) -> str:
         title += f" (staging {format_bytes(larger)} against {format_bytes(smaller)})"
         target, is_met = f"{target}, same staging", is_met and larger == smaller
     peaks = [f"{side[-1]['peak_rss'] / MiB:,.0f}" if side[-1]["peak_rss"] else "" for side in sides]
+    if row.side == row.against:
+        peaks[1] = ""
     seconds = [f"{statistics.median(side):.3f}" for side in (ours, theirs)]
     verdict = {None: "", True: "yes", False: "no"}[is_met]
     return f"| {' | '.join([title, f'{spread(ratios)} {unit}', target, verdict, *seconds, *peaks])} |"

@@ -93,15 +93,20 @@ def test_the_native_kernel_gives_the_same_wherever_the_state_is(edit, dtype):
         assert_identical(actual, expected)
 
 
+@pytest.mark.parametrize("policy", [ADAPTIVE, HALF_ON_DISK, ON_DISK], ids=["in RAM", "half", "on disk"])
 @pytest.mark.parametrize(
     ("key", "dtype", "message"),
-    [("exp_avg", torch.bfloat16, "exp_avg must be a float32"), ("max_exp_avg_sq", torch.float32, "amsgrad")],
+    [
+        ("exp_avg", torch.bfloat16, "exp_avg must be a float32"),
+        ("exp_avg", torch.float64, "exp_avg must be a float32"),
+        ("max_exp_avg_sq", torch.float32, "amsgrad"),
+    ],
 )
-def test_state_that_the_native_kernel_cannot_take_is_refused_before_anything_changes(key, dtype, message):
-    model, opt = native_run(ON_DISK)
-    state, before = opt.state[model[4].weight], copy.deepcopy(model.state_dict())
+def test_state_that_the_native_kernel_cannot_take_is_refused_before_any_change(key, dtype, message, policy):
+    model, opt = native_run(policy)
+    state, before = opt.state[model[4].bias], copy.deepcopy(model.state_dict())
     sound = dict(state)
-    state[key] = torch.zeros_like(model[4].weight, dtype=dtype)
+    state[key] = torch.zeros_like(model[4].bias, dtype=dtype)
     with pytest.raises(ValueError, match=message):
         opt.step()
     assert_identical(model.state_dict(), before)

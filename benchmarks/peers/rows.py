@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from peers.kernels import DeepSpeedAdam, NativeAdam
 from peers.raw_disk import Fio
-from peers.training import BareTensors, Offloaded, Plain, Wrapped, ZeroInfinity
+from peers.training import BareTensors, Offloaded, Plain, WrappedAndNot, ZeroInfinity
 from peers.turns import Side
 
 
@@ -19,6 +19,12 @@ class Row(NamedTuple):
     at_least_as_fast: float | None = None
     at_most_the_time: float | None = None
     same_staging: bool = False
+    others_figure: str | None = None
+    """Where both come from one side."""
+
+
+def _fits(title: str, side: str) -> Row:
+    return Row(title, side, side, "iteration", at_most_the_time=1.02, others_figure="unwrapped")
 
 
 ROWS = {
@@ -27,10 +33,8 @@ ROWS = {
     "unwrapped": Row("All state on disk, against unwrapped: iteration", "disk", "torch", "iteration"),
     "fio": Row("That step with its I/O drained, against fio", "disk", "fio", "drained", None, 1.1),
     "half": Row("Half the state in RAM, against none: step", "half", "disk", "step", None, 0.6),
-    "fits": Row(
-        "Everything fits, against unwrapped: iteration", "fits", "unwrapped", "iteration", None, 1.02
-    ),
-    "fits-small": Row("The same, with 580 small tensors", "small-fits", "small", "iteration", None, 1.02),
+    "fits": _fits("Everything fits, against unwrapped: iteration", "fits"),
+    "fits-small": _fits("The same, with 580 small tensors", "small-fits"),
     "kernel": Row("bf16 update with masters, against DeepSpeed's", "native", "cpu-adam", "update", 1.2),
     "parameters": Row("Ten times the parameters: drained step", "longer", "long", "drained", None, 11, True),
     "tensors": Row("Ten times the tensors: drained step", "more", "many", "drained", None, 11, True),
@@ -60,11 +64,8 @@ def contests(folder: Path, engine: str, update_on: str, quick: bool) -> list[dic
             "half": partial(Offloaded, gpt2, 2, policy(cpu="50%", nvme="50%")),
             "torch": partial(Plain, gpt2, 2),
         },
-        {"fits": partial(Wrapped, gpt2, iterations), "unwrapped": partial(Plain, gpt2, iterations)},
-        {
-            "small-fits": partial(Wrapped, _SMALL_TENSORS, small_iterations),
-            "small": partial(Plain, _SMALL_TENSORS, small_iterations),
-        },
+        {"fits": partial(WrappedAndNot, gpt2, iterations)},
+        {"small-fits": partial(WrappedAndNot, _SMALL_TENSORS, small_iterations)},
         {
             "native": partial(NativeAdam, _GPT2_PARAMETERS // shrink),
             "cpu-adam": partial(DeepSpeedAdam, _GPT2_PARAMETERS // shrink),

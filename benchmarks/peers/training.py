@@ -1,7 +1,9 @@
 """The sides that train: plain torch, offloadctl and DeepSpeed, all with the same AdamW in fp32."""
 
 import os
+import statistics
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -77,17 +79,33 @@ class Plain:
         }
 
 
-class Wrapped(Plain):
-    """With no policy, where everything must fit."""
+class WrappedAndNot(Plain):
+    """With no policy, where everything must fit.
+
+    Two processes differ by a tenth from their memory layout alone. So one model takes every other step with
+    a plain optimizer, which shares the wrapped one's state.
+    """
 
     def make_optimizer(self) -> AdaptiveOffload:
-        return AdaptiveOffload(super().make_optimizer())
+        inner, self._plain = super().make_optimizer(), super().make_optimizer()
+        self._plain.state = inner.state
+        return AdaptiveOffload(inner)
 
     def turn(self, latest: Mapping[str, Sample]) -> Sample:
-        sample = super().turn(latest)
+        monitor = next(thread for thread in threading.enumerate() if thread.name == "offloadctl-monitor")
+        monitors_clock = time.pthread_getcpuclockid(monitor.ident)
+        seconds = {self.opt: [], self._plain: []}
+        for index in range(self._iterations):
+            for opt in reversed(seconds) if index % 2 else seconds:
+                # The monitor runs in both, so its CPU time is added to the wrapped one's.
+                clocks = [time.CLOCK_MONOTONIC, *[monitors_clock] * (opt is self.opt)]
+                started = sum(map(time.clock_gettime, clocks))
+                self.forward_and_backward()
+                opt.step()
+                seconds[opt].append(sum(map(time.clock_gettime, clocks)) - started)
         if self.opt.stats().offload_fraction:
             raise RuntimeError("Not everything fits in this machine's free memory")
-        return sample
+        return dict(zip(("iteration", "unwrapped"), map(statistics.mean, seconds.values()), strict=True))
 
 
 class Offloaded(Plain):

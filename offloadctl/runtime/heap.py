@@ -4,6 +4,7 @@ Trimming gives the holes back, and they cost page faults when they are used agai
 """
 
 import mmap
+import os
 from functools import cache
 
 from offloadctl import _native
@@ -37,8 +38,9 @@ class Heap:
         self._trimmed_peak_bytes = 0
         self._holds_top = False
         self._has_huge_pages = False
-        # In the other modes, advice would change nothing, or could not be taken back.
-        self._takes_advice = b"[madvise]" in read_file("/sys/kernel/mm/transparent_hugepage/enabled")
+        # Otherwise advice would change nothing, or taking it back would undo somebody's choice.
+        is_by_advice = b"[madvise]" in read_file("/sys/kernel/mm/transparent_hugepage/enabled")
+        self._takes_advice = is_by_advice and "malloc.hugetlb" not in os.environ.get("GLIBC_TUNABLES", "")
 
     def expect_more_of(self, nbytes: int) -> None:
         """A freed tensor's hole is too small for an aligned one of its size, so each takes fresh pages.

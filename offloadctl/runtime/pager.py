@@ -99,13 +99,16 @@ class Pager:
             self._headroom.can_take(d, nbytes + on_the_way * (d == HOST)) for d, nbytes in needed.items()
         )
 
+    def _window_takes(self, storage: ManagedStorage, used_bytes: int) -> bool:
+        return used_bytes < self._window_bytes and used_bytes + storage.nbytes <= self._largest_swing_bytes
+
     def _coming(self) -> list[ManagedStorage]:
         coming: dict[ManagedStorage, None] = {}
         total_bytes = 0
         for storage in self._trail.ahead():
-            if total_bytes >= self._window_bytes:
-                break
             if storage.blocks and storage.nbytes <= self._largest_swing_bytes and storage not in coming:
+                if not self._window_takes(storage, total_bytes):
+                    break
                 coming[storage] = None
                 total_bytes += storage.nbytes
         return list(coming)
@@ -150,7 +153,7 @@ class Pager:
         elif not storage.is_dirty:
             self._vacate(storage)
         else:
-            while self._leaving and sum(each.nbytes for each in self._leaving) >= self._window_bytes:
+            while self._leaving and not self._window_takes(storage, sum(s.nbytes for s in self._leaving)):
                 self._drive(self._leaving, next(iter(self._leaving)), to_the_end=True)
             self._leaving[storage] = self._flight(storage, lanes_back(storage))
             if storage.nbytes > self._largest_swing_bytes:

@@ -80,7 +80,7 @@ def _handling(
     state = inventory.optimizer.state.get(param, {})
     if is_sliced := may_slice and can_slice(param, state, likes, inventory.arithmetic):
         store.tiers.widen_slots(lanes_per_slice(param, state, len(likes), inventory.arithmetic))
-    if (is_native := is_for_kernel(inventory, group, param)) and is_sliced:
+    if is_native := is_for_kernel(inventory, group, param):
         native_adam.require_suited(group, {**state, **likes})
     state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
     return _Handling(is_sliced, is_native, state_bytes)

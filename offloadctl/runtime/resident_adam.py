@@ -72,6 +72,7 @@ def resident_step(inventory: Inventory, only: Container[int] | None = None) -> C
             is_whole = "step" in state and (MASTER in state) == inventory.arithmetic.has_master(param)
             if not (is_whole and all(map(_is_plain, tensors))):
                 return None
+            native_adam.require_suited(group, state)
             piece = native_adam.Slice._make((*tensors, state["step"].item() + 1, False, False))
             by_divisor[inventory.arithmetic.divisor(param)].append(piece)
             counters.append(state["step"])

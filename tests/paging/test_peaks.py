@@ -67,6 +67,25 @@ def test_only_what_half_the_reserve_holds_is_read_ahead_and_written_behind(reser
     assert seen == {"weight": travels_unseen, "gradient": travels_unseen}
 
 
+def test_tensors_in_the_background_fit_the_reserve_together():
+    model, in_flight = nn.Sequential(*(nn.Linear(700, 700, bias=False) for _ in range(16))), []
+    with FaultyEngine() as engine:
+        engine.advance = lambda: None
+        policy = ON_DISK | {"cpu": {"reserve": 4 * MiB}}  # Each half holds a layer and a little.
+        opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), policy, model)
+        pager = opt._session.store.pager
+        for layer in model:
+            layer.weight.register_hook(
+                lambda _: in_flight.append(sum(s.nbytes for s in (*pager._arriving, *pager._leaving)))
+            )
+        for _ in range(3):
+            opt.zero_grad()
+            model(torch.ones(700)).sum().backward()
+            opt.step()
+        opt.close()
+    assert 0 < max(in_flight) <= 4 * MiB
+
+
 def leave_holes_before_the_peak():
     model, kept = tied_model(), []
 
