@@ -23,6 +23,7 @@ from offloadctl.units import GiB
 # Faster than a process can fault pages in, so a limit is never reached between two samples.
 FASTEST_GROWTH_BYTES_PER_SECOND = 20 * GiB
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.005, 0.05
+LONGEST_TRUST_SECONDS = 0.25
 NEAR_LIMIT_BYTES = 2 * GiB
 # Evicting less of a GPU than this would rescue too little to be worth a hook on every module.
 _WORTHWHILE_GPU_SHARE = 0.05
@@ -100,8 +101,18 @@ class Pressure:
                 self._controller.spill()
         finally:
             self._store.lock.release()
-        seconds = 0 if is_saving else gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND
-        return min(max(seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+        return _SHORTEST_SECONDS if is_saving else self._seconds_to_next_sample(gauge)
+
+    def _seconds_to_next_sample(self, gauge: Gauge) -> float:
+        seconds = min(gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_SECONDS)
+        if self._store.mover.moved_bytes == 0 and not self._store.tiers.disk.engine_in_use:
+            # A sample takes a core from the program, and none is needed until the limit can be near.
+            far_bytes = gauge.spare_bytes - self._controller.outlook.swing_bytes(HOST) - NEAR_LIMIT_BYTES
+            far_seconds = (
+                0 if gauge.binding.counts_address_space else far_bytes / FASTEST_GROWTH_BYTES_PER_SECOND
+            )
+            seconds = max(seconds, min(far_seconds, LONGEST_TRUST_SECONDS))
+        return max(seconds, _SHORTEST_SECONDS)
 
     def before_module(self, is_ours: bool) -> None:
         try:

@@ -19,7 +19,11 @@ from offloadctl.runtime.inventory import Inventory, Survey
 from offloadctl.runtime.mover import home_tier
 from offloadctl.runtime.planner import Plan
 from offloadctl.runtime.precedents import Precedents, Routine, Settled
-from offloadctl.runtime.pressure import FASTEST_GROWTH_BYTES_PER_SECOND, NEAR_LIMIT_BYTES
+from offloadctl.runtime.pressure import (
+    FASTEST_GROWTH_BYTES_PER_SECOND,
+    LONGEST_TRUST_SECONDS,
+    NEAR_LIMIT_BYTES,
+)
 from offloadctl.runtime.rescue import is_out_of_memory
 from offloadctl.runtime.resident_adam import resident_step
 from offloadctl.runtime.store import Store
@@ -34,7 +38,6 @@ from offloadctl.tiers.tiers import HOST
 _logger = logging.getLogger("offloadctl")
 # Memory that the program has freed shows as room only once malloc has given it back.
 _CACHE_RELEASE_STEPS = 4
-_LONGEST_TRUST_SECONDS = 0.25
 
 
 class Stepper:
@@ -71,7 +74,7 @@ class Stepper:
         if len(gauges) > 1 or gauges[HOST].binding.counts_address_space:
             return 0
         spare_bytes = gauges[HOST].lowest_spare_bytes - self._workspaces.get(HOST, Workspace()).own_step_bytes
-        return min((spare_bytes - NEAR_LIMIT_BYTES) / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_TRUST_SECONDS)
+        return min((spare_bytes - NEAR_LIMIT_BYTES) / FASTEST_GROWTH_BYTES_PER_SECOND, LONGEST_TRUST_SECONDS)
 
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
         self.continues_iteration = self._precedents.begin_call()

@@ -79,6 +79,7 @@ def test_an_edit_that_no_disk_takes_does_not_block_a_new_policy(engine):
 @pytest.mark.parametrize("weights_first", [False, True])
 def test_one_load_repairs_weights_gradients_and_state(weights_first, policy, swap_folder):
     run = Run(pages=True).step(2)
+    run.opt.flush()  # A write that is still in flight would undo the damage.
     os.truncate(*swap_descriptors(swap_folder), 0)
     with pytest.raises(StorageError, match="load a checkpoint"):
         run.loss(run.model, 0)
@@ -104,6 +105,7 @@ def test_stale_weights_are_refused_if_only_the_optimizer_is_loaded(policy, engin
 
 def test_closing_finishes_and_unreadable_weights_go_on_raising(swap_folder):
     run = Run(pages=True).step()
+    run.opt.flush()  # A write that is still in flight would undo the damage.
     os.truncate(*swap_descriptors(swap_folder), 0)
     run.opt.close()
     assert run.opt.stats().engine is None
