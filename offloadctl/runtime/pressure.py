@@ -23,7 +23,7 @@ from offloadctl.units import GiB
 # Faster than a process can fault pages in, so a limit is never reached between two samples.
 FASTEST_GROWTH_BYTES_PER_SECOND = 20 * GiB
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.005, 0.05
-LONGEST_TRUST_SECONDS = 0.25
+_LONGEST_TRUST_SECONDS = 0.25
 NEAR_LIMIT_BYTES = 2 * GiB
 # Evicting less of a GPU than this would rescue too little to be worth a hook on every module.
 _WORTHWHILE_GPU_SHARE = 0.05
@@ -31,6 +31,13 @@ _WORTHWHILE_GPU_SHARE = 0.05
 _CHECKS_WHEN_EMPTY = 16
 # Between two hooks, a tied weight has two and their sum.
 _GRADIENTS_IN_A_SPIKE = 3
+
+
+def seconds_until_near(gauge: Gauge, spare_bytes: int) -> float:
+    """At the least. Only RAM that has to be touched to count is known to fill at a bounded rate."""
+    if gauge.binding.counts_address_space:
+        return 0
+    return min((spare_bytes - NEAR_LIMIT_BYTES) / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_TRUST_SECONDS)
 
 
 def _largest_gradients(params: Iterable[Tensor]) -> Counter[torch.device]:
@@ -107,11 +114,8 @@ class Pressure:
         seconds = min(gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_SECONDS)
         if self._store.mover.moved_bytes == 0 and not self._store.tiers.disk.engine_in_use:
             # A sample takes a core from the program, and none is needed until the limit can be near.
-            far_bytes = gauge.spare_bytes - self._controller.outlook.swing_bytes(HOST) - NEAR_LIMIT_BYTES
-            far_seconds = (
-                0 if gauge.binding.counts_address_space else far_bytes / FASTEST_GROWTH_BYTES_PER_SECOND
-            )
-            seconds = max(seconds, min(far_seconds, LONGEST_TRUST_SECONDS))
+            spare_bytes = gauge.spare_bytes - self._controller.outlook.swing_bytes(HOST)
+            seconds = max(seconds, seconds_until_near(gauge, spare_bytes))
         return max(seconds, _SHORTEST_SECONDS)
 
     def before_module(self, is_ours: bool) -> None:

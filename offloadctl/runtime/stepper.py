@@ -19,11 +19,7 @@ from offloadctl.runtime.inventory import Inventory, Survey
 from offloadctl.runtime.mover import home_tier
 from offloadctl.runtime.planner import Plan
 from offloadctl.runtime.precedents import Precedents, Routine, Settled
-from offloadctl.runtime.pressure import (
-    FASTEST_GROWTH_BYTES_PER_SECOND,
-    LONGEST_TRUST_SECONDS,
-    NEAR_LIMIT_BYTES,
-)
+from offloadctl.runtime.pressure import seconds_until_near
 from offloadctl.runtime.rescue import is_out_of_memory
 from offloadctl.runtime.resident_adam import resident_step
 from offloadctl.runtime.store import Store
@@ -70,11 +66,10 @@ class Stepper:
         return True
 
     def _safe_seconds(self, gauges: Mapping[torch.device, Gauge]) -> float:
-        """Only RAM that has to be touched to count is known to fill at a bounded rate."""
-        if len(gauges) > 1 or gauges[HOST].binding.counts_address_space:
+        if len(gauges) > 1:  # A GPU can fill at once.
             return 0
         spare_bytes = gauges[HOST].lowest_spare_bytes - self._workspaces.get(HOST, Workspace()).own_step_bytes
-        return min((spare_bytes - NEAR_LIMIT_BYTES) / FASTEST_GROWTH_BYTES_PER_SECOND, LONGEST_TRUST_SECONDS)
+        return seconds_until_near(gauges[HOST], spare_bytes)
 
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
         self.continues_iteration = self._precedents.begin_call()

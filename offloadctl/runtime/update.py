@@ -99,18 +99,16 @@ class StreamedUpdate:
 
     def shortcuts(self) -> Shortcuts:
         """After `run`, for an update that was given none."""
-        groups, small = (
-            enumerate(self._optimizer.param_groups),
-            list(filter(self._is_small_at_home, self._parts)),
-        )
-        plain = (
-            part for part in small if not (part.is_native or self._arithmetic.needs_stand_in(part.param))
-        )
+        plain, native = set(), set()
+        for part in filter(self._is_small_at_home, self._parts):
+            if part.is_native and part.is_sliced and part.param.is_cpu:
+                native.add(id(part.param))
+            elif not (part.is_native or self._arithmetic.needs_stand_in(part.param)):
+                plain.add(id(part.param))
+        groups = enumerate(self._optimizer.param_groups)
         return Shortcuts(
-            frozenset(id(part.param) for part in plain),
-            frozenset(
-                id(part.param) for part in small if part.is_native and part.is_sliced and part.param.is_cpu
-            ),
+            frozenset(plain),
+            frozenset(native),
             frozenset(position for position, group in groups if id(group) in self._without_foreach),
         )
 
