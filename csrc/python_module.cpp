@@ -16,6 +16,7 @@
 #include "heap.h"
 #include "python_gil.h"
 #include "slab.h"
+#include "storage_hooks.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -81,6 +82,8 @@ void bind_host_memory(py::module_& module) {
   module.def("hold_heap_top", hold_heap_top, "holds"_a);
   module.def("advise_pages", advise_pages, "address"_a, "nbytes"_a, "advice"_a, WithoutGil());
   module.def("unmap_large_frees", unmap_large_frees, "threshold_bytes"_a);
+  module.def("new_access_error", new_access_error, "text"_a);
+  module.attr("MATERIALIZE_NOTHING") = reinterpret_cast<uintptr_t>(&materialize_nothing);
 }
 
 template <Direction direction>

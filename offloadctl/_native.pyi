@@ -6,6 +6,8 @@ from typing import ClassVar, Final, TypeAlias, final
 from typing_extensions import Buffer
 
 ALIGNMENT: Final[int]
+MATERIALIZE_NOTHING: Final[int]
+"""The address of a `c10::MaterializeFn` that does nothing."""
 
 @final
 class Slab:
@@ -48,6 +50,9 @@ def hold_heap_top(holds: bool) -> None:
 
 def unmap_large_frees(threshold_bytes: int) -> None:
     """Give each later allocation of this size or more its own mapping, in the whole process."""
+
+def new_access_error(text: str) -> int:
+    """The address of a `c10::StorageExtraMeta` with this error, which is never freed."""
 
 def allocate_space(fd: int, offset: int, nbytes: int) -> bool:
     """Reserve disk blocks. False where the file system cannot."""

@@ -59,9 +59,7 @@ class Contents:
 
     def _can_stream(self, tensor: Tensor) -> bool:
         storage = _blocks_holder(tensor)
-        with aliases.unguarded():
-            is_dense = aliases.is_dense(tensor)
-        return is_dense and (storage is None or (storage.evicted and self._is_ours(storage)))
+        return aliases.is_dense(tensor) and (storage is None or (storage.evicted and self._is_ours(storage)))
 
     def _lanes(self, tensor: Tensor, writes: bool) -> Iterator[tuple[Lane, slice]]:
         """In the order of memory, each with the part of its bytes that is the tensor's."""

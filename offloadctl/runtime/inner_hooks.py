@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from offloadctl.errors import OffloadError
 from offloadctl.runtime.session import Session
-from offloadctl.tensors.dcp import teach_async_save
+from offloadctl.tensors.patches import patch_async_save
 
 
 class InnerHooks:
@@ -47,7 +47,7 @@ class InnerHooks:
     def _before_state_dict(self, _optimizer: Optimizer) -> None:
         self._status.require_whole()
         self._status.require_usable()
-        teach_async_save()
+        patch_async_save()
 
     def _before_load(self, _optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any] | None:
         self._status.require_open()

@@ -239,6 +239,12 @@ class Inventory:
             return 0
         return self._probe.appetite(group, param, self.arithmetic, kwargs).temporaries
 
+    def writes_gradient(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> bool:
+        """As SGD does with `nesterov` and `foreach`. A stand-in's gradient is a copy."""
+        if self.arithmetic.needs_stand_in(param) or not is_dense_and_real(local(param)):
+            return False
+        return self._probe.appetite(group, param, self.arithmetic, kwargs).writes_gradient
+
     def foresee(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> list[Unborn]:
         state: State = self.optimizer.state.get(param, {})
         wants_master = self.arithmetic.has_master(param) and MASTER not in state

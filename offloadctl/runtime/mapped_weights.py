@@ -32,7 +32,7 @@ def _advise(storage: UntypedStorage, advice: int) -> None:
 def _mapped(params: Iterable[Tensor]) -> list[Tensor]:
     dense = (param for param in params if is_manageable(param) and param.is_cpu and not is_paged(param))
     suspects = [param for param in dense if not storage_of(param).resizable()]
-    files = mapped_files() if suspects else []
+    files = mapped_files(private_only=True) if suspects else []
     return [param for param in suspects if any(storage_of(param).data_ptr() in file for file in files)]
 
 
@@ -50,7 +50,8 @@ class MappedWeights:
         """Returns those that have to stay in their files for now."""
         left = []
         for param in _mapped(params):
-            storage = self._inventory.parameter_storage(param)
+            if storage := self._inventory.parameter_storage(param):
+                storage.is_borrowed = False
             if storage is not None and storage.can_move():
                 self._move(storage)
             else:

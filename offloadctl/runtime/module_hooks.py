@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.guarded_class import mark_for_export
 from offloadctl.tensors.operators import tensors_in
-from offloadctl.tensors.registry import resident
+from offloadctl.tensors.registry import leased, managed_storages
+from offloadctl.tensors.storage import ManagedStorage
 
 
 def _mark_for_export(module: nn.Module, state_dict: dict[str, Any], prefix: str, _metadata: object) -> None:
@@ -21,17 +23,34 @@ def _mark_for_export(module: nn.Module, state_dict: dict[str, Any], prefix: str,
             mark_for_export(tensor)
 
 
-def _fetch_own(module: nn.Module, *_: object) -> None:
+def _lend(storages: list[ManagedStorage], loan: Loan) -> None:
+    with leased(storages):
+        for storage in storages:
+            storage.lend_address(loan)
+
+
+def _own_storages(module: nn.Module) -> list[ManagedStorage]:
+    return list(managed_storages(module._parameters.values()))
+
+
+def _lend_for_forward(module: nn.Module, _inputs: object) -> None:
     if not torch.compiler.is_compiling():
-        with resident(list(module.parameters(recurse=False))):
-            pass
+        _lend(_own_storages(module), Loan.MODULE)
 
 
-def _fetch_own_in_backward(module: nn.Module, _inputs: object, output: object) -> None:
+def _lend_for_backward(module: nn.Module, _gradient: object) -> None:
+    _lend([storage for storage in _own_storages(module) if storage.blocks], Loan.LAUNCH)
+
+
+def _after_forward(module: nn.Module, _inputs: object, output: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    for storage in _own_storages(module):
+        storage.end_loan(Loan.MODULE)
     for tensor in tensors_in((output,)):
         # Only a custom autograd function can reach a weight without an operator.
         if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
-            tensor.register_hook(partial(_fetch_own, module))
+            tensor.register_hook(partial(_lend_for_backward, module))
 
 
 def add_hooks(modules: Iterable[nn.Module]) -> None:
@@ -39,11 +58,12 @@ def add_hooks(modules: Iterable[nn.Module]) -> None:
         has_weights = next(module.parameters(recurse=False), None) is not None
         if not has_weights or _mark_for_export in module._state_dict_hooks.values():
             continue
-        module.register_state_dict_post_hook(_mark_for_export)
+        # A scripted module refuses its own method.
+        nn.Module.register_state_dict_post_hook(module, _mark_for_export)
         # A layer from outside torch may pass its weights straight to a C++ extension, past the guard.
         if not type(module).__module__.startswith("torch."):
-            module.register_forward_pre_hook(_fetch_own)
-            module.register_forward_hook(_fetch_own_in_backward)
+            module.register_forward_pre_hook(_lend_for_forward)
+            module.register_forward_hook(_after_forward, always_call=True)
 
 
 def remove_hooks(modules: Iterable[nn.Module]) -> None:
@@ -51,5 +71,6 @@ def remove_hooks(modules: Iterable[nn.Module]) -> None:
     for module in modules:
         for hooks in (module._state_dict_hooks, module._forward_pre_hooks, module._forward_hooks):
             for key, hook in list(hooks.items()):
-                if hook in (_mark_for_export, _fetch_own, _fetch_own_in_backward):
+                if hook in (_mark_for_export, _lend_for_forward, _after_forward):
                     del hooks[key]
+                    module._forward_hooks_always_called.pop(key, None)

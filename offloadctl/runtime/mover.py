@@ -11,6 +11,7 @@ from offloadctl.errors import CapacityError
 from offloadctl.policy.placement import TIERS, Kind, Split, Tier
 from offloadctl.runtime.headroom import Headroom
 from offloadctl.tensors.aliases import unobserved
+from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock, with_ranges
 from offloadctl.tiers.overlap import Layout
@@ -51,9 +52,9 @@ def bytes_on(storages: Iterable[ManagedStorage]) -> Counter[torch.device]:
     return totals
 
 
-def allocate_resident(storage: ManagedStorage) -> None:
+def allocate_resident(storage: ManagedStorage, spare: SpareMemory | None = None) -> None:
     try:
-        storage.allocate()
+        storage.allocate(spare)
     except RuntimeError as error:
         tier = home_tier(storage.device)
         raise CapacityError(

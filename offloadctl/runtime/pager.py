@@ -14,6 +14,7 @@ from offloadctl.policy.placement import Kind
 from offloadctl.runtime.headroom import Headroom
 from offloadctl.runtime.mover import Mover, allocate_resident, lanes_back, lanes_in
 from offloadctl.runtime.trail import Trail
+from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
@@ -38,7 +39,7 @@ class Pager:
         self._mover = mover
         self._window_bytes = self._largest_swing_bytes = geometry.ring_bytes(HOST)
         self._geometry = geometry
-        self._spare = SpareMemory()
+        self._spare = SpareMemory(self._window_bytes)
         self._trail = Trail()
         self._visitors: weakref.WeakKeyDictionary[ManagedStorage, None] = weakref.WeakKeyDictionary()
         """The least recently used first."""
@@ -51,7 +52,7 @@ class Pager:
 
         A larger storage is fetched only when it is needed, and has left before the program goes on.
         """
-        self._window_bytes = window_bytes(self._geometry, reserve_bytes)
+        self._window_bytes = self._spare.most_bytes = window_bytes(self._geometry, reserve_bytes)
         self._largest_swing_bytes = max(reserve_bytes // 2, self._window_bytes)
 
     def receive(
@@ -126,8 +127,7 @@ class Pager:
         self.push()
 
     def _send_for(self, storage: ManagedStorage) -> None:
-        if not self._spare.give(storage.storage, storage.nbytes):
-            allocate_resident(storage)
+        allocate_resident(storage, self._spare)
         self._arriving[storage] = self._flight(storage, lanes_in(storage))
 
     def _flight(self, storage: ManagedStorage, lanes: list[Lane]) -> Flight:
@@ -149,7 +149,7 @@ class Pager:
             return
         self._visitors.pop(storage, None)
         if not storage.blocks or storage.nbytes != storage.storage.nbytes():
-            storage.blocks = []  # It was resized, and the next plan finds it a new place.
+            storage.stay()  # It was resized, and the next plan finds it a new place.
         elif not storage.is_dirty:
             self._vacate(storage)
         else:
@@ -160,9 +160,7 @@ class Pager:
                 self._drive(self._leaving, storage, to_the_end=True)
 
     def _vacate(self, storage: ManagedStorage) -> None:
-        storage.evicted = True  # First, or an interrupt could leave it resident with no memory.
-        self._spare.keep(storage.storage, self._window_bytes)
-        storage.vacate(storage.blocks)
+        storage.vacate(storage.blocks, self._spare)
 
     def _trim(self, keep: set[ManagedStorage]) -> None:
         owners = {visitor: visitor.owners() for visitor in list(self._visitors) if visitor not in keep}
@@ -194,14 +192,12 @@ class Pager:
             self._visitors[storage] = None
 
     def _abandon(self, flights: dict[ManagedStorage, Flight], storage: ManagedStorage) -> None:
+        flight = flights.pop(storage)  # Its cargo may be all that keeps the storage alive.
+        flight.cancel()
         if storage.evicted:
-            # The flight's views may be all that keeps the storage alive.
-            memory = storage.storage
-            flights.pop(storage).cancel()
-            memory.resize_(0)
+            storage.vacate(storage.blocks)
         else:
-            flights.pop(storage).cancel()
-            storage.blocks = []  # Its write failed. It stays at home, and the next plan finds it a new place.
+            storage.stay()  # Its write failed. It stays at home, and the next plan finds it a new place.
 
     def push(self) -> None:
         for flights in (self._leaving, self._arriving):
@@ -216,13 +212,17 @@ class Pager:
     def is_moving(self, storage: ManagedStorage) -> bool:
         return storage in self._arriving or storage in self._leaving
 
+    @property
+    def visitors(self) -> list[ManagedStorage]:
+        return list(self._visitors)
+
     def stuck_bytes(self, device: torch.device) -> int:
-        return sum(v.nbytes for v in list(self._visitors) if v.device == device and v.address_lent)
+        return sum(v.nbytes for v in list(self._visitors) if v.device == device and (v.loan or v.is_held))
 
     def end_loans(self) -> None:
-        """Between modules, no kernel launch is still about to use a parameter's bare address."""
+        """Between modules, no kernel launch is still about to use a bare address."""
         for visitor in list(self._visitors):
-            visitor.address_lent &= visitor.kind == Kind.OPTIMIZER
+            visitor.end_loan(Loan.LAUNCH)
 
     def settle(self) -> None:
         """Send every visitor back that is not in use, and wait until nothing is in flight."""
@@ -236,8 +236,8 @@ class Pager:
                 owners = visitor.owners()
                 if visitor.blocks and owners and visitor.can_move():
                     self._send_back(visitor)
-                elif not (visitor.leases or visitor.collectives or visitor.address_lent):
-                    visitor.blocks = []
+                elif not visitor.is_in_use:
+                    visitor.stay()
                     del self._visitors[visitor]
             while self._leaving:
                 self._drive(self._leaving, next(iter(self._leaving)), to_the_end=True)

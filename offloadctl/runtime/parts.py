@@ -25,6 +25,8 @@ class Part:
     param: Tensor
     unborn: Sequence[Unborn]
     repeats: int
+    tie: int | None
+    """Equal for parts that share memory."""
     hosts: tuple[ManagedStorage, ...]
     is_sliced: bool
     is_native: bool
@@ -40,7 +42,7 @@ class _Handling(NamedTuple):
 def parts_of(
     stepping: Sequence[tuple[Group, Tensor]],
     unborn: Sequence[Unborn],
-    unsliced_ids: set[int],
+    ties: Mapping[int, int],
     inventory: Inventory,
     store: Store,
 ) -> list[Part]:
@@ -55,7 +57,7 @@ def parts_of(
     parts = []
     for key, (group, param) in {id(pair[1]): pair for pair in stepping}.items():
         state, coming = states.get(param, {}), unborn_by_param.get(key, ())
-        may_slice = is_elementwise and key not in unsliced_ids
+        may_slice = is_elementwise and key not in ties
         form = (
             key
             if coming
@@ -64,8 +66,22 @@ def parts_of(
         if (handling := by_form.get(form)) is None:
             likes = {tensor.key: tensor.like for tensor in coming}
             handling = by_form[form] = _handling(group, param, likes, may_slice, inventory, store)
-        parts.append(Part(group, param, coming, repeats[key], hosts_of(param, store), *handling))
-    return parts
+        parts.append(
+            Part(group, param, coming, repeats[key], ties.get(key), hosts_of(param, store), *handling)
+        )
+    return _with_ties_together(parts) if ties else parts
+
+
+def _with_ties_together(parts: list[Part]) -> list[Part]:
+    """Tied parts keep their order, and need the same visitors."""
+    runs: dict[object, list[Part]] = defaultdict(list)
+    for part in parts:
+        runs[part if part.tie is None else part.tie].append(part)
+    for run in runs.values():
+        hosts = tuple(dict.fromkeys(host for part in run for host in part.hosts))
+        for part in run:
+            part.hosts = hosts
+    return [part for run in runs.values() for part in run]
 
 
 def _handling(

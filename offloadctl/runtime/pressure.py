@@ -15,6 +15,7 @@ from offloadctl.runtime.headroom import Gauge
 from offloadctl.runtime.inventory import Inventory, bytes_by_device
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.watch import Watch
+from offloadctl.tensors.cuda_graphs import is_capturing
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import is_dense_and_real
 from offloadctl.tiers.tiers import HOST
@@ -132,8 +133,8 @@ class Pressure:
         if self._store.status.is_forked or self._store.status.damage:
             return
         with self._store.lock:
-            # Inside a closure of a step that needs everything resident.
-            if self._headroom.is_paused:
+            # Inside a closure of a step that needs everything resident, or a capture, which forbids copies.
+            if self._headroom.is_paused or is_capturing(self._headroom.devices):
                 return
             if self._controller.paged_devices:
                 self._store.pager.end_loans()

@@ -34,6 +34,7 @@ class SlicedParam:
     """State whose place is reserved, and whose values this step creates."""
     commit: Callable[[Tensor, State], None]
     is_native: bool
+    writes_gradient: bool
     tensors: dict[Hashable, Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -186,7 +187,7 @@ def _end_native(ended: list[SlicedParam]) -> None:
 def _pieces(whole: SlicedParam, arithmetic: Arithmetic, geometry: Geometry) -> Iterator[_Piece]:
     param, device = whole.param, arithmetic.device(whole.param)
     assert param.grad is not None
-    weight, grad = _Source(param, device), _Source(param.grad, device, is_written=False)
+    weight, grad = _Source(param, device), _Source(param.grad, device, is_written=whole.writes_gradient)
     state = {key: _Source(t, device, is_read=key not in whole.fresh) for key, t in whole.tensors.items()}
     itemsize = max([arithmetic.dtype(param).itemsize, *(t.element_size() for t in whole.tensors.values())])
     # A power of two and at least 8,192, so slices start where whole tensors' vector loops do.

@@ -1,8 +1,6 @@
 """Which parameters can be stepped a slice at a time, and what their slices need."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
-from itertools import pairwise
+from collections.abc import Hashable, Mapping
 
 import torch
 from torch import Tensor
@@ -10,7 +8,7 @@ from torch import Tensor
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.inner import State
 from offloadctl.runtime.store import Store
-from offloadctl.tensors.aliases import has_storage, is_dense, storage_id
+from offloadctl.tensors.operators import are_laid_out_alike
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import is_spread_like, local
 from offloadctl.tensors.storage import ManagedStorage, is_manageable, is_ordinary
@@ -19,11 +17,6 @@ from offloadctl.tiers.tiers import HOST, MOST_SLOT_EXTENTS
 
 def is_scalar(value: object) -> bool:
     return value.dim() == 0 if isinstance(value, Tensor) else isinstance(value, int | float | str | None)
-
-
-def _same_layout(tensor: Tensor, param: Tensor) -> bool:
-    strides = zip(tensor.stride(), param.stride(), param.shape, strict=False)
-    return tensor.shape == param.shape and all(a == b or size == 1 for a, b, size in strides)
 
 
 def _owns_its_storage(tensor: Tensor) -> bool:
@@ -52,17 +45,6 @@ def hosts_of(param: Tensor, store: Store) -> tuple[ManagedStorage, ...]:
     return hosts
 
 
-def overlapping(params: Iterable[Tensor]) -> set[int]:
-    """The ids of those on a storage where some share memory: listed twice, or tied through `.data`."""
-    spans = defaultdict(list)
-    for param in params:
-        if has_storage(shard := local(param)) and shard.numel():
-            start = shard.storage_offset() * shard.element_size()
-            spans[storage_id(shard)].append((start, start + shard.nbytes, id(param)))
-    shared = (each for each in spans.values() if any(a[1] > b[0] for a, b in pairwise(sorted(each))))
-    return {key for each in shared for _, _, key in each}
-
-
 def can_slice(param: Tensor, state: State, unborn: Mapping[Hashable, Tensor], arithmetic: Arithmetic) -> bool:
     """Whether slices of the parameter, its gradient and its state line up and give the same bits."""
     tensors = [value for value in state.values() if not is_scalar(value)]
@@ -73,14 +55,14 @@ def can_slice(param: Tensor, state: State, unborn: Mapping[Hashable, Tensor], ar
     # On the CPU, 16-bit and complex kernels round differently in their vector and scalar loops.
     if dtype.is_complex or (dtype.itemsize < 4 and device == HOST):
         return False
-    if grad is None or not (is_manageable(param) and is_manageable(grad) and is_dense(param)):
+    if grad is None or not (is_manageable(param) and is_manageable(grad)):
         return False
     if not all(is_manageable(t) and _owns_its_storage(t) and t.device == device for t in tensors):
         return False
     tensors += unborn.values()
     return (
         grad.dtype == param.dtype
-        and all(_same_layout(tensor, param) for tensor in (grad, *tensors))
+        and are_laid_out_alike([param, grad, *tensors])
         and all(max(tensor.element_size(), 4) == max(dtype.itemsize, 4) for tensor in tensors)
         and len(tensors) + 2 <= MOST_SLOT_EXTENTS
     )

@@ -26,6 +26,7 @@ class Appetite:
     """The tiny parameter's."""
     temporaries: float
     """What a later step allocates at its peak, in sizes of the parameter."""
+    writes_gradient: bool = False
 
     def state_of(self, param: Tensor) -> dict[Hashable, Tensor]:
         """The parameter's state tensors, on the meta device."""
@@ -83,13 +84,17 @@ class StateProbe:
         return self._appetites[kind]
 
     def _try(self, group: Group, tiny: Tensor, seed: State, kwargs: dict[str, Any]) -> Appetite:
+        grad = tiny.grad
+        version = None if grad is None else grad._version
         _, (state,) = step_part(self._optimizer, group, [(tiny, seed)], kwargs)
         created = {key: value for key, value in state.items() if key != "step" and is_manageable(value)}
-        if tiny.grad is not None and tiny.grad.is_sparse:
+        if grad is not None and grad.is_sparse:
             return Appetite(created, 0)  # Its temporaries follow the rows that were touched.
         with _PeakMeter(tiny.numel()) as meter:
             step_part(self._optimizer, group, [(tiny, state)], kwargs)
-        return Appetite(created, meter.peak_bytes / tiny.nbytes)
+        return Appetite(
+            created, meter.peak_bytes / tiny.nbytes, grad is not None and grad._version != version
+        )
 
 
 def _shrunk(value: object, tiny: Tensor) -> object:

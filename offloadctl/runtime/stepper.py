@@ -12,6 +12,7 @@ import torch
 
 from offloadctl.errors import CapacityError, OffloadError, StorageError
 from offloadctl.runtime import shortfall
+from offloadctl.runtime.captures import Captures
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.headroom import Gauge
 from offloadctl.runtime.inner import own_step
@@ -26,7 +27,8 @@ from offloadctl.runtime.store import Store
 from offloadctl.runtime.update import Shortcuts, StreamedUpdate, Workspace
 from offloadctl.runtime.update_units import may_communicate
 from offloadctl.runtime.whole_update import step_everything
-from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors import cuda_graphs
+from offloadctl.tensors.registry import managed_storage, managed_storages
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
@@ -47,6 +49,7 @@ class Stepper:
         self._controller = controller
         self._workspaces: dict[torch.device, Workspace] = {}
         self._precedents = Precedents(inventory, store.mover, controller)
+        self._captures = Captures(inventory, store)
         self._has_warned = False
 
     def unsettle(self) -> None:
@@ -72,6 +75,7 @@ class Stepper:
         return seconds_until_near(gauges[HOST], spare_bytes)
 
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
+        self._captures.before_step()
         self.continues_iteration = self._precedents.begin_call()
         if is_divisible and not may_communicate(self._inventory.optimizer):
             result = self._step_divisible(kwargs)
@@ -102,7 +106,7 @@ class Stepper:
         """Step by the routine, if there is one and it still holds."""
         if (routine := self._precedents.take_routine()) is None:
             return False
-        self._store.end_loans()
+        self._clear_the_way()
         if routine.disk_bytes != self._store.tiers.disk.bytes_by_folder():
             return False
         if not self.continues_iteration:
@@ -129,8 +133,12 @@ class Stepper:
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
         self._inventory.expect_these_gradients()
         survey = self._inventory.survey(self._inventory.with_gradients(), kwargs)
-        self._store.end_loans()
+        self._clear_the_way()
         return survey
+
+    def _clear_the_way(self) -> None:
+        self._store.end_loans()
+        self._store.prepare_writes(managed_storages(local(p) for _, p in self._inventory.with_gradients()))
 
     def _plan_and_step(self, kwargs: dict[str, Any]) -> Any:
         self._precedents.settled.pop(self._precedents.signature(), None)
@@ -180,14 +188,14 @@ class Stepper:
             raise
 
     def _prepare_rings(self, gpus: set[torch.device]) -> None:
+        if cuda_graphs.is_capturing(gpus):
+            raise cuda_graphs.refusal()
         for device in gpus:
-            if torch.get_device_module(device).is_current_stream_capturing():
-                raise OffloadError("A step with offloaded state cannot be captured in a CUDA graph.")
             self._store.tiers.prepare_ring(device)
 
     def _tidy(self) -> Plan:
         """Place whatever state the step created unforeseen."""
-        self._store.settle()
+        self._store.end_loans()
         survey = self._inventory.survey()
         plan = self._controller.planner.plan(survey, self._workspaces)
         try:
@@ -231,6 +239,7 @@ class Stepper:
         return result
 
     def fetch_everything(self) -> None:
+        self._captures.before_step()
         with self._store.working():
             self.unsettle()
             survey = self._inventory.survey(self._inventory.with_gradients())

@@ -6,7 +6,7 @@ Tensors keep their store alive, so the store must not refer to the optimizer or 
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 
 import torch
@@ -16,15 +16,18 @@ from offloadctl.errors import CapacityError, OffloadError, StorageError
 from offloadctl.policy.placement import Kind, Split
 from offloadctl.runtime.contents import Contents, Visit, filling_from
 from offloadctl.runtime.headroom import Bytes, Gauge, Headroom
-from offloadctl.runtime.mover import Mover, allocate_resident, bytes_on, home_tier, split_of
+from offloadctl.runtime.mover import Mover, allocate_resident, at_home, bytes_on, home_tier, split_of
 from offloadctl.runtime.pager import Pager
 from offloadctl.runtime.snapshots import Snapshots
 from offloadctl.runtime.status import Status
+from offloadctl.tensors import cuda_graphs
 from offloadctl.tensors.aliases import memory_order, unobserved
+from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.collectives import release_ended
 from offloadctl.tensors.recast import Recast
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
 from offloadctl.tensors.storage import ManagedStorage, born_evicted, is_manageable
+from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.pipeline import Job, Lane
 from offloadctl.tiers.tiers import HOST, Tiers
@@ -69,18 +72,36 @@ class Store:
 
     def end_loans(self) -> None:
         """At a step, no bare address that was handed out earlier is still in use."""
-        for storage in self.storages:
-            storage.address_lent = False
+        for storage in (*self.storages, *self.pager.visitors):
+            storage.end_loan(Loan.STEP)
         self.settle()
 
     def adopt_copy(self, copy: Tensor, weight: Tensor, storage: ManagedStorage) -> None:
-        if (
-            storage.blocks
-            and storage.kind == Kind.PARAMETER
-            and copy.device == weight.device
-            and is_manageable(copy)
-        ):
-            Recast(copy, weight, storage)
+        is_paged_weight = storage.blocks and storage.kind == Kind.PARAMETER
+        shows_every_write = storage.guarded and not storage.is_held
+        if is_paged_weight and shows_every_write and copy.device == weight.device and is_manageable(copy):
+            with self.lock:
+                Recast(copy, weight, storage)
+
+    def take_copy(self, copy: ManagedStorage, original: ManagedStorage) -> None:
+        """It goes as far down as its original, and further if there is no room. No plan places it."""
+        with self.paging():
+            copy.keeper = self
+            homes = [] if original.blocks else [copy.device]
+            homes += [] if split_of(original).nvme or copy.device == HOST else [HOST]
+            home = next((d for d in homes if self.headroom.read(d).spare_bytes >= copy.nbytes), None)
+            split = Split(0, 0, copy.nbytes) if home is None else at_home(home, copy.nbytes)
+            # Whoever next lacks the room that it keeps will say so.
+            with suppress(CapacityError, DiskRefused):
+                self.mover.demote({copy: split})
+            self.headroom.heap.trim_if_grown(self.batch_bytes)
+
+    def prepare_writes(self, storages: Iterable[ManagedStorage]) -> None:
+        """Before transfers that change the storages are laid out. See `ManagedStorage.will_change`."""
+        for storage in storages:
+            if storage.copies:
+                storage.will_change()
+                self.settle()
 
     def place_host_copy(self, copy: Tensor, storage: ManagedStorage) -> Tensor:
         """Lightning ends a fit by moving all state to the CPU. What RAM has no room for stays on disk."""
@@ -182,24 +203,24 @@ class Store:
 
     @contextmanager
     def lease(self, storages: Sequence[ManagedStorage]) -> Iterator[None]:
-        if self.status.is_forked:
-            self.require_readable(storages)
-            yield
-            return
-        with self.lock:
-            for storage in storages:
-                storage.leases += 1
+        lock, leased = self.between_steps(), []
         try:
-            with self.lock:
-                if paged := [storage for storage in dict.fromkeys(storages) if storage.blocks]:
+            with lock:
+                for storage in dict.fromkeys(storages):
+                    leased.append(storage)
+                    storage.add_lease()
+                if paged := [storage for storage in leased if storage.blocks]:
                     self.require_readable(paged)
-                    with self.paging():
-                        self.pager.receive(paged, self._require_room)
+                    if cuda_graphs.is_capturing(storage.device for storage in paged):
+                        raise cuda_graphs.refusal()
+                    if lock is self.lock:
+                        with self.paging():
+                            self.pager.receive(paged, self._require_room)
             yield
         finally:
-            with self.lock:
-                for storage in storages:
-                    storage.leases -= 1
+            with lock:
+                for storage in leased:
+                    storage.end_lease()
 
     def require_readable(self, storages: Iterable[ManagedStorage]) -> None:
         for storage in storages:
@@ -212,14 +233,15 @@ class Store:
 
     def snapshot(self, storage: ManagedStorage) -> UntypedStorage:
         self.require_readable([storage])
-        if self.status.is_forked:
-            return storage.storage
-        with self.paging():
-            self.pager.settle()
-            if storage.evicted:
-                return self.snapshots.of(storage)
+        if not self.status.is_forked:
+            with self.paging():
+                self.pager.settle()
+                if storage.evicted:
+                    return self.snapshots.of(storage)
+                storage.lose_track()
+        elif storage.guarded:
             storage.lose_track()
-            return storage.storage
+        return storage.storage
 
     def _contents(self) -> Contents:
         return Contents(self.tiers.geometry, self.mover, lambda storage: storage.keeper is self)
@@ -258,6 +280,7 @@ class Store:
         """Have `fill` overwrite every byte of the dense tensors, in order, where they are."""
         storages = list(filter(None, map(managed_storage, tensors)))
         with self.working():
+            self.prepare_writes(storages)
             for storage in storages:
                 self._lost.pop(storage, None)
             try:

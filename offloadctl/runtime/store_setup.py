@@ -11,11 +11,15 @@ from offloadctl.runtime.mover import split_of
 from offloadctl.runtime.status import Status
 from offloadctl.runtime.store import Store
 from offloadctl.tensors.registry import managed_storages
+from offloadctl.tensors.seal import require_seals
+from offloadctl.tensors.self_check import require_torch_internals
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.tiers import Geometry, Tiers
 
 
 def new_store(policy: Policy, devices: Iterable[torch.device], parameter_bytes: int | None) -> Store:
+    require_torch_internals()
+    require_seals()
     headroom = Headroom(policy)
     for device in devices:
         if device.type != "meta":

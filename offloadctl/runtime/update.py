@@ -1,10 +1,11 @@
 """The streamed update: one optimizer step, divided so that its state need never be resident at once."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -13,16 +14,16 @@ from torch import Tensor
 
 from offloadctl.policy.placement import Split
 from offloadctl.runtime.cores import one_core_spared
+from offloadctl.runtime.foreach import KernelChoice
 from offloadctl.runtime.inner import Group, State, replace_contents, step_part
 from offloadctl.runtime.inventory import Inventory, Unborn, is_paged, leaves
 from offloadctl.runtime.mover import at_home
 from offloadctl.runtime.parts import Part, parts_of
 from offloadctl.runtime.resident_adam import resident_step, step_whole
 from offloadctl.runtime.sliced_update import SlicedParam, sliced_jobs
-from offloadctl.runtime.slicing import overlapping
 from offloadctl.runtime.store import Store
+from offloadctl.runtime.ties import find_ties
 from offloadctl.runtime.whole_update import StandIn, state_resident
-from offloadctl.tensors.aliases import takes_foreach
 from offloadctl.tensors.registry import leased, managed_storage
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage, born_evicted
@@ -58,8 +59,6 @@ class Shortcuts:
     """The ids of parameters that the optimizer can step as they are, with no look at their tensors."""
     native_at_home: frozenset[int] = frozenset()
     """The same, for those that the native kernel steps."""
-    without_foreach: frozenset[int] = frozenset()
-    """The positions of groups. Torch picks `foreach` by the whole group, and it may round differently."""
 
 
 class StreamedUpdate:
@@ -72,6 +71,12 @@ class StreamedUpdate:
         kwargs: dict[str, Any],
         shortcuts: Shortcuts,
     ) -> None:
+        states = inventory.optimizer.state
+        self._writes_gradient = partial(inventory.writes_gradient, kwargs=kwargs)
+        self._ties = find_ties(stepping, states, self._writes_gradient)
+        self._kernels = KernelChoice(stepping, states, inventory.arithmetic)
+        self._stateless = [param for _, param in stepping if not states.get(param)] if unborn else []
+        shortcuts = Shortcuts() if self._ties else shortcuts
         self._as_they_are = [pair for pair in stepping if id(pair[1]) in shortcuts.small_at_home]
         natives = shortcuts.native_at_home
         self._step_natives = resident_step(inventory, natives) if natives else None
@@ -88,14 +93,7 @@ class StreamedUpdate:
         self._final_groups: dict[int, tuple[Group, Group]] = {}
         self._has_begun = False
         self._creates_state = bool(unborn)
-        # Slices are stepped out of order, which is right only for memory that is stepped once.
-        self._stepped_twice = overlapping(param for _, param in stepping)
-        self._parts = parts_of(stepping, unborn, self._stepped_twice, inventory, store)
-        self._without_foreach = {
-            id(part.group)
-            for part in self._parts
-            if self._arithmetic.device(part.param) == HOST or not takes_foreach(part.param)
-        } | {id(self._optimizer.param_groups[position]) for position in shortcuts.without_foreach}
+        self._parts = parts_of(stepping, unborn, self._ties, inventory, store)
 
     def shortcuts(self) -> Shortcuts:
         """After `run`, for an update that was given none."""
@@ -105,12 +103,7 @@ class StreamedUpdate:
                 native.add(id(part.param))
             elif not (part.is_native or self._arithmetic.needs_stand_in(part.param)):
                 plain.add(id(part.param))
-        groups = enumerate(self._optimizer.param_groups)
-        return Shortcuts(
-            frozenset(plain),
-            frozenset(native),
-            frozenset(position for position, group in groups if id(group) in self._without_foreach),
-        )
+        return Shortcuts(frozenset(plain), frozenset(native))
 
     def _is_small_at_home(self, part: Part) -> bool:
         state = (tensor for _, tensor in leaves(self._optimizer.state.get(part.param)))
@@ -124,7 +117,7 @@ class StreamedUpdate:
 
     @property
     def is_all_native(self) -> bool:
-        return not self._stepped_twice and all(part.is_native for part in self._parts)
+        return not self._ties and all(part.is_native for part in self._parts)
 
     @property
     def steps_whole_parameters(self) -> bool:
@@ -142,6 +135,9 @@ class StreamedUpdate:
 
     def workspaces(self) -> dict[torch.device, Workspace]:
         spaces: dict[torch.device, Workspace] = defaultdict(Workspace)
+        tied_bytes: Counter[int | None] = Counter()
+        for part in self._parts if self._ties else ():
+            tied_bytes[part.tie] += part.state_bytes * (part.tie is not None)
         for part in self._parts:
             group, device = part.group, self._arithmetic.device(part.param)
             if part.is_native and part.is_sliced and not part.hosts:
@@ -161,7 +157,8 @@ class StreamedUpdate:
             batch_bytes = self._geometry.slot_bytes * nbytes // max(part.state_bytes, nbytes, 1)
             if not part.is_sliced:
                 batch_bytes = max(batch_bytes, nbytes)
-                space.fetched_bytes = max(space.fetched_bytes, part.state_bytes, self._geometry.slot_bytes)
+                state_bytes = max(part.state_bytes, tied_bytes[part.tie], self._geometry.slot_bytes)
+                space.fetched_bytes = max(space.fetched_bytes, state_bytes)
                 space.least_temporary_bytes = max(
                     space.least_temporary_bytes, int((seen + has_stand_in) * nbytes)
                 )
@@ -198,6 +195,9 @@ class StreamedUpdate:
                 # Some optimizers count steps in the group. Each call began from the same count.
                 for group, final in self._final_groups.values():
                     group.update(final)
+                # New state is listed in the parameters' order, as torch does, and not in that of the step.
+                for param in filter(self._optimizer.state.__contains__, self._stateless):
+                    self._optimizer.state[param] = self._optimizer.state.pop(param)
 
     def _step_as_they_are(self) -> None:
         if self._step_natives:
@@ -217,16 +217,16 @@ class StreamedUpdate:
         waits_for_disk = self._store.tiers.disk.engine_in_use and all(p.group.get("fused") for p in params)
         with one_core_spared() if waits_for_disk else nullcontext():
             self.first_layouts += self._store.mover.run(jobs, only_copies=True, leaves_writes=True)
-        # New state is listed in the parameters' order, as torch does, and not in the order of its slices.
-        states = self._optimizer.state
-        for whole in params:
-            if not whole.state and whole.param in states:
-                states[whole.param] = states.pop(whole.param)
 
     def _stream_whole(self, parts: Iterable[Part], reserved: dict[tuple[int, Hashable], list[Block]]) -> None:
-        for batch in batched(parts, _batch_bytes, self._geometry.slot_bytes, _kind_of_batch):
+        for batch in batched(parts, _weight_in_a_batch, self._geometry.slot_bytes, self._kind_of_batch):
             with state_resident([part.param for part in batch], reserved, self._inventory, self._store.mover):
                 self._step_whole(batch)
+
+    def _kind_of_batch(self, part: Part) -> Hashable:
+        """Tied parameters go in one call, as `foreach` interleaves them. Their stand-ins are not tied."""
+        is_alone = part.tie is not None and self._arithmetic.needs_stand_in(part.param)
+        return part if is_alone else (id(part.group), part.is_native, part.tie)
 
     @contextmanager
     def _all_or_refused(self) -> Iterator[None]:
@@ -250,7 +250,10 @@ class StreamedUpdate:
             else:
                 fresh[tensor.key] = torch.empty_like(tensor.like, device=tensor.device)
         state = self._optimizer.state.get(part.param, {})
-        return SlicedParam(part.group, part.param, state, fresh, self._commit, part.is_native)
+        writes_gradient = is_paged(local(part.param.grad)) and self._writes_gradient(part.group, part.param)
+        return SlicedParam(
+            part.group, part.param, state, fresh, self._commit, part.is_native, writes_gradient
+        )
 
     def _begin(self) -> None:
         self._has_begun = True
@@ -260,15 +263,9 @@ class StreamedUpdate:
             replace_contents(self._optimizer.state[param], state)
 
     def _step(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
-        options = dict(group)
-        if (
-            id(group) in self._without_foreach
-            and group.get("foreach", False) is None
-            and not group.get("fused")
-        ):
-            options["foreach"] = False
+        options, decoys = self._kernels.options(group), self._kernels.decoys(group, tensors)
         self._begin()
-        final, states = step_part(self._optimizer, options, tensors, self._kwargs)
+        final, states = step_part(self._optimizer, options, [*tensors, *decoys], self._kwargs)
         changes = {
             key: value for key, value in final.items() if key != "params" and value is not options.get(key)
         }
@@ -276,7 +273,7 @@ class StreamedUpdate:
         # A fused kernel allocates nothing, once its state exists.
         if self._creates_state or not group.get("fused"):
             self._store.headroom.heap.trim_if_grown(2 * self._geometry.slot_bytes)
-        return states
+        return states[: len(tensors)]
 
     def _step_natively(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
         self._begin()
@@ -303,8 +300,9 @@ def _kind_of_run(part: Part) -> tuple[bool, list[ManagedStorage]]:
     return part.is_sliced, [host for host in part.hosts if host.blocks]
 
 
-def _kind_of_batch(part: Part) -> tuple[int, bool]:
-    return id(part.group), part.is_native
+def _weight_in_a_batch(part: Part) -> int:
+    """No size parts tied parameters."""
+    return _batch_bytes(part) if part.tie is None else 0
 
 
 def _batch_bytes(part: Part) -> int:

@@ -75,10 +75,11 @@ def missed_data_bytes(before: ProcessMemory, now: ProcessMemory, limit_bytes: in
     return max(0, touched_bytes, untouched_bytes if untouched_bytes <= room_bytes else 0)
 
 
-def mapped_files() -> list[range]:
-    """The addresses at which files are mapped into this process."""
+def mapped_files(private_only: bool = False) -> list[range]:
+    """The addresses at which files are mapped into this process. Private ones keep writes from the file."""
     rows = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
-    return [range(*(int(edge, 16) for edge in row[0].split(b"-"))) for row in rows if row[4] != b"0"]
+    files = (row for row in rows if row[4] != b"0" and (row[1].endswith(b"p") or not private_only))
+    return [range(*(int(edge, 16) for edge in row[0].split(b"-"))) for row in files]
 
 
 def unchanged_files() -> list[range]:

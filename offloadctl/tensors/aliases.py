@@ -1,6 +1,8 @@
 """Torch's private handles on storages, and on the tensors that share them."""
 
 import ctypes
+import functools
+import operator
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,10 +15,20 @@ from torch.autograd import forward_ad
 
 _torch: Any = torch._C
 
-# Reserved by torch for out-of-tree use. It lies above autograd, and views inherit it.
+# See Note [Two keys] in guard.py. Torch reserves both for out-of-tree use, and views inherit them.
 GUARD_KEY = "DeferredInit"
+BACKSTOP_KEY = "CustomRNGKeyId"
+
+
+def _key_set(*names: str) -> Any:
+    return functools.reduce(
+        operator.or_, (_torch.DispatchKeySet(_torch._dispatch_key_parse(n)) for n in names)
+    )
+
+
 _GUARD_KEY = _torch._dispatch_key_parse(GUARD_KEY)
-_GUARD_KEYS = _torch.DispatchKeySet(_GUARD_KEY)
+_UPPER_KEYS, _GUARD_KEYS = _key_set(GUARD_KEY), _key_set(GUARD_KEY, BACKSTOP_KEY)
+_WRAPPING_KEYS = _key_set("Python", "FuncTorchDynamicLayerBackMode", "Functionalize").raw_repr()
 
 
 class _KeyCarrier(Tensor):
@@ -31,11 +43,17 @@ class _KeyCarrier(Tensor):
 
 def unguarded() -> Any:
     """A context in which operators on this thread skip the guard."""
-    return _torch._ExcludeDispatchKeyGuard(_GUARD_KEYS)
+    return without_keys(_GUARD_KEYS)
 
 
-def below_guard(keys: Any) -> Any:
-    return keys - _GUARD_KEYS
+def keys_to_skip(keys: Any) -> Any:
+    """For the rest of an operator that the guard has seen. The backstop stays on if others' code may run."""
+    has_others = keys.raw_repr() & _WRAPPING_KEYS or _torch._autograd._top_saved_tensors_default_hooks(True)
+    return _UPPER_KEYS if has_others and keys.has(_GUARD_KEY) else _GUARD_KEYS
+
+
+def without_keys(keys: Any) -> Any:
+    return _torch._ExcludeDispatchKeyGuard(keys)
 
 
 def is_autocasting() -> bool:
@@ -98,12 +116,42 @@ def are_sole_users(tensors: Sequence[Tensor], holders: int) -> bool:
     `holders` is how many C++ references to each are accounted for, such as a parameter's to its gradient.
     """
     # DLPack holds the tensor itself and keeps its address. So does a compiled graph that has saved it.
-    # A leaf's gradient accumulator is one more holder, and harmless. So is each known view of a base.
+    # Each known view of a base is one more holder, and harmless.
     views = Counter(id(tensor._base) for tensor in tensors)
     for tensor in tensors:
-        if _torch.TensorBase._use_count(tensor) > 1 + holders + tensor.requires_grad + views[id(tensor)]:
+        unknown = _torch.TensorBase._use_count(tensor) - 1 - holders - views[id(tensor)]
+        if unknown > 1 or (unknown == 1 and not _has_accumulator(tensor)):
             return False
     return not other_users(tensors)
+
+
+def _has_accumulator(tensor: Tensor) -> bool:
+    """Whether a graph has the node that accumulates this leaf's gradient, which holds the leaf harmlessly."""
+    if not (tensor.requires_grad and tensor.is_leaf) or tensor.is_inference():
+        return False
+    before = _torch.TensorBase._use_count(tensor)
+    with unobserved(), unguarded():
+        edge = torch.autograd.graph.get_gradient_edge(tensor)  # It makes the node if there is none.
+    return bool(edge and _torch.TensorBase._use_count(tensor) == before)
+
+
+def is_borrowed(storage: UntypedStorage) -> bool:
+    """Whether its memory is another library's, as after `from_numpy`, `frombuffer` or `from_dlpack`."""
+    if storage.resizable():
+        return False
+    with unobserved():
+        try:
+            torch._lazy_clone(byte_view(storage))  # Torch refuses that for memory that it did not allocate.
+        except RuntimeError:
+            return True
+    storage.data_ptr()  # This ends copy-on-write, with no copy.
+    return False
+
+
+def are_apart(tensors: Iterable[Tensor]) -> bool:
+    """A quick test that each has memory of its own. It fails if in doubt."""
+    storages = list(map(_torch.TensorBase.untyped_storage, filter(_torch._has_storage, tensors)))
+    return len(set(map(id, storages))) == len(storages) and all(map(_torch.StorageBase.resizable, storages))
 
 
 def has_no_tensor(storage: UntypedStorage) -> bool:
@@ -157,7 +205,10 @@ def remove_guard_key(tensor: Tensor) -> None:
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether the elements fill one run of memory, in whatever order of dimensions."""
-    return tensor.is_contiguous() or bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
+    if tensor.is_contiguous():
+        return True
+    with unguarded():
+        return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
 
 
 def memory_order(tensor: Tensor) -> Tensor:

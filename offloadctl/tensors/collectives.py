@@ -32,4 +32,4 @@ def release_ended() -> None:
         for entry in [entry for entry in _running if entry[0].is_completed()]:
             _running.remove(entry)
             for storage in entry[1]:
-                storage.collectives -= 1
+                storage.end_collective()

@@ -1,6 +1,12 @@
 """Intercepts every operator on a guarded tensor, so that its storage is resident when it is used.
 
 A dispatch key catches them whether Python or autograd's C++ calls them, and every view inherits it.
+
+Note [Two keys]
+    The guard's key lies above autograd and autocast, so it sees an operator once, before it is decomposed.
+    But it is off while that operator runs, and torch switches it off for a dispatch mode or a subclass. Their
+    code, a saved-tensor hook and a `torch.func` wrapper may all bring other tensors along. So a guarded
+    tensor has a second key, the backstop, which lies below all of those and leads to the same code.
 """
 
 import functools
@@ -11,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl.tensors import aliases, collectives, guarded_class, in_passing, operators
+from offloadctl.tensors import aliases, collectives, guarded_class, in_passing, operators, patches
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
 
 _aten = torch.ops.aten
@@ -27,15 +33,17 @@ _thread = _ThisThread()
 
 
 def _run(operator: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    is_autocasting = aliases.is_autocasting()
-    is_plain = operator.namespace == "aten" and not is_autocasting
-    if is_plain or operators.has_a_number_for_a_tensor(operator, args):
-        with aliases.unguarded():
+    is_autocasting, skipped = aliases.is_autocasting(), aliases.keys_to_skip(keys)
+    if operators.has_a_number_for_a_tensor(operator, args):
+        with aliases.without_keys(skipped):
             return operator(*args, **kwargs)
+    if operator.namespace == "aten" and not is_autocasting:
+        with aliases.without_keys(skipped):
+            return operator.redispatch(keys - skipped, *args, **kwargs)
     # These reach tensors that are no arguments, or make copies worth seeing, so the guard stays on within.
     was_autocasting, _thread.is_autocasting = _thread.is_autocasting, _thread.is_autocasting or is_autocasting
     try:
-        return operator.redispatch(aliases.below_guard(keys), *args, **kwargs)
+        return operator.redispatch(keys - skipped, *args, **kwargs)
     finally:
         _thread.is_autocasting = was_autocasting
 
@@ -52,6 +60,10 @@ def _call(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not (operator.namespace == "c10d" and collectives.hold_until_it_ends(result, storages)):
                 for managed in storages:
                     managed.lose_track()
+        # Under the lease, or another thread could change the weight first.
+        is_autocasts = operator is _aten._to_copy.default and _thread.is_autocasting
+        if is_autocasts and (weight := managed_storage(args[0])) and not managed_storage(result):
+            weight.keeper.adopt_copy(result, args[0], weight)
     return result
 
 
@@ -72,11 +84,9 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = in_passing.cut(operator, *args, **kwargs) if operator in in_passing.CUTS else None
     if result is None:
         result = _call(operator, keys, *args, **kwargs)
-    if operator is _aten._to_copy.default and (managed := managed_storage(args[0])):
-        if _thread.is_autocasting:
-            managed.keeper.adopt_copy(result, args[0], managed)
-        elif result.is_cpu and not args[0].is_cpu:
-            result = managed.keeper.place_host_copy(result, managed)
+    is_download = operator is _aten._to_copy.default and result.is_cpu and not args[0].is_cpu
+    if is_download and (managed := managed_storage(args[0])) and not managed_storage(result):
+        result = managed.keeper.place_host_copy(result, managed)
     for tensor in operators.tensors_in((result,)):
         if aliases.has_guard_key(tensor):
             guarded_class.wear(tensor)
@@ -105,20 +115,36 @@ def _before_data_assignment(receiver: Tensor, donor: Tensor) -> bool:
 
 
 @functools.cache
-def _install() -> dict[str, torch.library.Library]:
+def _library(namespace: str) -> Any:
     """Registrations last as long as their libraries, which the cache keeps."""
-    libraries = {namespace: torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten", "c10d")}
-    libraries["_"].fallback(_intercept, aliases.GUARD_KEY, with_keyset=True)
-    # Torch cannot reach a Python fallback under a dispatch mode or beside a subclass such as DTensor.
+    return torch.library.Library(namespace, "IMPL")
+
+
+@functools.cache
+def _register(name: str) -> None:
+    """Torch cannot reach a Python fallback under a dispatch mode or beside a subclass such as DTensor."""
+    namespace, _, short_name = name.partition("::")
+    kernel: Callable[..., Any] = functools.partial(_intercept_by_name, name)
+    if namespace == "aten" and short_name in operators.PASS_THROUGH:
+        kernel = torch.library.fallthrough_kernel
+    _library(namespace).m.impl(name, aliases.GUARD_KEY, kernel, True)
+    # Torch takes the backstop's key for a backend, whose kernel would make such an operator ambiguous.
+    if not operators.only_decomposes(name):
+        _library(namespace).m.impl(name, aliases.BACKSTOP_KEY, kernel, True)
+
+
+@functools.cache
+def _install() -> None:
+    for key in (aliases.GUARD_KEY, aliases.BACKSTOP_KEY):
+        _library("_").fallback(_intercept, key, with_keyset=True)
     for name in torch._C._dispatch_get_all_op_names():
-        namespace, _, short_name = name.partition("::")
-        if namespace in libraries:
-            kernel: Callable[..., Any] = functools.partial(_intercept_by_name, name)
-            if namespace == "aten" and short_name in operators.PASS_THROUGH:
-                kernel = torch.library.fallthrough_kernel
-            libraries[namespace].m.impl(name, aliases.GUARD_KEY, kernel, True)  # type: ignore[union-attr]
-    guarded_class.teach_torch()
-    return libraries
+        _register(name)
+
+    def register_overloads(packet: Any) -> None:
+        for name in operators.names_in(packet):
+            _register(name)
+
+    patches.patch_for_guarded_tensors(register_overloads)
 
 
 def attach(tensor: Tensor, storage: UntypedStorage, like: Tensor | None = None) -> None:

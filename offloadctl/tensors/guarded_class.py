@@ -1,21 +1,17 @@
-"""The subclass that a guarded tensor wears, for the few methods that reach memory without an operator."""
+"""The subclass that a guarded tensor wears, for the methods that reach memory without an operator."""
 
 import functools
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
 from offloadctl.errors import OffloadError
-from offloadctl.tensors import aliases
-from offloadctl.tensors.dtensor_dispatch import guard_shards
+from offloadctl.tensors import aliases, callers
 from offloadctl.tensors.registry import managed_storage, resident
-
-if TYPE_CHECKING:
-    from offloadctl.tensors.storage import ManagedStorage
 
 _EXPORT = "_offloadctl_export"
 _HOME = "_offloadctl_home"
@@ -24,9 +20,9 @@ copy_listeners: list[Callable[[Tensor], None]] = []
 
 
 def mark_for_export(tensor: Tensor) -> None:
-    """While it is offloaded, this tensor's storage and address are those of a copy.
+    """While it is offloaded, savers get the storage and address of a copy.
 
-    Savers ask every weight for them, to find tied ones and to write them, and all would not fit at once.
+    They ask every weight for them, to find tied ones and to write them, and all would not fit at once.
     """
     if aliases.has_guard_key(tensor):
         tensor.__dict__.setdefault(_EXPORT)
@@ -54,45 +50,8 @@ def copy_if_evicted(tensor: Tensor) -> Tensor | None:
     return None if managed_storage(copy) is managed else copy
 
 
-def _saved_device(storage: UntypedStorage) -> str | None:
+def saved_device(storage: UntypedStorage) -> str | None:
     return getattr(storage, _HOME, None)
-
-
-def _with_memory(
-    method: Callable[..., Any], on_use: Callable[["ManagedStorage"], None]
-) -> Callable[..., Any]:
-    @functools.wraps(method)
-    def guarded(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        with resident((self, *args)), aliases.unguarded():
-            if managed := managed_storage(self):
-                on_use(managed)
-            return method(self, *args, **kwargs)
-
-    return guarded
-
-
-def _lending(method: Callable[..., Any], with_alias: bool) -> Callable[..., Any]:
-    return _with_memory(method, lambda managed: managed.lend_address(with_alias))
-
-
-def _lending_or_exporting(method: Callable[..., Any], with_alias: bool) -> Callable[..., Any]:
-    lend = _lending(method, with_alias)
-
-    @functools.wraps(method)
-    def guarded(self: Tensor) -> Any:
-        # The compiler asks for the storage of every tensor that it meets.
-        if aliases.is_being_compiled():
-            raise OffloadError(
-                "torch.compile cannot work on an offloaded tensor: its kernels would read the memory unseen. "
-                "Leave it out of compiled code, or leave its kind out of the policy's `offload`."
-            )
-        managed = managed_storage(self)
-        if not (managed and managed.blocks and is_for_export(self)):
-            return lend(self)
-        self.__dict__[_EXPORT] = _on_snapshot(self)
-        return method(self.__dict__[_EXPORT])
-
-    return guarded
 
 
 def _as_plain(guarded: Tensor, data: Tensor) -> Tensor:
@@ -106,26 +65,78 @@ def _resident_alias(tensor: Tensor) -> Tensor:
     return _as_plain(tensor, aliases.plain_alias(tensor, aliases.storage_of(tensor)))
 
 
-def _retyped(tensor: Tensor, cls: type[Tensor], requires_grad: bool) -> Tensor:
-    alias = tensor.detach().requires_grad_(requires_grad)
-    alias.__class__ = _guard_class(plain_class(cls))
-    return alias
+def _in_place(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def guarded(self: Tensor, *args: Any) -> Any:
+        with resident((self, *args)):
+            if managed := managed_storage(self):
+                managed.will_change()
+            return method(self, *args)
+
+    return guarded
+
+
+def export_memory(export: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call `export` on a tensor that holds this one's memory in place for as long as the result needs it."""
+    if not (is_guarded(tensor) and (managed := managed_storage(tensor))):
+        return export(tensor, *args, **kwargs)
+    with resident([tensor]):
+        alias = aliases.plain_alias(tensor, managed.share_memory())
+    return export(alias.requires_grad_(tensor.requires_grad), *args, **kwargs)
+
+
+def _lending_or_exporting(method: Callable[..., Any], with_alias: bool) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def guarded(self: Tensor) -> Any:
+        # The compiler asks for the storage of every tensor that it meets.
+        if aliases.is_being_compiled():
+            raise OffloadError(
+                "torch.compile cannot work on an offloaded tensor: its kernels would read the memory unseen. "
+                "Leave it out of compiled code, or leave its kind out of the policy's `offload`."
+            )
+        if (managed := managed_storage(self)) is None:
+            return method(self)
+        if managed.blocks and is_for_export(self) and callers.is_saver():
+            self.__dict__[_EXPORT] = _on_snapshot(self)
+            return method(self.__dict__[_EXPORT])
+        with resident([self]):
+            if with_alias:
+                managed.lose_track()
+            managed.lend_address(callers.loan_for(managed.kind))
+            return method(self)
+
+    return guarded
+
+
+def alias_as(cls: type[Tensor], source: Tensor, make: Callable[[type[Tensor]], Tensor]) -> Tensor:
+    """An alias of the class `cls`, which torch can `make` only if the guard has not given it another."""
+    cls, managed = plain_class(cls), managed_storage(source)
+    if cls in (Tensor, nn.Parameter):
+        with aliases.unguarded():
+            return wear(make(cls))
+    # Other classes do with their memory what they like.
+    with resident([source]), aliases.unguarded():
+        if managed:
+            managed.lose_track()
+        aliases.remove_guard_key(alias := make(cls))
+        return alias
+
+
+def _on_an_empty_tensor(name: str) -> Callable[..., Tensor]:
+    """For a method that would look for a device among the dispatch keys."""
+    return lambda self, *args, **kwargs: getattr(Tensor.new_empty(self, 0), name)(*args, **kwargs)
 
 
 class _Guarded:
     __slots__ = ()
-    __torch_function__ = torch._C._disabled_torch_function_impl
 
     untyped_storage = _lending_or_exporting(Tensor.untyped_storage, with_alias=True)
-    data_ptr = _lending_or_exporting(Tensor.data_ptr, with_alias=False)
-    numpy = _lending(Tensor.numpy, with_alias=True)
-    as_subclass = _lending(Tensor.as_subclass, with_alias=True)
-    __dlpack__ = _lending(Tensor.__dlpack__, with_alias=True)
-    apply_ = _lending(Tensor.apply_, with_alias=False)
-    map_ = _lending(Tensor.map_, with_alias=False)
-    map2_ = _lending(Tensor.map2_, with_alias=False)
-    tolist = _with_memory(Tensor.tolist, lambda _: None)
-    __repr__ = _with_memory(lambda self, **_: repr(_resident_alias(self)), lambda _: None)
+    data_ptr = const_data_ptr = _lending_or_exporting(Tensor.data_ptr, with_alias=False)
+    apply_ = _in_place(Tensor.apply_)
+    map_ = _in_place(Tensor.map_)
+    map2_ = _in_place(Tensor.map2_)
+    new = _on_an_empty_tensor("new")
+    new_tensor = _on_an_empty_tensor("new_tensor")
 
     @property
     def data(self: Any) -> Tensor:
@@ -135,15 +146,38 @@ class _Guarded:
     def data(self: Any, donor: Tensor) -> None:
         torch._C.TensorBase.data.__set__(self, donor)  # type: ignore[attr-defined]
 
-    def const_data_ptr(self: Any) -> int:
-        return self.data_ptr()  # type: ignore[no-any-return]
+    @property
+    def __cuda_array_interface__(self: Any) -> Any:
+        # Whoever reads it keeps this tensor alive, and nothing tells when they are done.
+        interface = export_memory(lambda alias: (alias, alias.__cuda_array_interface__), self)
+        self.__dict__[_EXPORT] = interface[0]
+        return interface[1]
+
+    def numpy(self: Any, *, force: bool = False) -> Any:
+        return export_memory(Tensor.numpy, self.cpu() if force else self, force=force)
+
+    def __dlpack__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return export_memory(Tensor.__dlpack__, self, *args, **kwargs)
+
+    def as_subclass(self: Any, cls: type[Tensor]) -> Tensor:
+        return alias_as(cls, self, lambda plain: Tensor.as_subclass(self, plain))
 
     def is_shared(self: Any) -> bool:
-        return aliases.storage_of(self).is_shared()
+        managed = managed_storage(self)
+        return managed.is_shared() if managed else aliases.storage_of(self).is_shared()
 
-    def new(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        # Torch would look for a device among the dispatch keys.
-        return self.new_empty(0).new(*args, **kwargs)  # type: ignore[no-any-return]
+    def tolist(self: Any) -> Any:
+        with resident([self]):
+            return _resident_alias(self).tolist()
+
+    def __repr__(self: Any, **kwargs: Any) -> str:
+        with resident([self]):
+            return repr(_resident_alias(self)) if self.is_leaf else _repr_with_history(self)
+
+    def __format__(self: Any, spec: str) -> str:
+        if self.dim() == 0 and plain_class(type(self)) is Tensor:
+            return format(self.item(), spec)
+        return Tensor.__format__(self, spec)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         # `torch.save` keeps every tensor until it ends, so fetching them would need room for all.
@@ -157,22 +191,43 @@ class _Guarded:
         return shard
 
     def __copy__(self: Any) -> Tensor:
-        return _retyped(self, type(self), self.requires_grad)
+        copy = Tensor._make_subclass(type(self), self, self.requires_grad)
+        copy.__dict__.update(self.__dict__)
+        return copy
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
-        copy = _as_plain(self, self.detach().clone())
-        for listener in copy_listeners if isinstance(copy, nn.Parameter) else ():
-            listener(copy)
-        return copy
+        if not self.is_leaf:
+            return Tensor.__deepcopy__(self, memo)  # type: ignore[no-any-return]  # It raises.
+        if id(self) not in memo:
+            # The alias is on this very storage, by which the memo knows what is tied.
+            with resident([self]):
+                alias = _resident_alias(self)
+                alias.grad = self.grad
+                alias.__deepcopy__(memo)
+            memo[id(self)] = memo.pop(id(alias))
+            for listener in copy_listeners if isinstance(self, nn.Parameter) else ():
+                listener(memo[id(self)])
+        return memo[id(self)]  # type: ignore[no-any-return]
+
+
+def _repr_with_history(tensor: Tensor) -> str:
+    text, name = Tensor.__repr__(tensor), type(tensor).__name__
+    indent = "\n" + " " * (len(name) - len("tensor"))
+    return text.replace(name, "tensor", 1).replace(indent, "\n")
+
+
+def _reduce_for_another_process(tensor: Tensor) -> Any:
+    """As for any tensor that goes to another process, its memory becomes shared, which holds it in place."""
+    return reduce_tensor(_as_plain(tensor, aliases.plain_alias(tensor, tensor.untyped_storage())))
 
 
 @functools.cache
-def _guard_class(plain: type[Tensor]) -> type[Tensor]:
-    cls = type(f"Offloaded{plain.__name__}", (plain,), {**vars(_Guarded), "_plain": plain})
-    if plain in (Tensor, nn.Parameter):
-        aliases.allow_foreach(cls)
-    # As for any tensor that goes to another process, its memory becomes shared, which holds it in place.
-    ForkingPickler.register(cls, _lending(lambda self: reduce_tensor(_resident_alias(self)), with_alias=True))
+def guard_class(plain: type[Tensor]) -> type[Tensor]:
+    members = {**vars(_Guarded), "_plain": plain}
+    if plain is Tensor:
+        members["__torch_function__"] = torch._C._disabled_torch_function_impl
+    cls = type(f"Offloaded{plain.__name__}", (plain,), members)
+    ForkingPickler.register(cls, _reduce_for_another_process)
     return cls
 
 
@@ -194,35 +249,21 @@ class _CheckpointShard:
 
 @functools.cache
 def _checkpoint_shard_class() -> type[Tensor]:
-    return type("OffloadedShard", (_guard_class(Tensor),), dict(vars(_CheckpointShard)))
+    return type("OffloadedShard", (guard_class(Tensor),), dict(vars(_CheckpointShard)))
 
 
 def plain_class(cls: type[Tensor]) -> type[Tensor]:
     return getattr(cls, "_plain", cls)
 
 
+def is_guarded(value: object) -> bool:
+    return hasattr(type(value), "_plain")
+
+
 def wear(tensor: Tensor) -> Tensor:
-    guard_shards()
-    tensor.__class__ = _guard_class(plain_class(type(tensor)))
+    tensor.__class__ = guard_class(plain_class(type(tensor)))
     return tensor
 
 
 def take_off(tensor: Tensor) -> None:
     tensor.__class__ = plain_class(type(tensor))
-
-
-def teach_torch() -> None:
-    """Mend the places where torch neither dispatches nor asks the tensor. Plain tensors see no change."""
-    new_parameter = nn.Parameter.__new__
-
-    def parameter(cls: type[Tensor], data: Tensor | None = None, requires_grad: bool = True) -> Any:
-        # Torch wants exact types here.
-        if data is not None and hasattr(type(data), "_plain"):
-            return _retyped(data, cls, requires_grad)
-        return new_parameter(cls, data, requires_grad)
-
-    nn.Parameter.__new__ = staticmethod(parameter)  # type: ignore[method-assign,assignment]
-    for module in (torch, torch.utils.dlpack):
-        vars(module)["to_dlpack"] = _lending(vars(module)["to_dlpack"], with_alias=True)
-    # Ahead of torch's own tagger, so that a copy in RAM is saved as being on its tensor's GPU.
-    torch.serialization.register_package(9, _saved_device, lambda *_: None)  # type: ignore[arg-type]

@@ -1,27 +1,44 @@
 """What the guard must know of an operator: which arguments it changes, and whether it can be divided."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from offloadctl.tensors.aliases import is_dense
+
 # These read no bytes themselves: when they copy, they call an operator that is intercepted.
 PASS_THROUGH = (
     *("to.device", "to.dtype", "to.dtype_layout", "to.other", "type_as", "contiguous", "requires_grad_"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "new_empty", "new_zeros", "new_ones"),
-    "record_stream",
 )
 # Normalisation and fake quantisation update these without saying so in their schemas.
 _WRITTEN_UNDECLARED = ("running_mean", "running_var", "running_min", "running_max", "scale", "zero_point")
+# `resolve_neg` is the last thing that `Tensor.numpy(x)` and `Tensor.tolist(x)` dispatch.
+_LEAD_TO_RAW_MEMORY = (torch.ops.aten.set_.source_Tensor, torch.ops.aten.resolve_neg.default)
 
 
-@functools.cache
 def by_name(name: str) -> Any:
+    """Not cached, because a notebook may define its operator again."""
     namespace, _, rest = name.partition("::")
     packet, _, overload = rest.partition(".")
     return getattr(getattr(getattr(torch.ops, namespace), packet), overload or "default")
+
+
+def names_in(packet: Any) -> list[str]:
+    """Of the overloads that the dispatcher knows. Those of TorchScript alone are left out."""
+    names = (
+        f"{packet._qualified_op_name}.{overload}".removesuffix(".default") for overload in packet.overloads()
+    )
+    return list(filter(torch._C._dispatch_has_kernel, names))
+
+
+def only_decomposes(name: str) -> bool:
+    """Whether it is a composite of other operators, on every device."""
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
+    return bool(has_kernel("CompositeImplicitAutograd") and not (has_kernel("CPU") or has_kernel("CUDA")))
 
 
 def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
@@ -52,11 +69,15 @@ def written(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> lis
     return [args[at] if at < len(args) else kwargs.get(name) for at, name in _written_parameters(operator)]
 
 
+@functools.cache
+def _tensor_positions(operator: Any) -> list[int]:
+    return [at for at, formal in enumerate(operator._schema.arguments) if str(formal.type) == "Tensor"]
+
+
 def has_a_number_for_a_tensor(operator: Any, args: tuple[Any, ...]) -> bool:
     """As in `x * 2`, which can be called again but not redispatched."""
-    pairs = zip(args, operator._schema.arguments, strict=False)
     return any(
-        isinstance(arg, int | float | complex) and str(formal.type) == "Tensor" for arg, formal in pairs
+        at < len(args) and isinstance(args[at], int | float | complex) for at in _tensor_positions(operator)
     )
 
 
@@ -66,7 +87,7 @@ def hides_an_alias(operator: Any, result: object) -> bool:
         return True
     # A collective may go on after it returns, and packed weights keep their bias.
     is_opaque = operator.namespace == "c10d" or isinstance(result, torch.ScriptObject)
-    return is_opaque or operator is torch.ops.aten.set_.source_Tensor
+    return is_opaque or operator in _LEAD_TO_RAW_MEMORY
 
 
 @functools.cache
@@ -77,6 +98,32 @@ def is_per_tensor(operator: Any) -> bool:
     return "_foreach_" in name and not (takes_a_tensor_of_scalars or name.endswith("out"))
 
 
+def are_laid_out_alike(tensors: Sequence[Any]) -> bool:
+    """Whether they are dense, and their elements pair up by address."""
+    first = tensors[0]
+    if any(tensor.layout != torch.strided for tensor in tensors) or not is_dense(first):
+        return False
+    return all(
+        tensor.shape == first.shape
+        and (
+            tensor.stride() == first.stride()
+            or all(
+                a == b or size == 1
+                for a, b, size in zip(tensor.stride(), first.stride(), first.shape, strict=True)
+            )
+        )
+        for tensor in tensors[1:]
+    )
+
+
+def _are_regular(rows: Sequence[tuple[Any, ...]]) -> bool:
+    """A GPU takes other kernels for all tensors if one is not, and those may round differently."""
+    tensors = [list(tensors_in(row)) for row in rows]
+    kinds = {(tensor.dtype, tensor.device) for row in tensors for tensor in row[:1]}
+    is_on_host = all(device.type == "cpu" for _, device in kinds)
+    return is_on_host or (len(kinds) == 1 and all(map(are_laid_out_alike, tensors)))
+
+
 def in_parts(
     call: Callable[..., Any], args: tuple[Any, ...], size: Callable[[Iterable[object]], int], most_bytes: int
 ) -> Any:
@@ -84,8 +131,8 @@ def in_parts(
     lists = [arg for arg in args if isinstance(arg, list | tuple)]
     if len({len(each) for each in lists}) != 1:
         return call(*args)  # Torch is about to say what is wrong.
-    starts, used = [0], 0
-    for index, row in enumerate(zip(*lists, strict=True)):
+    rows, starts, used = list(zip(*lists, strict=True)), [0], 0
+    for index, row in enumerate(rows if _are_regular(rows) else ()):
         if used and used + size(row) > most_bytes:
             starts.append(index)
             used = 0

@@ -1,61 +1,94 @@
 """Autocast's 16-bit copies of offloaded weights.
 
 Its cache and the autograd graph keep one of every weight. Each is emptied between uses and cast again when
-it is needed, which gives the same bits and writes nothing.
+it is needed, which gives the same bits and writes nothing. Before its weight changes, it is cast a last
+time, and becomes an offloaded tensor like any other.
 """
 
-import threading
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from torch import Tensor, UntypedStorage
 
+from offloadctl.errors import StorageError
+from offloadctl.policy.placement import Kind
 from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import resident
 from offloadctl.tensors.storage import ManagedStorage, manage
 
 
 class Recast:
-    """The keeper of one copy."""
+    """The keeper of one copy, for as long as its weight is unchanged."""
 
     has_controller = True
 
     def __init__(self, copy: Tensor, weight: Tensor, of_weight: ManagedStorage) -> None:
         self.batch_bytes = of_weight.keeper.batch_bytes
+        self._of_weight = of_weight
         self._weight: Tensor | None = weight.detach()
         self._layout = copy.new_empty(0, device="meta").new_empty_strided(copy.shape, copy.stride())
-        self._lock = threading.RLock()
-        storage = manage(copy, self)
+        storage = manage(copy, self, Kind.PARAMETER)
         storage.attach_guard()
         storage.is_dirty = False
-        of_weight.copies.add(storage)
+        self._storage = weakref.ref(storage)
+        of_weight.copies.add(self)
 
-    def _fill(self, storage: ManagedStorage) -> None:
-        if storage.evicted and self._weight is not None:
-            with resident([self._weight]), aliases.unobserved():
-                weight = aliases.plain_alias(self._weight, aliases.storage_of(self._weight))
-                storage.allocate()
-                aliases.plain_alias(self._layout, storage.storage).copy_(weight)
-            storage.refilled(stays=True)
+    @property
+    def lock(self) -> AbstractContextManager[object]:
+        return self._of_weight.keeper.lock
+
+    def fill(self) -> None:
+        if (storage := self._storage()) is None or not storage.evicted:
+            return
+        if self._weight is None:
+            raise StorageError(
+                "Autocast's copy of a weight was lost with that weight. Compute the loss again."
+            )
+        with resident([self._weight]), aliases.unobserved():
+            weight = aliases.plain_alias(self._weight, aliases.storage_of(self._weight))
+            storage.allocate()
+            aliases.plain_alias(self._layout, storage.bytes().untyped_storage()).copy_(weight)
+        storage.refilled(stays=True)
+
+    def empty(self) -> None:
+        storage, may_change = self._storage(), self._of_weight.loan
+        if storage and storage.keeper is self and not (storage.is_dirty or may_change) and storage.can_move():
+            storage.vacate([])
+
+    def preserve(self) -> None:
+        storage = self._storage()
+        # A weight that cannot be read must not keep a checkpoint from replacing it.
+        with suppress(StorageError):
+            self.fill()
+        self._of_weight.copies.discard(self)
+        self._weight = None
+        if storage and not storage.evicted:
+            self._of_weight.keeper.take_copy(storage, self._of_weight)
 
     @contextmanager
     def lease(self, storages: Sequence[ManagedStorage]) -> Iterator[None]:
         storage = storages[0]
-        with self._lock:
-            self._fill(storage)
-            storage.leases += 1
+        with self.lock:
+            # Another thread may have changed the weight since the caller looked.
+            if is_ours := storage.keeper is self:
+                self.fill()
+                storage.add_lease()
+        if not is_ours:
+            with storage.keeper.lease(storages):
+                yield
+            return
         try:
             yield
         finally:
-            with self._lock:
-                storage.leases -= 1
-                if self._weight is not None and not (storage.leases or storage.is_dirty):
-                    storage.vacate([])
+            with self.lock:
+                storage.end_lease()
+                self.empty()
 
     def surrender(self, storage: ManagedStorage) -> None:
-        with self._lock:
-            self._fill(storage)
-            self._weight = None
+        with self.lease([storage]):
+            storage.will_change()
+            self._of_weight.copies.discard(self)
 
     def snapshot(self, storage: ManagedStorage) -> UntypedStorage:
         self.surrender(storage)
@@ -71,7 +104,10 @@ class Recast:
         return copy
 
     def revive(self, storage: ManagedStorage) -> None:
-        """Its bytes are never lost."""
+        """Its bytes are lost only with its weight's."""
 
     def adopt_copy(self, copy: Tensor, weight: Tensor, storage: ManagedStorage) -> None:
         """A copy of a copy stays as it is."""
+
+    def take_copy(self, copy: ManagedStorage, original: ManagedStorage) -> None:
+        """It has none."""

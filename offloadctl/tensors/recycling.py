@@ -13,18 +13,20 @@ _MOST_SPARES = 64
 
 
 class SpareMemory:
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int) -> None:
+        self.most_bytes = most_bytes
         self._spares: list[UntypedStorage] = []
 
-    def keep(self, storage: UntypedStorage, most_bytes: int) -> None:
+    def keep(self, storage: UntypedStorage) -> bool:
         """Take the storage's memory if it is worth having, which leaves the storage empty."""
-        if _swap and storage.device.type == "cpu" and storage.resizable() and storage.nbytes() <= most_bytes:
-            self._spares.append(UntypedStorage(0, device="cpu"))
-            _swap(self._spares[-1], storage)
-            while (
-                sum(spare.nbytes() for spare in self._spares) > most_bytes or len(self._spares) > _MOST_SPARES
-            ):
-                del self._spares[0]
+        if not (_swap and storage.device.type == "cpu" and storage.nbytes() <= self.most_bytes):
+            return False
+        spares = self._spares
+        spares.append(UntypedStorage(0, device="cpu"))
+        _swap(spares[-1], storage)
+        while sum(spare.nbytes() for spare in spares) > self.most_bytes or len(spares) > _MOST_SPARES:
+            del spares[0]
+        return True
 
     def give(self, storage: UntypedStorage, nbytes: int) -> bool:
         """Fill an empty storage, if memory of just its size is spare."""

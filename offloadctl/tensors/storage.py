@@ -1,16 +1,22 @@
 """A torch storage whose bytes can leave it and come back.
 
 Note [Eviction is safe only under a complete guard]
-    An evicted storage has no memory, so an access that nobody intercepts would crash. A storage is
+    An evicted storage has no memory, so an access that nobody intercepts would fail. A storage is
     therefore guarded only at a moment when all of its users are known. From then on every alias is
     born guarded, the views that autograd saves included. Handing out raw memory ends that certainty:
     the storage then stays in place until its users are all known again.
+
+Note [Sealed unless in use]
+    C++ can take a tensor's address with no operator and no Python method. It would find no memory, or bytes
+    that are still arriving, or write to a copy that is about to be dropped. So a storage that has blocks is
+    sealed, which makes that an error, except while it is leased or lent.
 """
 
 import mmap
+import threading
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol, TypeGuard, cast
 
 import torch
@@ -19,16 +25,23 @@ from torch import Tensor, UntypedStorage
 from offloadctl import _native
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import aliases, guard, registry
+from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.guarded_class import plain_class
+from offloadctl.tensors.recycling import SpareMemory
+from offloadctl.tensors.seal import Seal
 from offloadctl.tiers.blocks import Block
 from offloadctl.units import MiB
 
 # From this size on, malloc always makes a mapping of its own, whose pages are all faulted in anew.
 _OWN_MAPPING_BYTES = 32 * MiB
+_sealing = threading.RLock()
 
 
 class Keeper(Protocol):
     """Holds the bytes of evicted storages."""
+
+    @property
+    def lock(self) -> AbstractContextManager[object]: ...
 
     @property
     def batch_bytes(self) -> int:
@@ -46,6 +59,9 @@ class Keeper(Protocol):
     def adopt_copy(self, copy: Tensor, weight: Tensor, storage: "ManagedStorage") -> None:
         """Autocast has just made `copy` from `weight`, which lies on `storage`."""
 
+    def take_copy(self, copy: "ManagedStorage", original: "ManagedStorage") -> None:
+        """Keep such a copy, which is resident, now that its original is about to change."""
+
     def place_host_copy(self, copy: Tensor, storage: "ManagedStorage") -> Tensor:
         """Returns the copy that `.cpu()` made of a GPU's storage, or an offloaded one in its place."""
 
@@ -60,6 +76,18 @@ class Keeper(Protocol):
 
     def snapshot(self, storage: "ManagedStorage") -> UntypedStorage:
         """The storage's present bytes, without making it resident."""
+
+
+class Copy(Protocol):
+    """A storage that is made anew from another whenever it is needed."""
+
+    def fill(self) -> None: ...
+
+    def empty(self) -> None:
+        """If nobody needs it."""
+
+    def preserve(self) -> None:
+        """Give it bytes of its own, and stop being a copy."""
 
 
 class ManagedStorage:
@@ -78,13 +106,13 @@ class ManagedStorage:
         self.is_dirty = True
         """Whether its memory may differ from its blocks. The guard tells; `_version` would miss edits."""
         self.snapshot: weakref.ref[UntypedStorage] | None = None
-        self.copies: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
-        """Storages that are made anew from this one whenever they are needed."""
+        self.copies: weakref.WeakSet[Copy] = weakref.WeakSet()
         self.leases = 0
         self.collectives = 0
         """Those still running on its memory."""
-        self.address_lent = False
-        """A bare address cannot be tracked, so it holds the storage until the keeper clears this."""
+        self.loan = Loan.NONE
+        self.is_borrowed = False
+        """Whether its memory is another library's too, which would not follow it."""
         self.was_lent = False
         """During this visit. That makes it dirty, though a frozen weight's kernel has only read it."""
         self.guarded = False
@@ -92,12 +120,63 @@ class ManagedStorage:
         """How many unknown users were left when views were last looked for."""
         self._owners: dict[int, weakref.ref[Tensor]] = {}
         self._views: dict[int, weakref.ref[Tensor]] = {}
+        self._holders: list[weakref.ref[object]] = []
         self._follow(aliases.storage_of(tensor))
 
     def _follow(self, storage: UntypedStorage) -> None:
         self._id = storage._cdata
         self._storage = weakref.ref(storage)
+        self._seal: Seal | None = None
+        self.is_borrowed = aliases.is_borrowed(storage)
         registry.register(storage, self)
+
+    def _update_seal(self) -> None:
+        """See Note [Sealed unless in use]."""
+        with _sealing:
+            wanted = self.evicted or (bool(self.blocks) and self.guarded and not self.is_in_use)
+            if wanted != bool(self._seal and self._seal.is_set) and (storage := self._storage()) is not None:
+                self._seal = self._seal or Seal(storage)
+                self._seal.set(wanted)
+
+    @contextmanager
+    def _unsealed(self) -> Iterator[UntypedStorage]:
+        with _sealing:
+            try:
+                if self._seal:
+                    self._seal.set(False)
+                yield self.storage
+            finally:
+                self._update_seal()
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether code that the guard has let in may be working on its memory."""
+        return bool(self.leases or self.collectives or self.loan)
+
+    def add_lease(self) -> None:
+        self.leases += 1
+        self._update_seal()
+
+    def end_lease(self) -> None:
+        self.leases -= 1
+        self._update_seal()
+
+    def end_collective(self) -> None:
+        self.collectives -= 1
+        self._update_seal()
+
+    def hold(self, holder: object) -> None:
+        """Keep it in place for as long as `holder` lives, which may write to it at any time."""
+        self.will_change()
+        self._holders = [*(each for each in self._holders if each() is not None), weakref.ref(holder)]
+
+    @property
+    def is_held(self) -> bool:
+        return self.is_borrowed or any(holder() is not None for holder in self._holders)
+
+    def is_shared(self) -> bool:
+        with self._unsealed() as storage:
+            return storage.is_shared()
 
     @property
     def is_visiting(self) -> bool:
@@ -116,7 +195,8 @@ class ManagedStorage:
     def is_all_of(self, tensor: Tensor) -> bool:
         """Whether this tensor of it has all its bytes, and it has a single owner."""
         is_sole = len(self._owners) == 1 and (owner := self._owners.get(id(tensor))) and owner() is tensor
-        return self.nbytes == tensor.nbytes and (is_sole or len(self.owners()) == 1)
+        is_alike = (self.nbytes, self.itemsize) == (tensor.nbytes, tensor.element_size())
+        return is_alike and (is_sole or len(self.owners()) == 1)
 
     def _on_it(self, references: Iterable["weakref.ref[Tensor]"]) -> list[Tensor]:
         tensors = (reference() for reference in references)
@@ -136,7 +216,7 @@ class ManagedStorage:
         return aliases.other_users(self._known_users())
 
     def may_be_held_by_views(self) -> bool:
-        is_idle = not (self.guarded or self.leases or self.collectives or self.address_lent)
+        is_idle = not (self.guarded or self.is_in_use or self.is_held)
         return is_idle and bool(self.owners()) and self.storage.resizable() and self.strangers() > 0
 
     def add_owner(self, tensor: Tensor) -> None:
@@ -147,11 +227,11 @@ class ManagedStorage:
     def can_move(self) -> bool:
         if self.evicted:
             return True
-        if self.leases or self.collectives or self.address_lent:
+        if self.is_in_use or self.is_held:
             return False
-        if self.device.type == "cpu" and self.storage.is_shared():
-            return False
-        return (self.guarded and self.storage.resizable()) or self._knows_all_users()
+        if self.guarded and self.storage.resizable():
+            return True
+        return self._knows_all_users() and not (self.device.type == "cpu" and self.is_shared())
 
     def _knows_all_users(self) -> bool:
         users = self._known_users()
@@ -172,6 +252,7 @@ class ManagedStorage:
             self.will_change()
             # Another thread may have taken a view in between.
             self.guarded = self._knows_all_users()
+        self._update_seal()
         return self.guarded
 
     def stop_guarding(self, for_good: bool = False) -> None:
@@ -184,41 +265,80 @@ class ManagedStorage:
             guard.detach(user)
 
     def will_change(self) -> None:
-        while self.copies:
-            copy = self.copies.pop()
-            copy.keeper.surrender(copy)
+        """With copies, this fetches and evicts, so a transfer must not be under way or being laid out."""
+        if self.copies:
+            with self.keeper.lock:
+                for copy in list(self.copies):
+                    copy.preserve()
         self.is_dirty, self.snapshot = True, None
 
     def lose_track(self) -> None:
         """Something without a guard may share it, until reference counts show otherwise."""
         self.will_change()
         self.guarded = False
+        self._update_seal()
 
-    def lend_address(self, with_alias: bool) -> None:
-        self.lose_track() if with_alias else self.will_change()
-        self.address_lent = self.was_lent = True
+    def lend_address(self, loan: Loan) -> None:
+        """While it is leased. Its copies keep their bytes meanwhile, since a write is noticed only after."""
+        with self.keeper.lock:
+            if not self.loan:
+                self._seal = self._seal or Seal(self.storage)
+                self._seal.watch()
+            self.loan = max(self.loan, loan)
+            for copy in list(self.copies):
+                copy.fill()
+
+    def end_loan(self, loan: Loan) -> None:
+        """End a loan of this length or less."""
+        if not Loan.NONE < self.loan <= loan:
+            return
+        with self.keeper.lock:
+            if self._seal and self._seal.stop_watching():
+                self.was_lent = True
+                self.will_change()
+            self.loan = Loan.NONE
+            self._update_seal()
+            for copy in list(self.copies):
+                copy.empty()
+
+    def share_memory(self) -> UntypedStorage:
+        """While it is leased: another storage on its memory, which holds it in place while it lives."""
+        self.hold(alias := self.storage[:])
+        self.was_lent = True
+        return alias  # type: ignore[no-any-return]
 
     def bytes(self) -> Tensor:
-        return aliases.byte_view(self.storage)
+        """For a transfer, which the seal does not stop."""
+        with self._unsealed() as storage:
+            return aliases.byte_view(storage[:])
 
-    def allocate(self) -> None:
+    def allocate(self, spare: SpareMemory | None = None) -> None:
         """Give an evicted storage memory to be refilled."""
-        self.storage.resize_(self.nbytes)
-        if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
-            _native.advise_pages(self.storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
+        with self._unsealed() as storage:
+            if spare and spare.give(storage, self.nbytes):
+                return
+            storage.resize_(self.nbytes)
+            if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
+                _native.advise_pages(storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
 
     def refilled(self, stays: bool) -> None:
         self.evicted = self.is_dirty = self.was_lent = False
-        if stays:
-            self.blocks = []
+        self.stay() if stays else self._update_seal()
 
-    def vacate(self, blocks: list[Block]) -> None:
+    def stay(self) -> None:
+        """Give up its blocks. Its memory has the bytes."""
+        self.blocks = []
+        self._update_seal()
+
+    def vacate(self, blocks: list[Block], spare: SpareMemory | None = None) -> None:
         """Free the memory of a guarded storage whose bytes `blocks` now hold."""
+        # First, or an interrupt could leave it resident with no memory.
         self.blocks, self.evicted = blocks, True
-        if self.storage.resizable():
-            self.storage.resize_(0)
-        else:
-            self._move_house(UntypedStorage(0, device=self.device))
+        with self._unsealed() as storage:
+            if not storage.resizable():
+                self._move_house(UntypedStorage(0, device=self.device))
+            elif not (spare and spare.keep(storage)):
+                storage.resize_(0)
 
     def take_own_memory(self) -> None:
         """Copy the bytes out of memory that is not torch's own. Needs `can_move()`."""
@@ -267,7 +387,8 @@ def manage(tensor: Tensor, keeper: Keeper, kind: Kind = Kind.OPTIMIZER) -> Manag
     if managed is None:
         managed = ManagedStorage(tensor, keeper, aliases.storage_of(tensor).nbytes())
     elif not managed.evicted and managed.nbytes != managed.storage.nbytes():
-        managed.nbytes, managed.blocks = managed.storage.nbytes(), []
+        managed.nbytes = managed.storage.nbytes()
+        managed.stay()
     managed.add_owner(tensor)
     managed.kind = min(managed.kind, kind)
     return managed
@@ -279,5 +400,6 @@ def born_evicted(like: Tensor, device: torch.device, blocks: list[Block], keeper
     guard.attach(tensor, aliases.storage_of(tensor), like)
     managed = ManagedStorage(tensor, keeper, sum(block.nbytes for block in blocks))
     managed.add_owner(tensor)
-    managed.blocks, managed.evicted, managed.guarded = blocks, True, True
+    managed.guarded = True
+    managed.vacate(blocks)
     return tensor

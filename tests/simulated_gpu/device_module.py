@@ -156,8 +156,29 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
             torch.accelerator.set_stream(previous)
 
 
+class CUDAGraph:
+    """Records nothing: its kernels run at once."""
+
+    is_capturing = False
+
+    def capture_begin(self) -> None:
+        CUDAGraph.is_capturing = True
+
+    def capture_end(self) -> None:
+        CUDAGraph.is_capturing = False
+
+
+@contextlib.contextmanager
+def graph(cuda_graph: CUDAGraph) -> Iterator[None]:
+    cuda_graph.capture_begin()
+    try:
+        yield
+    finally:
+        cuda_graph.capture_end()
+
+
 def is_current_stream_capturing() -> bool:
-    return False
+    return CUDAGraph.is_capturing
 
 
 def synchronize(device: Device = None) -> None:

@@ -13,47 +13,10 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
-from offloadctl import OffloadError, Policy
+from offloadctl import OffloadError
 from offloadctl.policy.placement import Kind, Split
-from offloadctl.runtime.headroom import Headroom
-from offloadctl.runtime.status import Status
-from offloadctl.runtime.store import Store
 from offloadctl.tensors import aliases, guarded_class
 from offloadctl.tensors.storage import manage
-from offloadctl.tiers.tiers import Geometry, Tiers
-
-
-class Evictor:
-    def __init__(self, folder, device):
-        headroom = Headroom(Policy())
-        headroom.watch(device)
-        self.store = Store(Tiers(Geometry(4096, 16384)), headroom, Status())
-        self.store.tiers.disk.configure([folder], "auto")
-
-    def guard(self, tensor):
-        storage = manage(tensor, self.store)
-        assert storage.can_move()
-        storage.start_guarding()
-        return storage
-
-    def __call__(self, tensor):
-        storage = self.guard(tensor)
-        self.store.settle()
-        self.store.mover.demote({storage: Split(0, 0, storage.nbytes)})
-        assert aliases.storage_of(tensor).nbytes() == 0
-        return tensor
-
-
-@pytest.fixture
-def evict(swap_folder, device):
-    evictor = Evictor(swap_folder, device)
-    yield evictor
-    evictor.store.tiers.rest()
-
-
-@pytest.fixture
-def values(device):
-    return torch.randn(64, 48, generator=torch.Generator().manual_seed(0)).to(device)
 
 
 def assigned_as_data(tensor):
@@ -181,7 +144,6 @@ def test_a_saved_tensor_keeps_its_device(evict, values):
 def test_what_shares_its_memory_without_a_guard_holds_it(share, evict, values):
     tensor = evict(values.clone())
     sharer, storage = share(tensor), manage(tensor, evict.store)
-    storage.address_lent = False
     assert not storage.can_move()
     assert torch.equal(sharer.to_dense(), values)
 
@@ -281,7 +243,6 @@ def test_raw_memory_holds_the_storage_until_it_is_dropped(export, evict, values)
     tensor = evict(values.clone())
     array = export(tensor)
     storage = manage(tensor, evict.store)
-    storage.address_lent = False
     assert not storage.can_move()
     assert np.array_equal(array, values.numpy())
     del array

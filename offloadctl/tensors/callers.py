@@ -1,0 +1,49 @@
+"""Who is asking a guarded tensor for its address, which says for how long they need it."""
+
+import sys
+from collections.abc import Iterator
+from enum import IntEnum
+from types import FrameType
+
+import torch
+
+from offloadctl.policy.placement import Kind
+
+# They read, and launch no kernel.
+_SAVERS = (
+    *("safetensors", "huggingface_hub.serialization", "torch.distributed.checkpoint", "torch.serialization"),
+    *("transformers.modeling_utils", "transformers.pytorch_utils", "accelerate.utils", "peft.peft_model"),
+)
+_GO_BETWEENS = ("offloadctl.tensors", "torch._tensor", "torch.storage")
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+class Loan(IntEnum):
+    """How long a bare address stays valid. Nothing can track one, so its storage stays until then."""
+
+    NONE = 0
+    LAUNCH = 1
+    """Until the next module is called, or the next gradient is ready."""
+    MODULE = 2
+    """Until the module that owns the weight returns."""
+    STEP = 3
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_saver() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame in _frames())
+    return next((name for name in modules if not name.startswith(_GO_BETWEENS)), "").startswith(_SAVERS)
+
+
+def loan_for(kind: Kind) -> Loan:
+    """A pass that holds every weight that its kernels have used would not fit."""
+    is_in_pass = kind != Kind.OPTIMIZER and (
+        torch._C._current_graph_task_id() != -1 or any(frame.f_code is _MODULE_CALL for frame in _frames())
+    )
+    return Loan.LAUNCH if is_in_pass else Loan.STEP

@@ -1,0 +1,115 @@
+"""Every change that offloadctl makes to torch's own functions.
+
+They mend the places where torch neither dispatches nor asks the tensor. Plain tensors see no change.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from offloadctl.errors import OffloadError
+from offloadctl.tensors import aliases, cuda_graphs, guarded_class
+from offloadctl.tensors.registry import resident
+from offloadctl.tensors.seal import ACCESS_ERROR
+
+_torch: Any = torch._C
+_SCRIPT_SAVERS = ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile")
+
+
+def _patch(owner: Any, name: str, replacement: Callable[..., Any], is_static: bool = False) -> None:
+    """The replacement gets the original as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, staticmethod(patched) if is_static else patched)
+
+
+def _new_parameter(new: Any, cls: type[Tensor], data: Any = None, requires_grad: bool = True) -> Any:
+    # Torch wants exact types here.
+    if guarded_class.is_guarded(data):
+        return Tensor._make_subclass(cls, data, requires_grad)
+    return new(cls, data, requires_grad)
+
+
+def _make_subclass(make: Any, cls: type[Tensor], data: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if guarded_class.is_guarded(data):
+        return guarded_class.alias_as(cls, data, lambda plain: make(plain, data, *args, **kwargs))
+    return make(cls, data, *args, **kwargs)
+
+
+def _script_tensors(module: Any) -> Iterator[Tensor]:
+    for slots in (_torch.ParameterDict(module), _torch.BufferDict(module)):
+        yield from (tensor for _, tensor in slots.items())
+    for _, child in _torch.ModuleDict(module).items():
+        yield from _script_tensors(child)
+
+
+def _save_script(save: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    with resident(list(_script_tensors(module))):
+        try:
+            return save(module, *args, **kwargs)
+        except RuntimeError as error:
+            if ACCESS_ERROR in str(error):
+                raise OffloadError(
+                    "TorchScript cannot save an offloaded tensor that is a constant of its graph. Make the "
+                    "tensor a parameter or a buffer, or script a copy.deepcopy of the model."
+                ) from error
+            raise
+
+
+def _patch_to_dlpack() -> None:
+    """In every module, because it is usually imported by name."""
+    original = _torch._to_dlpack
+    _patch(_torch, "_to_dlpack", guarded_class.export_memory)
+    for module in list(sys.modules.values()):
+        namespace = vars(module) if issubclass(type(module), type(sys)) else {}
+        for name in [name for name, value in list(namespace.items()) if value is original]:
+            namespace[name] = _torch._to_dlpack
+
+
+def patch_for_guarded_tensors(on_new_operator: Callable[[Any], None]) -> None:
+    """Once, before the first tensor is guarded."""
+
+    def find_operator(find: Any, namespace: Any, name: str) -> Any:
+        on_new_operator(packet := find(namespace, name))
+        return packet
+
+    _patch(torch._ops._OpNamespace, "__getattr__", find_operator)
+    _patch(nn.Parameter, "__new__", _new_parameter, is_static=True)
+    _patch(Tensor, "_make_subclass", _make_subclass, is_static=True)
+    for name in _SCRIPT_SAVERS:
+        _patch(_torch.ScriptModule, name, _save_script)
+    _patch_to_dlpack()
+    # Ahead of torch's own tagger, so that a copy in RAM is saved as being on its tensor's GPU.
+    torch.serialization.register_package(9, guarded_class.saved_device, lambda *_: None)  # type: ignore[arg-type]
+    for cls in (Tensor, nn.Parameter):
+        aliases.allow_foreach(guarded_class.guard_class(cls))
+
+
+def _stage(stage: Any, stager: Any, tensor: Tensor, memo: dict[int, Any], *args: Any, **kwargs: Any) -> Any:
+    # Another process could not open a snapshot.
+    if stager.share_memory or (copy := guarded_class.copy_if_evicted(tensor)) is None:
+        return stage(stager, tensor, memo, *args, **kwargs)
+    memo[id(tensor)] = copy
+    return copy
+
+
+_patch_once = functools.cache(_patch)
+
+
+def patch_async_save() -> None:
+    """The stager of `torch.distributed.checkpoint` asks a tensor nothing before it copies it into RAM."""
+    if module := sys.modules.get("torch.distributed.checkpoint._state_dict_stager"):
+        _patch_once(module.StateDictStager, "_offload_tensor", _stage)
+
+
+def patch_graph_capture() -> None:
+    for cls in cuda_graphs.graph_classes():
+        _patch_once(cls, "capture_end", cuda_graphs.end_capture)

@@ -1,0 +1,61 @@
+"""The private parts of torch that offloadctl relies on, and the check that they are where it expects."""
+
+import sys
+from operator import attrgetter
+
+import torch
+
+from offloadctl.errors import OffloadError
+
+INTERNALS = {
+    "torch._C": """
+        DispatchKeySet.raw_repr ScriptModule._save_for_mobile ScriptModule._save_to_buffer_for_mobile
+        ScriptModule.save ScriptModule.save_to_buffer TensorBase._base TensorBase._is_view
+        TensorBase._make_subclass TensorBase._make_wrapper_subclass TensorBase._use_count TensorBase._version
+        _DisableTorchDispatch _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
+        _current_graph_task_id _disabled_torch_function_impl _dispatch_get_all_op_names
+        _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
+        _has_storage _is_any_autocast_enabled _set_conj _set_neg _set_throw_on_mutable_data_ptr
+        _storage_Use_Count _storage_id _to_dlpack
+    """,
+    "torch": """
+        UntypedStorage._cdata UntypedStorage._free_weak_ref UntypedStorage._weak_ref _foreach_add_
+        _guards.CompileContext.try_get _lazy_clone _ops._OpNamespace.__getattr__ nn.Module._call_impl
+        ops.aten._has_compatible_shallow_copy_type ops.aten._reshape_alias ops.aten._to_copy
+        ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name
+    """,
+    "torch.autograd.forward_ad": "_current_level",
+    "torch.distributed.checkpoint._state_dict_stager": "StateDictStager._offload_tensor",
+    "torch.distributed.distributed_c10d": """
+        ProcessGroup._get_sequence_number_for_group _get_default_store _world.pg_map
+    """,
+    "torch.distributed.tensor": """
+        DTensor._local_tensor DTensor._spec _dtensor_spec.DTensorSpec _dtensor_spec.TensorMeta
+        _utils.compute_local_shape_and_global_offset
+    """,
+    "torch.optim.optimizer": "Optimizer._patch_step_function _foreach_supported_types",
+    "torch.utils._foreach_utils": "_foreach_supported_types",
+    "torch.utils._python_dispatch": "TorchDispatchMode",
+}
+"""By module. Those that are slow to import are checked once the program has imported them."""
+
+
+def unsupported_torch(what: str) -> OffloadError:
+    return OffloadError(
+        f"offloadctl relies on private parts of torch, and in torch {torch.__version__} {what}. "
+        "Upgrade offloadctl, or install a torch that its package accepts."
+    )
+
+
+def _is_missing(module: str, name: str) -> bool:
+    try:
+        attrgetter(name)(sys.modules[module])
+    except AttributeError:
+        return True
+    return False
+
+
+def require_torch_internals() -> None:
+    imported = ((module, names) for module, names in INTERNALS.items() if module in sys.modules)
+    if moved := [f"{m}.{name}" for m, names in imported for name in names.split() if _is_missing(m, name)]:
+        raise unsupported_torch(f"these have moved: {', '.join(moved)}")
