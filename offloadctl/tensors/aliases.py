@@ -221,12 +221,6 @@ def takes_foreach(tensor: Tensor) -> bool:
     return type(tensor) in sys.modules["torch.optim.optimizer"]._foreach_supported_types
 
 
-def allow_foreach(cls: type[Tensor]) -> None:
-    """Torch picks multi-tensor kernels by exact type, and the others may round differently."""
-    for module in ("torch.utils._foreach_utils", "torch.optim.optimizer"):
-        sys.modules[module]._foreach_supported_types.append(cls)
-
-
 def is_being_compiled() -> bool:
     """Whether torch.compile is inspecting tensors on this thread."""
     return torch._guards.CompileContext.try_get() is not None

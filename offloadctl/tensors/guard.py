@@ -36,7 +36,7 @@ def _run(operator: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     is_autocasting, skipped = aliases.is_autocasting(), aliases.keys_to_skip(keys)
     if operators.has_a_number_for_a_tensor(operator, args):
         with aliases.without_keys(skipped):
-            return operator(*args, **kwargs)
+            return operators.for_numbers(operator)(*args, **kwargs)
     if operator.namespace == "aten" and not is_autocasting:
         with aliases.without_keys(skipped):
             return operator.redispatch(keys - skipped, *args, **kwargs)

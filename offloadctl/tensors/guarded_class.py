@@ -172,7 +172,11 @@ class _Guarded:
 
     def __repr__(self: Any, **kwargs: Any) -> str:
         with resident([self]):
-            return repr(_resident_alias(self)) if self.is_leaf else _repr_with_history(self)
+            cls, self.__class__ = type(self), plain_class(type(self))
+            try:
+                return self.__repr__(**kwargs)  # type: ignore[no-any-return]
+            finally:
+                self.__class__ = cls
 
     def __format__(self: Any, spec: str) -> str:
         if self.dim() == 0 and plain_class(type(self)) is Tensor:
@@ -208,12 +212,6 @@ class _Guarded:
             for listener in copy_listeners if isinstance(self, nn.Parameter) else ():
                 listener(memo[id(self)])
         return memo[id(self)]  # type: ignore[no-any-return]
-
-
-def _repr_with_history(tensor: Tensor) -> str:
-    text, name = Tensor.__repr__(tensor), type(tensor).__name__
-    indent = "\n" + " " * (len(name) - len("tensor"))
-    return text.replace(name, "tensor", 1).replace(indent, "\n")
 
 
 def _reduce_for_another_process(tensor: Tensor) -> Any:

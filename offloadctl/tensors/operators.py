@@ -17,7 +17,7 @@ PASS_THROUGH = (
 # Normalisation and fake quantisation update these without saying so in their schemas.
 _WRITTEN_UNDECLARED = ("running_mean", "running_var", "running_min", "running_max", "scale", "zero_point")
 # `resolve_neg` is the last thing that `Tensor.numpy(x)` and `Tensor.tolist(x)` dispatch.
-_LEAD_TO_RAW_MEMORY = (torch.ops.aten.set_.source_Tensor, torch.ops.aten.resolve_neg.default)
+_LEAD_TO_RAW_MEMORY = ("aten::set_", "aten::resolve_neg")
 
 
 def by_name(name: str) -> Any:
@@ -81,13 +81,19 @@ def has_a_number_for_a_tensor(operator: Any, args: tuple[Any, ...]) -> bool:
     )
 
 
+def for_numbers(operator: Any) -> Any:
+    """Only a few take a number for a tensor from Python. The others have an overload for it."""
+    packet = operator.overloadpacket
+    return operator if torch._C._should_allow_numbers_as_tensors(packet.__name__) else packet
+
+
 def hides_an_alias(operator: Any, result: object) -> bool:
     """Whether something that has no guard may now share the memory of the operator's arguments."""
     if isinstance(result, Tensor) and (result.layout != torch.strided or result.is_nested):
         return True
     # A collective may go on after it returns, and packed weights keep their bias.
     is_opaque = operator.namespace == "c10d" or isinstance(result, torch.ScriptObject)
-    return is_opaque or operator in _LEAD_TO_RAW_MEMORY
+    return is_opaque or operator._schema.name in _LEAD_TO_RAW_MEMORY
 
 
 @functools.cache

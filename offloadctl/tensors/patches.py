@@ -6,18 +6,20 @@ They mend the places where torch neither dispatches nor asks the tensor. Plain t
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from offloadctl.errors import OffloadError
-from offloadctl.tensors import aliases, cuda_graphs, guarded_class
-from offloadctl.tensors.registry import resident
-from offloadctl.tensors.seal import ACCESS_ERROR
+from offloadctl.tensors import cuda_graphs, guarded_class
+from offloadctl.tensors.registry import every_storage, resident
+from offloadctl.tensors.seal import ACCESS_ERROR, Seal
 
 _torch: Any = torch._C
-_SCRIPT_SAVERS = ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile")
+_GUARD_CLASSES = guarded_class.guard_class(Tensor), guarded_class.guard_class(nn.Parameter)
+_SCRIPT_READERS = ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile", "__deepcopy__")
 
 
 def _patch(owner: Any, name: str, replacement: Callable[..., Any], is_static: bool = False) -> None:
@@ -44,6 +46,16 @@ def _make_subclass(make: Any, cls: type[Tensor], data: Tensor, *args: Any, **kwa
     return make(cls, data, *args, **kwargs)
 
 
+def _new_tensor(new: Any, cls: type[Tensor], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and guarded_class.is_guarded(args[0]):
+        return args[0].as_subclass(cls)
+    return new(cls, *args, **kwargs)
+
+
+def _is_subclass_to_fake_mode(is_subclass: Any, value: object) -> bool:
+    return type(value) not in _GUARD_CLASSES and bool(is_subclass(value))
+
+
 def _script_tensors(module: Any) -> Iterator[Tensor]:
     for slots in (_torch.ParameterDict(module), _torch.BufferDict(module)):
         yield from (tensor for _, tensor in slots.items())
@@ -51,14 +63,14 @@ def _script_tensors(module: Any) -> Iterator[Tensor]:
         yield from _script_tensors(child)
 
 
-def _save_script(save: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+def _read_script(read: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
     with resident(list(_script_tensors(module))):
         try:
-            return save(module, *args, **kwargs)
+            return read(module, *args, **kwargs)
         except RuntimeError as error:
             if ACCESS_ERROR in str(error):
                 raise OffloadError(
-                    "TorchScript cannot save an offloaded tensor that is a constant of its graph. Make the "
+                    "TorchScript cannot copy an offloaded tensor that is a constant of its graph. Make the "
                     "tensor a parameter or a buffer, or script a copy.deepcopy of the model."
                 ) from error
             raise
@@ -74,6 +86,22 @@ def _patch_to_dlpack() -> None:
             namespace[name] = _torch._to_dlpack
 
 
+def _switch_profiler(switch: Any, is_on: bool) -> None:
+    switch(is_on)
+    Seal.lets_readers_in = is_on
+    for storage in every_storage():
+        storage.renew_seal()
+
+
+def _admit_guard_classes() -> None:
+    """Where torch goes by exact type: to trace, and to pick multi-tensor kernels, which may round differently."""
+    for module in ("torch.utils._foreach_utils", "torch.optim.optimizer"):
+        sys.modules[module]._foreach_supported_types.extend(_GUARD_CLASSES)
+    proxy_tensor: Any = import_module("torch.fx.experimental.proxy_tensor")
+    proxy_tensor.HANDLED_TYPES += _GUARD_CLASSES
+    _patch(import_module("torch._subclasses.fake_tensor"), "_check_for_subclass_arg", _is_subclass_to_fake_mode)
+
+
 def patch_for_guarded_tensors(on_new_operator: Callable[[Any], None]) -> None:
     """Once, before the first tensor is guarded."""
 
@@ -84,13 +112,15 @@ def patch_for_guarded_tensors(on_new_operator: Callable[[Any], None]) -> None:
     _patch(torch._ops._OpNamespace, "__getattr__", find_operator)
     _patch(nn.Parameter, "__new__", _new_parameter, is_static=True)
     _patch(Tensor, "_make_subclass", _make_subclass, is_static=True)
-    for name in _SCRIPT_SAVERS:
-        _patch(_torch.ScriptModule, name, _save_script)
+    _patch(Tensor, "__new__", _new_tensor, is_static=True)
+    for name in _SCRIPT_READERS:
+        _patch(_torch.ScriptModule, name, _read_script)
     _patch_to_dlpack()
+    _patch(torch.autograd.profiler, "_set_is_profiler_enabled", _switch_profiler)
+    Seal.lets_readers_in = torch.autograd.profiler._is_profiler_enabled
     # Ahead of torch's own tagger, so that a copy in RAM is saved as being on its tensor's GPU.
     torch.serialization.register_package(9, guarded_class.saved_device, lambda *_: None)  # type: ignore[arg-type]
-    for cls in (Tensor, nn.Parameter):
-        aliases.allow_foreach(guarded_class.guard_class(cls))
+    _admit_guard_classes()
 
 
 def _stage(stage: Any, stager: Any, tensor: Tensor, memo: dict[int, Any], *args: Any, **kwargs: Any) -> Any:

@@ -27,6 +27,10 @@ def unregister(storage_id: int) -> None:
     del _managed[storage_id]
 
 
+def every_storage() -> list["ManagedStorage"]:
+    return [managed for _, managed in list(_managed.values())]
+
+
 def managed_storage(tensor: Tensor) -> "ManagedStorage | None":
     if not torch._C._has_storage(tensor):
         return None

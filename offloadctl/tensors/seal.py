@@ -9,7 +9,7 @@ import functools
 import sys
 from contextlib import suppress
 from ctypes import c_bool, c_size_t, sizeof, string_at
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import UntypedStorage
@@ -33,7 +33,9 @@ class _Layout(NamedTuple):
 
     checks: tuple[int, ...]
     """`has_*_data_ptr_check_`, without which no other field is looked at. They may stay set."""
-    throws: int
+    refuses_writes: int
+    """`throw_on_mutable_data_ptr_`"""
+    refuses_all: int
     """`throw_on_immutable_data_ptr_`"""
     extra_meta: int
     materializer: int | None
@@ -44,6 +46,8 @@ class Seal:
     """Of one storage, which must be alive whenever this is used."""
 
     __slots__ = ("_address", "_layout", "_own_meta", "is_set")
+    lets_readers_in: ClassVar[bool] = False
+    """For torch's profiler, which notes the address of each operand before the guard sees the operator."""
 
     def __init__(self, storage: UntypedStorage, layout: _Layout | None = None) -> None:
         self.is_set = False
@@ -66,7 +70,8 @@ class Seal:
         if is_set and meta.value != _EXTRA_META:
             self._own_meta, meta.value = meta.value, _EXTRA_META
             self._enable_checks()
-        self._switch(self._layout.throws, is_set)
+        self._switch(self._layout.refuses_writes, is_set)
+        self._switch(self._layout.refuses_all, is_set and not Seal.lets_readers_in)
         if not is_set and meta.value == _EXTRA_META:
             meta.value = self._own_meta
         self.is_set = is_set
@@ -106,7 +111,7 @@ def _candidates() -> list[_Layout]:
     # Where there is no materializer, the allocator follows the flags.
     materializer = None if words[after_flags] else after_flags * _WORD
     return [
-        _Layout(checks, changed[1] + 1, (python_object + 1) * _WORD, materializer)
+        _Layout(checks, changed[1], changed[1] + 1, (python_object + 1) * _WORD, materializer)
         for checks in ((changed[0],), (changed[0] - 1, changed[0]))
     ]
 

@@ -10,13 +10,13 @@ from offloadctl.errors import OffloadError
 INTERNALS = {
     "torch._C": """
         DispatchKeySet.raw_repr ScriptModule._save_for_mobile ScriptModule._save_to_buffer_for_mobile
-        ScriptModule.save ScriptModule.save_to_buffer TensorBase._base TensorBase._is_view
+        ScriptModule.__deepcopy__ TensorBase._base TensorBase._is_view
         TensorBase._make_subclass TensorBase._make_wrapper_subclass TensorBase._use_count TensorBase._version
         _DisableTorchDispatch _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
         _current_graph_task_id _disabled_torch_function_impl _dispatch_get_all_op_names
         _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
         _has_storage _is_any_autocast_enabled _set_conj _set_neg _set_throw_on_mutable_data_ptr
-        _storage_Use_Count _storage_id _to_dlpack
+        _should_allow_numbers_as_tensors _storage_Use_Count _storage_id _to_dlpack
     """,
     "torch": """
         UntypedStorage._cdata UntypedStorage._free_weak_ref UntypedStorage._weak_ref _foreach_add_
@@ -25,6 +25,7 @@ INTERNALS = {
         ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name
     """,
     "torch.autograd.forward_ad": "_current_level",
+    "torch.autograd.profiler": "_is_profiler_enabled _set_is_profiler_enabled",
     "torch.distributed.checkpoint._state_dict_stager": "StateDictStager._offload_tensor",
     "torch.distributed.distributed_c10d": """
         ProcessGroup._get_sequence_number_for_group _get_default_store _world.pg_map
@@ -33,6 +34,8 @@ INTERNALS = {
         DTensor._local_tensor DTensor._spec _dtensor_spec.DTensorSpec _dtensor_spec.TensorMeta
         _utils.compute_local_shape_and_global_offset
     """,
+    "torch.fx.experimental.proxy_tensor": "HANDLED_TYPES",
+    "torch._subclasses.fake_tensor": "_check_for_subclass_arg",
     "torch.optim.optimizer": "Optimizer._patch_step_function _foreach_supported_types",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils._python_dispatch": "TorchDispatchMode",

@@ -148,6 +148,11 @@ class ManagedStorage:
             finally:
                 self._update_seal()
 
+    def renew_seal(self) -> None:
+        with _sealing:
+            if self._seal:
+                self._seal.set(self._seal.is_set)
+
     @property
     def is_in_use(self) -> bool:
         """Whether code that the guard has let in may be working on its memory."""
