@@ -1,20 +1,14 @@
-"""What a rank knows of the others while it saves or loads.
+"""The ranks that take part in a save or a load, and how they tell each other things."""
 
-Only an optimizer of DTensors uses collectives. Any other may be saved on some ranks alone, as under DDP.
-"""
-
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import distributed
 
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory
 from offloadctl.tensors.shards import is_sharded
-
-T = TypeVar("T")
 
 
 def size() -> int:
@@ -25,42 +19,59 @@ def rank() -> int:
     return distributed.get_rank() if size() > 1 else 0
 
 
-def acts_jointly(inventory: Inventory) -> bool:
-    return size() > 1 and any(map(is_sharded, inventory.all_params()))
+def has_dtensors(inventory: Inventory) -> bool:
+    """Only then must every rank call. Any other optimizer may be saved or loaded on some ranks alone."""
+    return any(map(is_sharded, inventory.all_params()))
 
 
-def gathered(value: T) -> list[T]:
-    values: list[Any] = [None] * size()
-    try:
-        distributed.all_gather_object(values, value)
-    except RuntimeError as error:
-        raise CheckpointError(f"Another rank has ended, or does not answer: {error}") from error
-    return values
+def no_answer(cause: object) -> CheckpointError:
+    return CheckpointError(f"Another rank has ended, or does not answer: {cause}")
 
 
-def identity(is_joint: bool) -> str | None:
-    """Equal on all ranks, and new in each job. Ranks that act jointly get a new one for each save."""
-    proposal = secrets.token_hex(8)
-    if is_joint:
-        return gathered(proposal)[0]
-    if size() > 1:
-        # The rank that serves the store may have ended already.
-        with suppress(RuntimeError):
-            store = distributed.distributed_c10d._get_default_store()
-            return store.compare_set("offloadctl/job", "", proposal).decode()
-    return None
+class Peers:
+    """The ranks in one call, which must all use these methods in the same order. This class has no others."""
 
+    are_all_here = False
 
-@contextmanager
-def together(is_joint: bool) -> Iterator[None]:
-    """With `is_joint`, the block ends on all ranks at once, and raises on all if it does on one."""
-    try:
-        yield
-    except Exception as error:
-        if is_joint:
+    def gathered(self, value: Any) -> dict[int, Any]:
+        """By rank. The value is of JSON's own kinds."""
+        return {rank(): value}
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """The block raises on all if it does on one."""
+        try:
+            yield
+        except Exception as error:
             with suppress(CheckpointError):
-                gathered(f"{type(error).__name__}: {error}")
-        raise
-    for other, failure in enumerate(gathered("") if is_joint else ()):
-        if failure:
-            raise CheckpointError(f"Rank {other} failed with {failure}")
+                self.gathered(f"{type(error).__name__}: {error}")
+            raise
+        for other, failure in self.gathered("").items():
+            if failure:
+                raise CheckpointError(f"Rank {other} failed with {failure}")
+
+    def require_same(self, found: str) -> None:
+        """`found` describes what this rank is about to resume from, as in "checkpoint-10"."""
+        for other, theirs in self.gathered(found).items():
+            if theirs != found:
+                raise CheckpointError(
+                    f"The ranks would resume from different saves: this one found {found}, and rank {other} "
+                    f"{theirs}. Name a save that every node has, or copy one to all."
+                )
+
+
+class _Collective(Peers):
+    are_all_here = True
+
+    def gathered(self, value: Any) -> dict[int, Any]:
+        values: list[Any] = [None] * size()
+        try:
+            distributed.all_gather_object(values, value)
+        except RuntimeError as error:
+            raise no_answer(error) from error
+        return dict(enumerate(values))
+
+
+def all_ranks() -> Peers:
+    """For a call that every rank is bound to make."""
+    return _Collective() if size() > 1 else Peers()

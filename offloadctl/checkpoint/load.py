@@ -14,6 +14,7 @@ from torch import Tensor
 from offloadctl.checkpoint import job, ranks, values
 from offloadctl.checkpoint.manifest import DTYPES, Layout, TensorRecord
 from offloadctl.checkpoint.resharding import SavedTensors
+from offloadctl.checkpoint.roll_call import whoever_comes
 from offloadctl.checkpoint.shard_io import Channel, open_channel, verify
 from offloadctl.checkpoint.suitability import require_loadable, require_same_optimizer
 from offloadctl.checkpoint.weights import Weights
@@ -183,25 +184,28 @@ def load_checkpoint(
     folder: Path,
     with_weights: bool,
     open_saved: OpenSaved = SavedTensors,
+    is_collective: bool = False,
 ) -> None:
-    """An integration that knows how its engine divides the state can bring its own `open_saved`."""
+    """An integration that knows how its engine divides the state can bring its own `open_saved`.
+
+    `is_collective` is for one whose framework calls it on every rank.
+    """
     session.status.require_open()
     session.status.require_own_process()
-    is_joint = job.acts_jointly(session.inventory)
+    peers = job.all_ranks() if is_collective or job.has_dtensors(session.inventory) else whoever_comes()
     try:
         with interrupts_deferred(), ExitStack() as stack:
-            choose = partial(ranks.choose, folder, ranks.held_by_all(folder) if is_joint else None)
-            with job.together(is_joint):
+            choose = partial(ranks.choose, folder, ranks.held_by_all(folder, peers))
+            with peers.together():
                 channel = stack.enter_context(open_channel(session))
                 choice, restoration = _checked(session, choose, with_weights, stack, open_saved)
                 for source in restoration.saved.sources:
                     channel.try_direct_io(source.fd, os.preadv)
                 verify(channel, restoration.saved.sources)
-            if is_joint:
-                choice.require_unanimous()
+            choice.require_unanimous(folder, peers)
             choice.warn(folder)
             try:
-                with job.together(is_joint):
+                with peers.together():
                     restoration.carry_out(channel, load)
             except BaseException as error:
                 session.store.condemn(f"loading stopped halfway ({type(error).__name__}: {error})", [])

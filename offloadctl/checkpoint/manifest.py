@@ -137,6 +137,16 @@ class Stamp(_Record):
     fingerprint: Hex | None = None
     """Equal on ranks that hold the same things, but for their parts of DTensors and the model's buffers."""
 
+    def belongs_with(self, other: "Stamp") -> bool:
+        """Whether two ranks' parts are of one save."""
+        if self.is_joint or other.is_joint:
+            return self.job == other.job
+        may_share_a_job = self.job == other.job or None in (self.job, other.job)
+        return may_share_a_job and (self.version, self.steps) == (other.version, other.steps)
+
+    def as_plain(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Stamp.model_fields))
+
 
 class Manifest(Stamp):
     optimizer: str

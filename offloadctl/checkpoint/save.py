@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offloadctl.checkpoint import job, ranks, values, weights
+from offloadctl.checkpoint import job, progress, ranks, values, weights
 from offloadctl.checkpoint.manifest import Layout, Manifest, Placement, Shard, Stamp, TensorRecord
 from offloadctl.checkpoint.publishing import publishing
 from offloadctl.checkpoint.shard_io import Channel, OpenShard, ShardWriter, open_channel
 from offloadctl.checkpoint.shard_layout import header, lay_out
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory, leaves
+from offloadctl.runtime.job_store import job_id
 from offloadctl.runtime.session import Session
 from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.tensors.places import box_of, ranks_sharing, sharded_dims
@@ -146,24 +147,38 @@ def _save_part(
             manifest.take_fingerprint(common, sorted(catalogue.peers))
 
 
+def _stamp(session: Session, peers: job.Peers) -> Stamp:
+    own_id, own_job = secrets.token_hex(8), None
+    if peers.are_all_here:
+        own_job = peers.gathered(secrets.token_hex(8))[0]  # New for each save.
+    elif job.size() > 1:
+        own_job = job_id() or session.loader.job_id
+    return Stamp(
+        id=own_id,
+        steps=session.loader.earlier_steps + session.stepper.steps,
+        job=own_job,
+        is_joint=peers.are_all_here,
+        microseconds=time.time_ns() // 1000,
+    )
+
+
 def save_checkpoint(
-    session: Session, state_dict: Callable[[], dict[str, Any]], folder: Path, with_weights: bool
+    session: Session,
+    state_dict: Callable[[], dict[str, Any]],
+    folder: Path,
+    with_weights: bool,
+    is_collective: bool = False,
 ) -> None:
+    """`is_collective` is for an integration whose framework calls it on every rank."""
     session.status.require_open()
     session.status.require_own_process()
-    is_joint = job.acts_jointly(session.inventory)
+    peers = job.all_ranks() if is_collective or job.has_dtensors(session.inventory) else job.Peers()
     try:
         with interrupts_deferred():
-            stamp = Stamp(
-                id=secrets.token_hex(8),
-                steps=session.loader.earlier_steps + session.stepper.steps,
-                job=job.identity(is_joint),
-                is_joint=is_joint,
-                microseconds=time.time_ns() // 1000,
-            )
-            kept_id = ranks.begin_save(folder, is_joint)
-            with job.together(is_joint):
+            stamp = _stamp(session, peers)
+            kept_id = ranks.begin_save(folder, peers)
+            with peers.together(), progress.reported(folder, stamp):
                 _save_part(session, state_dict(), ranks.own_folder(folder), stamp, with_weights, kept_id)
-            ranks.end_save(folder, is_joint)
+            ranks.end_save(folder, stamp.is_joint)
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot save a checkpoint in {folder}. {error}") from error

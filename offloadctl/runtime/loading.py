@@ -20,6 +20,7 @@ from offloadctl.runtime.arithmetic import MASTER
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.inner import State
 from offloadctl.runtime.inventory import Inventory, Survey, Unborn, bytes_by_device
+from offloadctl.runtime.job_store import job_id
 from offloadctl.runtime.mover import at_home
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update import Workspace
@@ -35,6 +36,8 @@ class Loader:
     def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
         self.earlier_steps = 0
         """Turns this wrapper's count of steps into that of the run whose checkpoint it loaded."""
+        self.job_id = job_id()
+        """Asked for now, since the rank that serves it may have ended by the first save."""
         self._inventory = inventory
         self._store = store
         self._controller = controller

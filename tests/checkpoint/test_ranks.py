@@ -44,10 +44,8 @@ def test_private_partitions_are_never_taken_for_replicas(folder):
     shutil.rmtree(folder / "rank-1-of-2")
     with pytest.raises(CheckpointError, match="only rank-0-of-2 after step 1"):
         alone().load(folder)
-    # As where each node has a disk of its own.
-    first, second = torch_ranks().attempt("loaded_count", folder=folder, is_sharded=False)
-    assert first == 1
-    assert "no complete save" in str(second)
+    for outcome in torch_ranks().attempt("loaded_count", folder=folder, is_sharded=False):
+        assert "no complete save" in str(outcome)
 
 
 def test_a_job_of_another_size_saves_over_what_it_loaded(folder):

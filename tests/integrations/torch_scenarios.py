@@ -26,6 +26,7 @@ from offloadctl.tensors.shards import local
 from tests.checkpoint.folders import flip_bit, shards_of
 from tests.children import MiB, cap_data
 from tests.integrations.node_scenarios import outlive_the_other_rank, share_disk, share_ram  # noqa: F401
+from tests.integrations.resume_scenarios import *  # noqa: F403
 from tests.integrations.torch_runs import POLICIES, Run, join
 from tests.training import ADAPTIVE, ON_DISK, assert_identical
 

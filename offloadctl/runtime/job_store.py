@@ -1,0 +1,27 @@
+"""The key-value store that a job's ranks have in common. Unlike a collective, it waits for nobody."""
+
+import os
+import secrets
+from contextlib import suppress
+
+from torch import distributed
+
+
+def job_store() -> distributed.Store:
+    """Its calls raise RuntimeError once the rank that serves it has ended."""
+    # torchrun may keep one store over the restarts of its workers.
+    prefix = f"offloadctl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+    return distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+
+
+def settled(key: str, proposal: str) -> str:
+    """The first proposal that any rank has made under this key."""
+    return job_store().compare_set(key, "", proposal).decode()
+
+
+def job_id() -> str | None:
+    """Equal on all ranks, and new in each job. None without other ranks, or if the store is gone."""
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        with suppress(RuntimeError):
+            return settled("job", secrets.token_hex(8))
+    return None
