@@ -21,6 +21,7 @@ from torch.optim import Adagrad, Optimizer
 
 from offloadctl import units
 from offloadctl.errors import OffloadError
+from offloadctl.integrations.deepspeed_saves import load_one_save, save_marked
 from offloadctl.optimizer import AdaptiveOffload, under_engine
 from offloadctl.policy.from_deepspeed import translate
 from offloadctl.policy.loader import PolicySource, load_policy
@@ -243,7 +244,8 @@ def _take_over(engine: Any, policy: Policy) -> None:
         engine._load_zero_checkpoint = partial(
             _load_mapped, engine, opt, _member(engine, "_load_zero_checkpoint")
         )
-    engine.load_checkpoint = partial(_load, opt, engine.load_checkpoint)
+    engine.save_checkpoint = partial(save_marked, engine, engine.save_checkpoint)
+    engine.load_checkpoint = partial(load_one_save, engine, partial(_load, opt, engine.load_checkpoint))
     opt._session.place_arrivals()
 
 

@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 import torch
 
+from offloadctl.checkpoint import job
+from offloadctl.checkpoint.digests import digest_of
 from offloadctl.checkpoint.drafts import replacing
 from offloadctl.errors import OffloadError
 from offloadctl.integrations.trainers import (
@@ -46,6 +48,9 @@ class OffloadCallback(Callback):
         for around in (_load_model_state_dict, _load_optimizer_state_dict, _teardown):
             name = around.__name__.removeprefix("_")
             setattr(strategy, name, partial(around, getattr(type(strategy), name), strategy))
+        # The strategy is not asked on a node that has found nothing to resume from.
+        connector = trainer._checkpoint_connector
+        connector.resume_start = partial(_resume_start, type(connector).resume_start, connector)
 
     def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
         wrappers = [opt for opt in trainer.optimizers if isinstance(opt, AdaptiveOffload)]
@@ -76,6 +81,20 @@ class _StreamingIO(TorchCheckpointIO):
 
 def _is_remote(path: Any) -> bool:
     return "://" in str(path)
+
+
+def _resume_start(
+    start: Callable[..., None], connector: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    """Each node reads its own copy of the file, and they may differ."""
+    peers, found = job.all_ranks(), "none"
+    with peers.together():
+        start(connector, checkpoint_path, *args, **kwargs)
+        if checkpoint_path:
+            found = f"one after step {connector._loaded_checkpoint.get('global_step')}"
+            if not _is_remote(checkpoint_path):
+                found += f" ({digest_of(Path(checkpoint_path).expanduser())})"
+    peers.require_same(found)
 
 
 def _load_model_state_dict(load: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:

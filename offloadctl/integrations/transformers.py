@@ -1,12 +1,16 @@
 """Hugging Face's `Trainer`, with its optimizer wrapped, and with checkpoints in bounded memory."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from offloadctl.checkpoint import job
+from offloadctl.checkpoint.digests import digest_of
+from offloadctl.checkpoint.load import load_checkpoint
 from offloadctl.checkpoint.reading import MANIFEST, read_stamp
 from offloadctl.errors import CheckpointError, OffloadError
 from offloadctl.integrations.trainers import (
@@ -21,6 +25,7 @@ from offloadctl.policy.loader import PolicySource, load_policy
 try:
     import transformers
     from accelerate.optimizer import AcceleratedOptimizer
+    from transformers.trainer_utils import get_last_checkpoint
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"{error}. Run: pip install 'offloadctl[transformers]'", name=error.name
@@ -30,6 +35,7 @@ _TESTED_VERSION = "5.27.1"
 # With "optimizer" in the name, a stock Trainer fails to resume, where it would start from empty state.
 _STATE_FOLDER = "optimizer-offloadctl"
 _STOCK_STATE_FILE, _SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
+_PROGRESS_FILE = "trainer_state.json"
 # The private methods that are overridden, each with the arguments that it must be given.
 _SEAMS = {
     "_save_optimizer_and_scheduler": ["output_dir"],
@@ -111,6 +117,17 @@ class OffloadTrainer(transformers.Trainer):
             )
         return opt
 
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
+        # With a disk for each node, Trainer takes whatever is the latest on each.
+        if (peers := job.all_ranks()).are_all_here:
+            with peers.together():
+                checkpoint = resume_from_checkpoint
+                found = _describe(
+                    get_last_checkpoint(self.args.output_dir) if checkpoint is True else checkpoint
+                )
+            peers.require_same(found)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs:
             logs |= logged_scalars(self._require_offload())
@@ -132,9 +149,9 @@ class OffloadTrainer(transformers.Trainer):
         if (folder / _STOCK_STATE_FILE).is_file():
             load_mapped_state(opt, _read(folder / _STOCK_STATE_FILE, mmap=True))
         elif (folder / _STATE_FOLDER).exists():
-            # A rank's own subfolder, if a job of several saved it.
-            parts = [path.parent for path in (folder / _STATE_FOLDER).rglob(MANIFEST)]
-            opt.load(max(parts, key=_saved_at, default=folder / _STATE_FOLDER), weights=False)
+            load_checkpoint(
+                opt._session, opt.load_state_dict, _latest_part(folder), False, is_collective=True
+            )
         elif (folder / _SCHEDULER_FILE).exists():
             raise CheckpointError(f"{folder} has a scheduler's state, but the optimizer's is missing.")
         else:
@@ -150,8 +167,28 @@ class OffloadTrainer(transformers.Trainer):
             super()._load_best_model(*args, **kwargs)
 
 
-def _saved_at(folder: Path) -> int:
-    return read_stamp(folder, MANIFEST).microseconds
+def _latest_part(checkpoint: Path) -> Path:
+    """The folder of the state, or a rank's subfolder of it if a job of several saved it."""
+    parts = [path.parent for path in (checkpoint / _STATE_FOLDER).rglob(MANIFEST)]
+    return max(
+        parts, key=lambda part: read_stamp(part, MANIFEST).microseconds, default=checkpoint / _STATE_FOLDER
+    )
+
+
+def _describe(checkpoint: str | bool | None) -> str:
+    """Equal on ranks that are about to resume from one save."""
+    if isinstance(checkpoint, bool | None) or not (folder := Path(checkpoint)).is_dir():
+        return "none"
+    # Trainer writes this last.
+    if not (folder / _PROGRESS_FILE).is_file():
+        return f"{folder.name} without {_PROGRESS_FILE}"
+    found = f"one after step {json.loads((folder / _PROGRESS_FILE).read_text()).get('global_step')}"
+    if (folder / _STOCK_STATE_FILE).is_file():
+        return f"{found} ({digest_of(folder / _STOCK_STATE_FILE)})"
+    if (folder / _STATE_FOLDER).exists():
+        stamp = read_stamp(_latest_part(folder), MANIFEST)
+        return f"{found} (job {stamp.job or stamp.fingerprint})"
+    return f"{found} without the optimizer's state"
 
 
 def _read(path: Path, mmap: bool) -> Any:

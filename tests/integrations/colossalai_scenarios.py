@@ -258,11 +258,25 @@ def one_rank_cannot_save(folder):
     rank = join()
     job = offloaded(ON_DISK).train()
     Path(folder, "rank-1-of-2").touch()
-    with pytest.raises(CheckpointError, match=["Rank 1 could not save", "Cannot save"][rank]):
+    with pytest.raises(CheckpointError, match=["Rank 1 failed", "Cannot save"][rank]):
         job.booster.save_optimizer(job.optimizer, folder)
     with pytest.raises(CheckpointError, match="There is no checkpoint"):
         job.booster.load_optimizer(job.optimizer, f"{folder}/absent")
     assert_same_weights(job.train(), stock().train(2))
+
+
+def resumes_with_a_disk_each(folder):
+    rank, job = join(), offloaded(ON_DISK)
+    first, latest = (Path(folder, f"node-{rank}", name) for name in ("first", "latest"))
+    for path in (first, latest):
+        job.train().booster.save_optimizer(job.optimizer, path)
+    for other, cause in ((first, "another after step"), (first / "absent", "There is no checkpoint")):
+        with pytest.raises(CheckpointError, match=cause):
+            job.booster.load_optimizer(job.optimizer, other if rank else latest)
+    job.booster.save_optimizer(job.optimizer, first)
+    assert len(list(first.glob("*/*.json"))) == 1
+    job.booster.load_optimizer(job.optimizer, first)
+    assert_same_weights(job.train(), stock().train(3))
 
 
 def refuses():

@@ -12,6 +12,7 @@ import json
 import logging
 import os
 import runpy
+import shutil
 import signal
 import sys
 from functools import partial
@@ -20,6 +21,7 @@ from unittest.mock import patch
 
 import deepspeed
 import deepspeed.runtime.zero.muon.muon_optimizer
+import pytest
 import torch
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.runtime.zero import stage3
@@ -27,7 +29,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from torch import nn
 
-from offloadctl import AdaptiveOffload, OffloadError, _native
+from offloadctl import AdaptiveOffload, CheckpointError, OffloadError, _native
 from offloadctl.integrations.deepspeed import initialize
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
@@ -285,6 +287,37 @@ def load_weights_alone(folder):
         iterate(engine)
         results.append(snapshot(engine))
     return results
+
+
+def resumes_with_a_disk_each(folder):
+    """Each rank plays a node. Returns the step that the one good load ends at."""
+    os.environ |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    config = make_config(2) | {"optimizer": TORCH_ADAMW, "checkpoint": {"use_node_local_storage": True}}
+    engine = initialize(model=make_model(), config=config, policy=ON_DISK)[0]
+    node = Path(folder, f"node-{rank()}")
+    for name in ("first", "second", "again"):
+        if name != "again":
+            iterate(engine)
+        engine.save_checkpoint(node / name, "last")
+    iterate(engine)
+    for names in (("first", "second"), ("second", "again"), ("first", "absent")):
+        with pytest.raises(CheckpointError, match="different saves"):
+            engine.load_checkpoint(node / names[rank()], "last")
+    # DeepSpeed writes `latest` on the first node alone, and would have the other start from nothing.
+    with pytest.raises(CheckpointError, match="different saves"):
+        engine.load_checkpoint(node / "first")
+    shutil.copytree(node / "first", node / "torn")
+    with (
+        patch.object(engine, "_save_zero_checkpoint", side_effect=InterruptedError),
+        pytest.raises(InterruptedError),
+    ):
+        engine.save_checkpoint(node / "torn", "last")
+    with pytest.raises(CheckpointError, match="was interrupted"):
+        engine.load_checkpoint(node / "torn", "last")
+    assert engine.global_steps == 3
+    engine.load_checkpoint(node / "second", "last")
+    return engine.global_steps
 
 
 def saves_a_wrapped_adagrad(folder):

@@ -3,6 +3,7 @@
 import os
 
 import lightning
+import pytest
 import torch
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.loggers import CSVLogger
@@ -10,7 +11,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from torch.utils.data import DataLoader
 
-from offloadctl import AdaptiveOffload
+from offloadctl import AdaptiveOffload, CheckpointError
 from offloadctl.integrations.lightning import OffloadCallback
 from tests.integrations import frameworks
 from tests.integrations.frameworks import STEPS, Net, Shifts, adamw, peak_rise, samples, weights
@@ -86,6 +87,21 @@ def lightning_parity(folder, precision):
             actual = _fit(folder, precision, _Module(ON_DISK, pages), callbacks, resume)
             frameworks.assert_trained_alike(actual, expected)
             shifting.shifts.check(Net(), pages)
+
+
+def lightning_with_a_disk_each(folder):
+    """The second rank's node has a file of the same step from another run, and then none."""
+    rank, paths = int(os.environ["RANK"]), {}
+    for precision in ("32-true", "bf16-mixed"):
+        paths[precision] = folder / f"{precision}.ckpt"
+        _fit(folder, precision, _Module(ON_DISK), [_ShiftsAndSaves(paths[precision]), OffloadCallback()])
+    for other in (paths["bf16-mixed"], None):
+        with pytest.raises(CheckpointError, match="different saves"):
+            _fit(
+                folder, "32-true", _Module(ON_DISK), [OffloadCallback()], other if rank else paths["32-true"]
+            )
+    resumed = _fit(folder, "32-true", _Module(ON_DISK), [OffloadCallback()], paths["32-true"])
+    frameworks.assert_trained_alike(resumed, _fit(folder, "32-true", _Module(None)))
 
 
 class _AnyDevice(CPUAccelerator):

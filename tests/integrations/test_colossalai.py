@@ -91,6 +91,10 @@ def test_a_save_that_fails_on_one_rank_raises_on_all_and_training_goes_on(ranks,
     ranks.run("one_rank_cannot_save", folder=tmp_path)
 
 
+def test_with_a_disk_for_each_node_all_ranks_load_one_save_or_all_raise(ranks, tmp_path):
+    ranks.run("resumes_with_a_disk_each", folder=tmp_path)
+
+
 def test_with_all_on_disk_little_is_resident_and_checkpoints_gather_nothing(ranks, swap_folder):
     for resident, rises in ranks.run("measures_memory", policy=ON_DISK, layers=LAYERS, folder=swap_folder):
         print(f"{resident:.2f} bytes a parameter; {rises}")

@@ -94,6 +94,10 @@ def test_the_weights_of_a_universal_checkpoint_load_alone(ranks, folder):
     assert loaded == saved
 
 
+def test_with_a_disk_for_each_node_all_ranks_load_one_save_or_all_raise(ranks, folder):
+    assert ranks.run("resumes_with_a_disk_each", folder=f"{folder}/nodes") == [2, 2]
+
+
 def test_a_wrapped_adagrad_keeps_no_state_for_the_whole_model(ranks, folder):
     (on_disk,) = ranks.run("saves_a_wrapped_adagrad", 1, folder=f"{folder}/adagrad")
     assert on_disk == pytest.approx(4 * PARAMETERS, rel=0.01)

@@ -13,6 +13,10 @@ def test_training_and_resuming_match_the_unwrapped_optimizer(tmp_path, world_siz
     framework_ranks().run("lightning_parity", world_size, folder=tmp_path, precision=precision)
 
 
+def test_with_the_callback_all_ranks_resume_from_one_save_or_all_raise(tmp_path):
+    framework_ranks().run("lightning_with_a_disk_each", 2, folder=tmp_path)
+
+
 def test_the_callback_saves_and_resumes_in_bounded_memory_and_logs(tmp_path):
     [(stock_save_bytes, save_bytes, resume_bytes, placed, logs)] = framework_ranks().run(
         "lightning_memory", 1, folder=tmp_path

@@ -35,6 +35,10 @@ def test_saving_and_resuming_take_bounded_memory(tmp_path, device):
     assert all(placed["nvme"] == sum(placed.values()) > LARGE_STATE_BYTES for placed in placements)
 
 
+def test_with_a_disk_for_each_node_all_ranks_resume_from_one_save_or_all_raise(tmp_path):
+    assert framework_ranks().run("offload_trainer_with_a_disk_each", 2, folder=tmp_path) == [{3}, {3}]
+
+
 def test_what_cannot_work_is_refused_by_name(tmp_path):
     framework_ranks().run("offload_trainer_refusals", 1, folder=tmp_path)
 

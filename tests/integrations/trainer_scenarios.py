@@ -2,6 +2,7 @@
 
 import os
 import runpy
+import shutil
 import sys
 from unittest.mock import patch
 
@@ -196,6 +197,32 @@ def offload_trainer_refusals(folder):
     (folder / "checkpoint-1/optimizer-offloadctl").rename(folder / "elsewhere")
     with pytest.raises(CheckpointError, match="the optimizer's is missing"):
         build().train(True)
+
+
+def offload_trainer_with_a_disk_each(folder):
+    """Each rank plays a node. Returns the steps that the state has counted after the one good resume."""
+    rank, os.environ["LOCAL_RANK"] = int(os.environ["RANK"]), "0"
+    node = folder / f"node-{rank}"
+
+    def build(name, steps=2):
+        arguments = _arguments(node / name, max_steps=steps, save_steps=1, save_on_each_node=True)
+        return OffloadTrainer(Net(), arguments, train_dataset=samples(), offload_policy=ON_DISK)
+
+    def assert_refused(resume):
+        with pytest.raises(CheckpointError, match="different saves"):
+            build("run", 3).train(resume)
+
+    build("run").train()
+    latest = str(node / "run/checkpoint-2")
+    assert_refused(None if rank else latest)
+    (resumed := build("resumed", 3)).train(latest)
+    if rank:
+        (node / "run/checkpoint-2/trainer_state.json").unlink()
+    assert_refused(True)
+    if rank:
+        shutil.rmtree(latest)
+    assert_refused(True)
+    return {int(state["step"]) for state in resumed.offload.state.values()}
 
 
 def offload_trainer_under(folder, **engine):

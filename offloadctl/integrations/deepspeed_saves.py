@@ -1,0 +1,63 @@
+"""Has DeepSpeed's ranks resume from one save, also with a disk for each node.
+
+DeepSpeed's files do not say which save they belong to, and a tag may be used again. So each tag's folder gets
+a mark with the id of the last save that began there, and whether that has ended.
+"""
+
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from offloadctl.checkpoint import job
+from offloadctl.checkpoint.drafts import replacing
+from offloadctl.checkpoint.roll_call import whoever_comes
+from offloadctl.errors import CheckpointError
+
+_MARK = "offloadctl-save.txt"
+
+
+def _mark(folder: Path, save_id: str, stage: str) -> None:
+    with replacing(folder / _MARK) as file:
+        file.write(f"{save_id} {stage}\n".encode())
+
+
+def save_marked(
+    engine: Any, save: Callable[..., Any], save_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    peers = job.all_ranks()
+    folder = Path(save_dir, f"global_step{engine.global_steps}" if tag is None else str(tag))
+    save_id = peers.gathered(secrets.token_hex(8))[0]
+    with peers.together():
+        _mark(folder, save_id, "begun")
+    result = save(save_dir, tag, *args, **kwargs)  # It ends with a barrier.
+    with peers.together():
+        _mark(folder, save_id, "ended")
+    return result
+
+
+def _tag_folder(engine: Any, load_dir: Any, tag: Any) -> Path | None:
+    latest = Path(load_dir, "latest_universal" if engine.load_universal_checkpoint() else "latest")
+    if tag is None and latest.is_file():
+        tag = latest.read_text().strip()
+    return folder if tag is not None and (folder := Path(load_dir, str(tag))).is_dir() else None
+
+
+def load_one_save(
+    engine: Any, load: Callable[..., Any], load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    peers, save_id, stage = whoever_comes(), "unknown", ""
+    with peers.together():
+        if (folder := _tag_folder(engine, load_dir, tag)) and (folder / _MARK).is_file():
+            save_id, _, stage = (folder / _MARK).read_text().strip().partition(" ")
+    peers.require_same(f"{folder.name} (id {save_id})" if folder else "none")
+    # One node's word that it has ended is enough, since that is given after all ranks have written.
+    if set(peers.gathered(stage).values()) == {"begun"}:
+        raise CheckpointError(
+            f"The last save to {folder} was interrupted, so its files may be of different saves. Load "
+            f"another tag, or remove {_MARK} there on every node to load it all the same."
+        )
+    result = load(load_dir, tag, *args, **kwargs)
+    # All that tells two saves of DeepSpeed alone apart under one tag.
+    peers.require_same(f"one after step {engine.global_steps}")
+    return result
