@@ -1,0 +1,62 @@
+"""Random programs give the same bits with and without the wrapper.
+
+OFFLOADCTL_TEST_PROGRAMS sets how many run on each device. Processes with different values of
+OFFLOADCTL_TEST_SEED run different ones. After a crash, the program is in `program.txt` under `tmp_path`.
+"""
+
+import gc
+import logging
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis.internal.conjecture.engine import ConjectureRunner
+from hypothesis.stateful import run_state_machine_as_test
+
+from tests.exactness.programs import Programs, Tally
+from tests.long import IS_LONG
+
+PROGRAMS = int(os.environ.get("OFFLOADCTL_TEST_PROGRAMS", 2000 if IS_LONG else 100))
+SEED = int(os.environ.get("OFFLOADCTL_TEST_SEED", 0))
+SETTINGS = settings(
+    max_examples=PROGRAMS,
+    stateful_step_count=14,
+    database=None,
+    deadline=None,
+    phases=[Phase.generate, Phase.shrink],
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+)
+
+
+@pytest.fixture(autouse=True)
+def _independent_programs(monkeypatch):
+    """Otherwise most programs are near copies of the one before. No setting turns that off."""
+    monkeypatch.setattr(ConjectureRunner, "generate_mutations_from", lambda *_: None, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _little_overhead(caplog):
+    """Threads only slow such small tensors, and offloadctl walks every object that is not frozen."""
+    caplog.set_level(logging.ERROR, "offloadctl")  # Every program would log its first spill.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
+    gc.freeze()
+    yield
+    gc.unfreeze()
+    torch.set_num_threads(threads)
+
+
+def test_random_programs_match_an_unwrapped_twin(device, tmp_path, capsys):
+    tally = Tally()
+    machine = seed(f"{SEED} on {device}")(lambda: Programs(tmp_path, device, tally))
+    try:
+        run_state_machine_as_test(machine, settings=SETTINGS)
+    finally:
+        with capsys.disabled():
+            print(f"\n{device}, seed {SEED}: {tally}")
+    assert tally.programs >= PROGRAMS
+    assert tally.offloading > PROGRAMS / 2
+    assert tally.disk_read_bytes > PROGRAMS * (256 << 10)
