@@ -37,6 +37,9 @@ class Peers:
         """By rank. The value is of JSON's own kinds."""
         return {rank(): value}
 
+    def _report_failure(self, cause: str) -> None:
+        self.gathered(cause)
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """The block raises on all if it does on one."""
@@ -44,7 +47,7 @@ class Peers:
             yield
         except Exception as error:
             with suppress(CheckpointError):
-                self.gathered(f"{type(error).__name__}: {error}")
+                self._report_failure(f"{type(error).__name__}: {error}")
             raise
         for other, failure in self.gathered("").items():
             if failure:

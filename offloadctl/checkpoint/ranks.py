@@ -210,8 +210,8 @@ def choose(folder: Path, held: Part | None) -> Choice:
     newest, latest = found[0], found[0].latest
     own_parts = newest.by_rank.get(job.rank(), []) if newest.size == job.size() else []
     if held is not None and held in own_parts:
-        parts = newest.parts_with(held)
-        return Choice(parts, held, None if parts == latest else newest.describe())
+        seen = newest.parts_with(held)
+        return Choice(seen, held, None if seen == latest else newest.describe())
     # Ranks that do not act jointly may have saved to disks of their own, beside an old copy.
     for saves in found if latest[0].stamp.is_joint else found[:1]:
         parts = saves.last_complete()

@@ -48,16 +48,23 @@ class _Meeting(job.Peers):
         self._keys = (f"round/{number}/{turn}" for turn in count())
 
     def gathered(self, value: Any) -> dict[int, Any]:
+        return self._exchange(value, job_store().timeout.total_seconds())
+
+    def _report_failure(self, cause: str) -> None:
+        # The others may be held in an engine's collective until this rank has ended.
+        self._exchange(cause, PATIENCE_SECONDS)
+
+    def _exchange(self, value: Any, seconds: float) -> dict[int, Any]:
         store, key = job_store(), next(self._keys)
 
         def all_have(done: str) -> bool:
-            return store.add(f"{key}/{done}", 0) == job.size()
+            return bool(store.add(f"{key}/{done}", 0) == job.size())
 
         try:
             store.append(key, json.dumps([job.rank(), value]) + "\n")
             store.add(f"{key}/written", 1)
-            if not _comes_true(lambda: all_have("written"), store.timeout.total_seconds()):
-                raise job.no_answer(f"the process group's timeout of {store.timeout} has passed.")
+            if not _comes_true(lambda: all_have("written"), seconds):
+                raise job.no_answer(f"{seconds:.0f} seconds have passed.")
             values = dict(sorted(map(json.loads, store.get(key).splitlines())))
         except RuntimeError as error:
             raise job.no_answer(error) from error

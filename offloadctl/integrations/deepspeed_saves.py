@@ -57,7 +57,8 @@ def load_one_save(
             f"The last save to {folder} was interrupted, so its files may be of different saves. Load "
             f"another tag, or remove {_MARK} there on every node to load it all the same."
         )
-    result = load(load_dir, tag, *args, **kwargs)
+    with peers.together():
+        result = load(load_dir, tag, *args, **kwargs)
     # All that tells two saves of DeepSpeed alone apart under one tag.
     peers.require_same(f"one after step {engine.global_steps}")
     return result

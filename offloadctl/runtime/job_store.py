@@ -3,20 +3,22 @@
 import os
 import secrets
 from contextlib import suppress
+from typing import Any
 
 from torch import distributed
 
 
-def job_store() -> distributed.Store:
+def job_store() -> Any:
     """Its calls raise RuntimeError once the rank that serves it has ended."""
+    c10d: Any = distributed.distributed_c10d
     # torchrun may keep one store over the restarts of its workers.
     prefix = f"offloadctl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-    return distributed.PrefixStore(prefix, distributed.distributed_c10d._get_default_store())
+    return c10d.PrefixStore(prefix, c10d._get_default_store())
 
 
 def settled(key: str, proposal: str) -> str:
     """The first proposal that any rank has made under this key."""
-    return job_store().compare_set(key, "", proposal).decode()
+    return str(job_store().compare_set(key, "", proposal), "utf-8")
 
 
 def job_id() -> str | None:

@@ -316,6 +316,9 @@ def resumes_with_a_disk_each(folder):
     with pytest.raises(CheckpointError, match="was interrupted"):
         engine.load_checkpoint(node / "torn", "last")
     assert engine.global_steps == 3
+    # ZeRO wants to see the other ranks' files too.
+    for theirs in Path(folder).glob(f"node-{1 - rank()}/second/last/*_rank_{1 - rank()}_*optim_states.pt"):
+        shutil.copy(theirs, node / "second/last")
     engine.load_checkpoint(node / "second", "last")
     return engine.global_steps
 
