@@ -1,5 +1,6 @@
 """What the integrations of Hugging Face's and Lightning's trainers have in common."""
 
+import copy
 import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -7,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl import _native
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.runtime.inventory import is_paged
 from offloadctl.runtime.mapped_loading import MappedLoading
 from offloadctl.sensors.process import unchanged_files
-from offloadctl.tensors.aliases import storage_of
+from offloadctl.tensors.aliases import storage_id, storage_of
 
 # Trainers print whatever is logged, and all of the statistics would fill the screen.
 _LOGGED = ("/bytes/", "/offload_fraction", "/headroom_bytes", "/step_seconds", "/moved_bytes")
@@ -31,9 +32,15 @@ def has_offloaded_weights(model: nn.Module) -> bool:
 def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
     """In bounded memory, as far as `state_dict` is what `torch.load(mmap=True)` gave."""
     files = unchanged_files()
+    in_file = [leaf for leaf in tree_leaves(state_dict) if isinstance(leaf, Tensor) and _lies_in(files, leaf)]
+    large = {storage_id(tensor): tensor for tensor in in_file if tensor.numel() > 1}
+    # The optimizer keeps its counters as they come. One deep copy of all leaves those that were tied so.
+    counters = copy.deepcopy({id(tensor): tensor for tensor in in_file if storage_id(tensor) not in large})
     with MappedLoading(opt._session.store.headroom) as mapped:
+        for tensor in large.values():
+            mapped.take(tensor)
         opt.load_state_dict(
-            tree_map_only(Tensor, lambda t: mapped.take(t) if _lies_in(files, t) else t, state_dict)
+            tree_map_only(Tensor, lambda tensor: counters.get(id(tensor), tensor), state_dict)
         )
 
 

@@ -4,15 +4,17 @@ The state is first copied to where it belongs, so that torch's casts find nothin
 """
 
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl.errors import CapacityError
 from offloadctl.policy.placement import Kind
@@ -24,12 +26,44 @@ from offloadctl.runtime.job_store import job_id
 from offloadctl.runtime.mover import at_home
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update import Workspace
+from offloadctl.runtime.views import meta_view, view_on, whole_storage
 from offloadctl.sensors.process import mapped_files
 from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
-from offloadctl.tensors.storage import born_evicted, is_manageable
+from offloadctl.tensors.storage import born_evicted, is_in_plain_memory, is_manageable
 from offloadctl.tiers.disk import DiskRefused
+
+
+@dataclass(eq=False)
+class _Copy:
+    """Of a state tensor, or of a storage that several share."""
+
+    param: Tensor
+    key: Hashable
+    source: Tensor
+    dtype: torch.dtype
+    device: torch.device
+    replaces: list[tuple[State, Hashable]]
+    """The entries in which the source, or views of it, lie at some depth."""
+    views: dict[int, Tensor]
+    """By id. Empty unless the source is their whole storage."""
+
+    def hand_out(self, copy: Tensor) -> None:
+        new = {id(self.source): shaped_like(self.source, copy)}
+        for view in self.views.values():
+            dtype = self.dtype if view.dtype == self.source.dtype else view.dtype
+            new[id(view)] = view_on(
+                copy, meta_view(dtype, view.shape, view.stride(), int(view.storage_offset()))
+            )
+        for state, key in self.replaces:
+            state[key] = tree_map_only(Tensor, lambda tensor: new.get(id(tensor), tensor), state[key])
+
+
+def _storage_key(tensor: Tensor) -> Hashable:
+    """A DTensor is tied only to itself."""
+    is_plain = is_in_plain_memory(tensor) and tensor.numel() and not tensor.requires_grad
+    return aliases.storage_id(tensor) if is_plain else ("object", id(tensor))
 
 
 class Loader:
@@ -175,27 +209,58 @@ class Loader:
             return storage.keeper is not self._store
         return tensor.is_cpu and any(aliases.storage_of(tensor).data_ptr() in file for file in files)
 
-    def _restage(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> None:
-        """Replace tensors in `states` by copies that are placed by the policy."""
-        arithmetic = self._inventory.arithmetic
-        homes, files = {}, mapped_files()
+    def _copies(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> list[_Copy]:
+        """Tensors that torch would leave sharing a storage get one copy. Its casts part the others."""
+        arithmetic, files = self._inventory.arithmetic, mapped_files()
+        users: dict[Hashable, list[tuple[State, Hashable, Tensor]]] = defaultdict(list)
+        copies: dict[Hashable, _Copy] = {}
         for param, state in states:
             device = arithmetic.device(param)
             for key, value in state.items():
+                for tensor in (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)):
+                    users[_storage_key(tensor)].append((state, key, tensor))
                 if not isinstance(value, Tensor) or value.requires_grad or self._is_final(value):
                     continue
-                dtype, shard = self._dtype(param, key, value), local(value)
+                dtype = self._dtype(param, key, value)
                 fits = value.dtype == dtype and value.device == device
                 # As in torch, a tensor that is right as it is becomes the state, and needs no room twice.
-                if fits and not (copy and self._is_unfit_to_keep(shard, files)):
+                if fits and not (copy and self._is_unfit_to_keep(local(value), files)):
                     continue
-                if is_manageable(shard) and key != "step" and not param.is_meta:
-                    unborn = Unborn(param, key, torch.empty_like(shard, dtype=dtype, device="meta"), device)
-                    homes[unborn] = state
-                else:
-                    keeps_device = value.is_cpu and value.dim() == 0
-                    moved = shard.to(value.device if keeps_device else device, dtype, copy=True)
-                    state[key] = shaped_like(value, moved)
+                home = value.device if value.is_cpu and value.dim() == 0 else device
+                stays_tied = arithmetic.needs_stand_in(param) or (value.dtype, value.device) == (dtype, home)
+                is_cast = dtype != value.dtype
+                tie = (
+                    (_storage_key(value), is_cast and (value.dtype, dtype), home) if stays_tied else object()
+                )
+                each = copies.setdefault(tie, _Copy(param, key, value, dtype, home, [], {}))
+                each.replaces.append((state, key))
+                each.views[id(value)] = value
+        own = {(id(state), key): each for each in copies.values() for state, key in each.replaces}
+        for each in copies.values():
+            if (each.source.dtype, each.source.device) == (each.dtype, each.device):
+                # Counters and nested tensors need no copy of their own, but go where their storage goes.
+                on_it = users[_storage_key(each.source)]
+                sharers = [(s, key, t) for s, key, t in on_it if own.get((id(s), key), each) is each]
+                each.replaces = [(state, key) for state, key, _ in sharers]
+                each.views = {id(tensor): tensor for *_, tensor in sharers}
+            if len(each.views) == 1:
+                each.views = {}
+                continue
+            is_cast, each.source = each.dtype != each.source.dtype, whole_storage([*each.views.values()])
+            each.dtype = each.dtype if is_cast else each.source.dtype
+        return list(copies.values())
+
+    def _restage(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> None:
+        """Replace tensors in `states` by copies that are placed by the policy."""
+        homes = {}
+        for each in self._copies(states, copy):
+            shard, has_counter = local(each.source), any(key == "step" for _, key in each.replaces)
+            is_scalars = bool(each.views) and not any(view.dim() for view in each.views.values())
+            if is_manageable(shard) and not (has_counter or is_scalars or each.param.is_meta):
+                like = torch.empty_like(shard, dtype=each.dtype, device="meta")
+                homes[Unborn(each.param, each.key, like, each.device)] = each
+            else:
+                each.hand_out(shard.to(each.device, each.dtype, copy=True))
         if not homes:
             return
         try:
@@ -209,9 +274,9 @@ class Loader:
             self.require_room(list(homes))
             self._store.status.damage = "loading stopped halfway"
             tensors = self.replace_state(list(homes))
-        for unborn, state in homes.items():
-            self._fill(tensors[unborn], local(state[unborn.key]))
-            state[unborn.key] = shaped_like(state[unborn.key], tensors[unborn])
+        for unborn, each in homes.items():
+            self._fill(tensors[unborn], local(each.source))
+            each.hand_out(tensors[unborn])
 
     def _fill(self, target: Tensor, source: Tensor) -> None:
         if (storage := managed_storage(target)) is None:
