@@ -22,6 +22,7 @@ from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Unborn
 from offloadctl.runtime.session import Session
 from offloadctl.runtime.status import interrupts_deferred
+from offloadctl.runtime.views import meta_view, view_on
 from offloadctl.tensors.aliases import as_buffer
 from offloadctl.tensors.places import Box, Spread, box_of, sharded_dims
 from offloadctl.tensors.shards import local
@@ -62,6 +63,7 @@ class _Restoration:
         self._saved_params = [layout for group in manifest.parameters for layout in group]
         self._likes: dict[str, Tensor] = {}
         """The tensors to create, on the meta device."""
+        self._view_likes: dict[str, Tensor] = {}
         self._boxes: dict[str, Box] = {}
         self._spreads: dict[str, Spread] = {}
         self._weights: Weights | None = None
@@ -86,6 +88,8 @@ class _Restoration:
         session.loader.require_room(list(self._unborn.values()))
 
     def _like(self, name: str) -> Tensor:
+        if name in self._manifest.views:
+            return self._view_like(name)
         record = self._records[name]
         dtype, strides, box = DTYPES[record.dtype], record.strides, Box.whole(record.global_shape)
         if record.parameter is not None:
@@ -102,6 +106,19 @@ class _Restoration:
         self._boxes[name] = box
         like = torch.empty_strided(box.shape, strides, dtype=dtype, device="meta")
         return self._likes.setdefault(name, like)
+
+    def _view_like(self, name: str) -> Tensor:
+        view = self._manifest.views[name]
+        record, storage = self._records[view.storage], self._like(view.storage)
+        if view.storage in self._spreads:
+            raise CheckpointError(
+                f"{name:.200} shares memory with other state, which DTensors cannot. Load it into an "
+                "optimizer whose parameters are not sharded."
+            )
+        if storage.dtype != DTYPES[record.dtype] and view.dtype != record.dtype:
+            raise CheckpointError(f"{name:.200} cannot be widened, since it is a view of another dtype.")
+        dtype = storage.dtype if view.dtype == record.dtype else DTYPES[view.dtype]
+        return self._view_likes.setdefault(name, meta_view(dtype, view.shape, view.strides, view.offset))
 
     def _device(self, record: TensorRecord) -> torch.device:
         if record.placement == "cpu" or not self._params:
@@ -143,11 +160,13 @@ class _Restoration:
         tensors = self._new_tensors()
         self._fill(tensors, channel)
         tensors |= {name: spread.around(tensors[name]) for name, spread in self._spreads.items()}
+        state = [tensor for name, tensor in tensors.items() if self._records[name].parameter is not None]
+        for name, like in self._view_likes.items():
+            state.append(view_on(tensors[self._manifest.views[name].storage], like))
+            tensors[name] = state[-1]
         if self._weights is not None:
             self._weights.load_others(tensors)
-        with session.loader.leaving_alone(
-            t for n, t in tensors.items() if self._records[n].parameter is not None
-        ):
+        with session.loader.leaving_alone(state):
             load(values.decode(self._manifest.state_dict, tensors.__getitem__))
         # An optimizer with a loader of its own may have run no hooks.
         session.status.damage = None

@@ -13,7 +13,7 @@ from offloadctl.errors import CheckpointError
 from offloadctl.units import MiB, format_bytes
 
 FORMAT = "offloadctl-checkpoint"
-VERSION = 2
+VERSION = 3
 CHUNK_BYTES = 2 * MiB
 """A shard has a checksum for each run of this many bytes."""
 MOST_SHARDS = 16
@@ -53,6 +53,10 @@ class _Record(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", protected_namespaces=())
 
 
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 class Layout(_Record):
     dtype: str
     shape: Sizes
@@ -65,8 +69,7 @@ class Layout(_Record):
         shape = list(tensor.shape)
         keeps_strides = tensor.layout == torch.strided and is_dense(tuple(shape), tensor.stride())
         strides = (tensor if keeps_strides else torch.empty(shape, device="meta")).stride()
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        return cls(dtype=dtype, shape=shape, strides=list(strides), **fields)
+        return cls(dtype=_dtype_name(tensor), shape=shape, strides=list(strides), **fields)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -105,6 +108,30 @@ class TensorRecord(Layout):
         return self
 
 
+class View(_Record):
+    """One of several tensors on a storage, which is stored whole as a flat tensor."""
+
+    storage: str
+    dtype: str
+    shape: Sizes
+    strides: Sizes
+    offset: Count
+    """In elements, as the strides are."""
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, storage: str) -> Self:
+        shape, strides, offset = list(tensor.shape), list(tensor.stride()), int(tensor.storage_offset())
+        return cls(storage=storage, dtype=_dtype_name(tensor), shape=shape, strides=strides, offset=offset)
+
+    def lies_in(self, record: TensorRecord | None) -> bool:
+        if record is None or self.dtype not in DTYPES or len(self.strides) != len(self.shape):
+            return False
+        last = self.offset + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        is_whole = record.shape == record.global_shape and record.sharded_dims is None
+        fits = (last + 1) * DTYPES[self.dtype].itemsize <= record.nbytes
+        return is_whole and fits and 0 < math.prod(self.shape) < 1 << 58
+
+
 class Shard(_Record):
     file: str
     nbytes: Count
@@ -130,6 +157,8 @@ class Stamp(_Record):
     steps: Count
     job: Hex | None = None
     """The same on all ranks of the job that saved it."""
+    repeats: Annotated[list[Count], Field(min_length=2, max_length=2)] = [0, 0]
+    """The first and the last of this rank's saves to this folder at this step that had these contents."""
     is_joint: bool = False
     """Whether the ranks saved it in one collective call."""
     microseconds: Count = 0
@@ -142,7 +171,10 @@ class Stamp(_Record):
         if self.is_joint or other.is_joint:
             return self.job == other.job
         may_share_a_job = self.job == other.job or None in (self.job, other.job)
-        return may_share_a_job and (self.version, self.steps) == (other.version, other.steps)
+        share_a_repeat = self.repeats[0] <= other.repeats[1] and other.repeats[0] <= self.repeats[1]
+        return (
+            may_share_a_job and share_a_repeat and (self.version, self.steps) == (other.version, other.steps)
+        )
 
     def as_plain(self) -> dict[str, Any]:
         return self.model_dump(include=set(Stamp.model_fields))
@@ -156,6 +188,7 @@ class Manifest(Stamp):
     state_dict: Any
     model: dict[str, Any] | None
     shards: list[Shard] = Field(max_length=MOST_SHARDS, fail_fast=True)
+    views: dict[str, View] = {}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -167,6 +200,9 @@ class Manifest(Stamp):
             raise ValueError("two tensors have the same name")
         if any(record.parameter is not None and record.parameter >= count for record in records.values()):
             raise ValueError("a tensor belongs to a parameter that is not listed")
+        for name, view in self.views.items():
+            if name in records or not view.lies_in(records.get(view.storage)):
+                raise ValueError(f"{name[:100]!r} is no view of a stored tensor")
         return self
 
     def records(self) -> dict[str, TensorRecord]:
@@ -177,7 +213,12 @@ class Manifest(Stamp):
         """`peers` are the ranks that share its DTensors. Stages of a pipeline may differ in nothing else."""
         described = self.model_dump(include={"steps", "optimizer", "master_weights", "parameters"})
         contents = [shard.model_dump(exclude={"file"}) for shard in common]
-        self.fingerprint = checksum_of([described, _unordered(self.state_dict), contents, peers])
+        views = [view.model_dump() for view in self.views.values()]
+        self.fingerprint = checksum_of([described, _unordered(self.state_dict), contents, peers, *views])
+
+    def contents_checksum(self) -> str:
+        """Unlike the fingerprint, of this rank's own things too."""
+        return checksum_of([self.fingerprint, self.model, [shard.checksums for shard in self.shards]])
 
     def to_bytes(self) -> bytes:
         document = self.model_dump(exclude={"state_dict", "model"})
@@ -222,7 +263,7 @@ def parse(text: bytes) -> Manifest:
         document = json.loads(text)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise CheckpointError("Its manifest was not written by offloadctl.")
-        if (version := document.get("version")) not in (1, VERSION):
+        if (version := document.get("version")) not in range(1, VERSION + 1):
             raise CheckpointError(
                 f"Its format has version {version!r:.20}, and this offloadctl reads up to {VERSION}. "
                 "If that is newer, upgrade offloadctl."

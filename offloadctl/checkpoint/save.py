@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,91 +10,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offloadctl.checkpoint import job, progress, ranks, values, weights
-from offloadctl.checkpoint.manifest import Layout, Manifest, Placement, Shard, Stamp, TensorRecord
+from offloadctl.checkpoint import job, progress, ranks, repeats, values, weights
+from offloadctl.checkpoint.catalogue import Catalogue
+from offloadctl.checkpoint.manifest import Layout, Manifest, Shard, Stamp
 from offloadctl.checkpoint.publishing import publishing
 from offloadctl.checkpoint.shard_io import Channel, OpenShard, ShardWriter, open_channel
 from offloadctl.checkpoint.shard_layout import header, lay_out
 from offloadctl.errors import CheckpointError
-from offloadctl.runtime.inventory import Inventory, leaves
 from offloadctl.runtime.job_store import job_id
 from offloadctl.runtime.session import Session
 from offloadctl.runtime.status import interrupts_deferred
-from offloadctl.tensors.places import box_of, ranks_sharing, sharded_dims
-from offloadctl.tensors.shards import is_sharded
-from offloadctl.tiers.tiers import HOST
+from offloadctl.tensors.places import sharded_dims
 
 
 def _layout(param: Tensor) -> Layout:
     return Layout.of(param, sharded_dims=sharded_dims(param))
 
 
-class _Catalogue:
-    """Names and describes each tensor once."""
-
-    def __init__(self, inventory: Inventory) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.common: list[TensorRecord] = []
-        """Equal on ranks that are replicas of each other."""
-        self.pieces: list[TensorRecord] = []
-        self.buffers: list[TensorRecord] = []
-        """Even under DDP, each rank's running statistics are its own."""
-        self.peers: set[int] = set()
-        self._names: dict[Hashable, str] = {}
-        self._params = set(map(id, inventory.all_params()))
-        self._owners: dict[int, tuple[int, Placement]] = {}
-        for index, (_, param) in enumerate(inventory.params()):
-            state = inventory.optimizer.state.get(param)
-            is_on_host = inventory.arithmetic.device(param) == HOST
-            movable = {id(tensor) for _, tensor in leaves(state)}
-            step = state.get("step") if isinstance(state, dict) else None
-            for tensor in values.tensors_within(state):
-                stays = tensor.is_cpu and (tensor is step or not is_on_host)
-                # A shard that is empty here may not be on the rank that loads it.
-                moves = id(tensor) in movable or is_sharded(tensor)
-                self._owners[id(tensor)] = (index, "cpu" if stays else "policy" if moves else "compute")
-
-    def _place(self, tensor: Tensor, where: str, is_owned: bool) -> dict[str, Any]:
-        if (box := box_of(tensor)) is None or (is_sharded(tensor) and not is_owned):
-            raise CheckpointError(
-                f"{where} cannot be stored: a DTensor must be sharded or replicated, and be a weight, "
-                "a buffer or the state of a parameter."
-            )
-        self.peers.update(ranks_sharing(tensor))
-        shape, dims = list(tensor.shape), sharded_dims(tensor)
-        return {"global_shape": shape, "global_offset": list(box.offset), "sharded_dims": dims}
-
-    def name(self, tensor: Tensor, where: str, whole: Tensor) -> str:
-        # State that aliases a weight is stored apart from it, since a load may leave the weights out.
-        is_models = where.startswith("model.")
-        if (key := (is_models, weights.identity(tensor))) in self._names:
-            return self._names[key]
-        name = where.encode(errors="replace").decode()
-        while name in self.tensors:
-            name += "'"
-        owner = None if is_models else self._owners.get(id(whole))
-        parameter, placement = owner or (None, "cpu" if tensor.is_cpu else "compute")
-        place = self._place(whole if is_sharded(whole) else tensor, where, is_models or owner is not None)
-        is_buffer = is_models and id(whole) not in self._params
-        kind = self.pieces if is_sharded(whole) else self.buffers if is_buffer else self.common
-        kind.append(TensorRecord.of(tensor, name=name, parameter=parameter, placement=placement, **place))
-        self._names[key], self.tensors[name] = name, tensor
-        return name
-
-
 def _describe(
     session: Session, state_dict: dict[str, Any], stamp: Stamp, with_weights: bool
-) -> tuple[Manifest, _Catalogue]:
+) -> tuple[Manifest, Catalogue]:
     inventory, optimizer = session.inventory, session.inventory.optimizer
     # Before the catalogue, which must see the parameters that this puts back under FSDP2.
     entries = (
         weights.entries(session.model, inventory) if with_weights and session.model is not None else None
     )
-    catalogue = _Catalogue(inventory)
+    catalogue = Catalogue(inventory)
     model = entries and {key: values.encode(v, f"model.{key}", catalogue.name) for key, v in entries.items()}
     encoded = values.encode(state_dict, "optimizer", catalogue.name)
-    # Replicas must lay their state out alike, in whatever order they created it.
-    catalogue.common.sort(key=lambda record: "" if record.name.startswith("model.") else record.name)
+    catalogue.finish()
     manifest = Manifest(
         **stamp.model_dump(),
         optimizer=type(optimizer).__name__,
@@ -106,6 +50,7 @@ def _describe(
         state_dict=encoded,
         model=model,
         shards=lay_out(stamp.id, catalogue.common, catalogue.pieces, catalogue.buffers),
+        views=catalogue.views,
     )
     manifest.require_small_values()
     return manifest, catalogue
@@ -145,6 +90,8 @@ def _save_part(
             _write_shards(session, channel, own, manifest.shards, catalogue.tensors)
             common = [shard for shard in manifest.shards if shard.tensors[0].name in names]
             manifest.take_fingerprint(common, sorted(catalogue.peers))
+            repeats.number(own, manifest)
+        repeats.remember(own, manifest)
 
 
 def _stamp(session: Session, peers: job.Peers) -> Stamp:

@@ -73,6 +73,15 @@ def test_nodes_with_saves_of_different_jobs(steps, folder):
     assert_all_raise(load(folder / "first"), "another after step")
 
 
+@pytest.mark.parametrize(("retrying", "momentum"), [([], 1), ([1], 9), ([0, 1], 9)])
+def test_two_saves_of_one_job_at_one_step_are_never_mixed(retrying, momentum, folder):
+    assert torch_ranks().run("save_again_at_one_step", folder=folder, retrying=retrying) == [momentum] * 2
+
+
+def test_a_rank_that_runs_ahead_keeps_the_save_that_the_other_has(folder):
+    assert torch_ranks().run("run_ahead_at_one_step", folder=folder) == [1, 1]
+
+
 def test_a_node_with_nothing(folder):
     save(folder, 1)
     assert_all_raise(load(folder), "offloadctl.json is missing")

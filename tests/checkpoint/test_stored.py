@@ -52,6 +52,20 @@ def test_the_stored_dtensors_load():
         assert_identical([param, opt.state[param]["momentum_buffer"]], [0 - gradient, gradient])
 
 
+def test_the_stored_views_load():
+    """Of one storage with the numbers up to 12. The parameters also share their `step`."""
+    model = nn.ParameterList(torch.zeros(2, 4) for _ in range(2))
+    opt = AdaptiveOffload(optim.SGD(model.parameters()), ON_DISK, model)
+    opt.load(STORED / "version_3")
+    first, second = (opt.state[param] for param in model)
+    numbers = torch.arange(12.0)
+    for each in (numbers[4:].view(4, 2).t(), second["momentum_buffer"]):
+        each.neg_()
+    assert_identical(first, {"momentum_buffer": numbers[:8].view(2, 4), "step": torch.tensor(1.0)})
+    assert first["step"] is second["step"]
+    assert_identical(list(model), [torch.ones(2, 4)] * 2)
+
+
 def test_what_version_1_saved_under_ddp_loads_and_can_be_saved_over(folder):
     """One step from weights of 1, at a rate of a half. Its keys have DDP's prefix."""
     shutil.copytree(STORED / "version_1_ddp", folder)

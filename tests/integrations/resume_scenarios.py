@@ -99,6 +99,29 @@ def load_right_after_saving(folder):
     return node.loaded()
 
 
+def save_again_at_one_step(folder, retrying):
+    """Rank 1 fails to save a changed state, and the ranks in `retrying` try again."""
+    node = _Node(folder).step()
+    node.save()
+    node.opt.state[node.param]["momentum_buffer"].fill_(9)
+    distributed.barrier()
+    node.save(fails_on=1)
+    distributed.barrier()
+    if node.rank in retrying:
+        node.save()
+    return node.loaded()
+
+
+def run_ahead_at_one_step(folder):
+    node = _Node(folder).step()
+    node.save()
+    distributed.barrier()
+    for momentum in (7, 8, 9) if node.rank == 0 else ():
+        node.opt.state[node.param]["momentum_buffer"].fill_(momentum)
+        node.save()
+    return node.loaded()
+
+
 def save_after_rank_0_has_ended(folder):
     """Into one folder, and rank 0 does not save."""
     node = _Node(folder).step(5)

@@ -231,6 +231,21 @@ def never_mixes_saves(folder):
         opt.save(folder / "0")
 
 
+def tied_dtensors(folder):
+    opt = _counter(is_sharded=True)
+    opt.step()
+    (state,) = opt.state.values()
+    state["again"] = state["momentum_buffer"]
+    opt.save(folder)
+    opt.load(folder)
+    (state,) = opt.state.values()
+    state["again"].add_(4)
+    assert _count(opt) == 5
+    state["again"] = state["momentum_buffer"].view(100, 1)
+    with pytest.raises(CheckpointError, match="overlap in memory"):
+        opt.save(folder)
+
+
 def rank_0_saves_alone(folder):
     run = Run("ddp", policy=ON_DISK).train(0)
     if run.rank == 0:

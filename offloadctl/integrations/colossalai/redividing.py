@@ -133,6 +133,8 @@ def as_divided_here(optimizer: OffloadGeminiOptimizer, choice: Choice, files: Ex
     if choice.own is not None and _SavedRank(choice.own, files).division == division:
         return SavedTensors(choice, files)
     ranks = [_SavedRank(part, files) for part in choice.parts]
+    if any(rank.manifest.views for rank in ranks):
+        raise CheckpointError("Its state shares memory, so it loads only on ranks that are divided as then.")
     if ranks[0].division["sizes"] != division["sizes"]:
         raise CheckpointError("It was saved for another model, other parameter groups or another tp_size.")
     peers = [rank for rank in ranks if rank.division["tp_rank"] == division["tp_rank"]]
