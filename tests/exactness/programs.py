@@ -29,7 +29,8 @@ kinds = one_of("weight", "state", "grad", "other state")
 names = one_of(*NAMES)
 pairs = one_of(*PAIRS)
 placements = one_of("disk", "every tier", *PLACEMENTS)
-offloads = one_of("all", *OFFLOADS)
+# Weights are the last to leave, so a partial share moves them only if little else may move.
+offloads = one_of("all", "parameters", "parameters", *OFFLOADS)
 works = one_of("forward", "accumulate", "step")
 
 

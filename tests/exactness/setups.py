@@ -73,7 +73,15 @@ PLACEMENTS = {
     "mostly home": ({"cpu": 0.8, "nvme": 0.2}, {"gpu": 0.7, "cpu": 0.3}),
     "adaptive": ("adaptive", "adaptive"),
 }
-OFFLOADS = ("all", "auto", "parameters", "gradients", "optimizer", "optimizer gradients")
+OFFLOADS = (
+    "all",
+    "auto",
+    "parameters",
+    "gradients",
+    "optimizer",
+    "optimizer gradients",
+    "gradients parameters",
+)
 
 
 def policy(placement, offload, device, has_model):
