@@ -203,15 +203,15 @@ def load_checkpoint(
     folder: Path,
     with_weights: bool,
     open_saved: OpenSaved = SavedTensors,
-    is_collective: bool = False,
+    peers: job.Peers | None = None,
 ) -> None:
     """An integration that knows how its engine divides the state can bring its own `open_saved`.
 
-    `is_collective` is for one whose framework calls it on every rank.
+    One whose framework calls it on every rank can say so with `peers`.
     """
     session.status.require_open()
     session.status.require_own_process()
-    peers = job.all_ranks() if is_collective or job.has_dtensors(session.inventory) else whoever_comes()
+    peers = peers or (job.all_ranks() if job.has_dtensors(session.inventory) else whoever_comes())
     try:
         with interrupts_deferred(), ExitStack() as stack:
             choose = partial(ranks.choose, folder, ranks.held_by_all(folder, peers))

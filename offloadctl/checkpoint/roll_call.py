@@ -1,4 +1,4 @@
-"""Finds the peers of a load that every rank may call, or only some.
+"""Finds the peers of a call without a collective, so also of a load that only some ranks make.
 
 Note [The roll call]
     A collective would hang a rank that loads alone, so the ranks meet in the job's store. Each adds itself to
@@ -109,17 +109,32 @@ def _attend(seconds: float) -> int | None:
     return number if verdict == "met" else None
 
 
-def whoever_comes() -> job.Peers:
-    """See Note [The roll call]."""
-    if job.size() == 1:
-        return job.Peers()
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def _meet(seconds: float) -> _Meeting | None:
+    deadline = time.monotonic() + seconds
     with suppress(RuntimeError):  # The rank that serves the store has ended, so it will not come.
         while (seconds := deadline - time.monotonic()) > 0:
             if (number := _attend(seconds)) is not None:
                 own_job = job_id()
                 _last_meeting[own_job], _lone_loads[own_job] = number, 0
                 return _Meeting(number)
+    return None
+
+
+def everyone() -> job.Peers:
+    """As `job.all_ranks`, for an engine whose process group should carry nothing for a checkpoint."""
+    if job.size() == 1:
+        return job.Peers()
+    if meeting := _meet(job_store().timeout.total_seconds()):
+        return meeting
+    raise job.no_answer("every rank must make this call.")
+
+
+def whoever_comes() -> job.Peers:
+    """See Note [The roll call]."""
+    if job.size() == 1:
+        return job.Peers()
+    if meeting := _meet(PATIENCE_SECONDS):
+        return meeting
     _logger.warning(
         "Not all ranks are loading a checkpoint now, so rank %d goes on without them.", job.rank()
     )

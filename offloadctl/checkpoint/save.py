@@ -114,12 +114,12 @@ def save_checkpoint(
     state_dict: Callable[[], dict[str, Any]],
     folder: Path,
     with_weights: bool,
-    is_collective: bool = False,
+    peers: job.Peers | None = None,
 ) -> None:
-    """`is_collective` is for an integration whose framework calls it on every rank."""
+    """An integration whose framework calls it on every rank can say so with `peers`."""
     session.status.require_open()
     session.status.require_own_process()
-    peers = job.all_ranks() if is_collective or job.has_dtensors(session.inventory) else job.Peers()
+    peers = peers or (job.all_ranks() if job.has_dtensors(session.inventory) else job.Peers())
     try:
         with interrupts_deferred():
             stamp = _stamp(session, peers)

@@ -6,10 +6,10 @@ from typing import Any
 
 from colossalai.booster.plugin.gemini_plugin import GeminiCheckpointIO
 
-from offloadctl.checkpoint import job
 from offloadctl.checkpoint.digests import digest_of
 from offloadctl.checkpoint.load import load_checkpoint
 from offloadctl.checkpoint.reading import MANIFEST
+from offloadctl.checkpoint.roll_call import everyone
 from offloadctl.checkpoint.save import save_checkpoint
 from offloadctl.errors import CheckpointError
 from offloadctl.integrations.colossalai.optimizer import OffloadGeminiOptimizer
@@ -25,13 +25,13 @@ class OffloadCheckpointIO(GeminiCheckpointIO):
     def save_optimizer(self, optimizer: OffloadGeminiOptimizer, checkpoint: str, *_: Any, **__: Any) -> None:
         _require_boosted(optimizer)
         wrapper = optimizer.optim
-        save_checkpoint(wrapper._session, wrapper.state_dict, Path(checkpoint), True, is_collective=True)
+        save_checkpoint(wrapper._session, wrapper.state_dict, Path(checkpoint), True, everyone())
 
     def load_optimizer(
         self, optimizer: OffloadGeminiOptimizer, checkpoint: str, *args: Any, **kwargs: Any
     ) -> None:
         _require_boosted(optimizer)
-        folder, peers = Path(checkpoint), job.all_ranks()
+        folder, peers = Path(checkpoint), everyone()
         with peers.together():
             if not folder.exists():
                 raise CheckpointError(f"There is no checkpoint at {checkpoint}.")
@@ -40,9 +40,7 @@ class OffloadCheckpointIO(GeminiCheckpointIO):
         peers.require_same(found)
         if is_ours:
             wrapper, open_saved = optimizer.optim, partial(as_divided_here, optimizer)
-            load_checkpoint(
-                wrapper._session, wrapper.load_state_dict, folder, False, open_saved, is_collective=True
-            )
+            load_checkpoint(wrapper._session, wrapper.load_state_dict, folder, False, open_saved, peers)
             return
         with peers.together():
             super().load_optimizer(optimizer, str(checkpoint), *args, **kwargs)
