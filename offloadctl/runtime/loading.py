@@ -222,12 +222,12 @@ class Loader:
                 if not isinstance(value, Tensor) or value.requires_grad or self._is_final(value):
                     continue
                 dtype = self._dtype(param, key, value)
-                fits = value.dtype == dtype and value.device == device
+                home = value.device if value.is_cpu and value.dim() == 0 else device
+                fits = (value.dtype, value.device) == (dtype, home)
                 # As in torch, a tensor that is right as it is becomes the state, and needs no room twice.
                 if fits and not (copy and self._is_unfit_to_keep(local(value), files)):
                     continue
-                home = value.device if value.is_cpu and value.dim() == 0 else device
-                stays_tied = arithmetic.needs_stand_in(param) or (value.dtype, value.device) == (dtype, home)
+                stays_tied = fits or arithmetic.needs_stand_in(param)
                 is_cast = dtype != value.dtype
                 tie = (
                     (_storage_key(value), is_cast and (value.dtype, dtype), home) if stays_tied else object()

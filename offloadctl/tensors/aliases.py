@@ -232,10 +232,14 @@ def forget_unguarded_graphs() -> None:
         dynamo.reset_code_caches()
 
 
+def has_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def collectives_started() -> int | None:
     """How many collectives this rank has begun, or None when it has no peers."""
     distributed: Any = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1):
+    if not (has_process_group() and distributed.get_world_size() > 1):
         return None
     return sum(group._get_sequence_number_for_group() for group in distributed.distributed_c10d._world.pg_map)
 

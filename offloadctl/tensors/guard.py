@@ -114,37 +114,42 @@ def _before_data_assignment(receiver: Tensor, donor: Tensor) -> bool:
     return True
 
 
-@functools.cache
-def _library(namespace: str) -> Any:
-    """Registrations last as long as their libraries, which the cache keeps."""
-    return torch.library.Library(namespace, "IMPL")
+class _Kernels:
+    """The guard's kernel for each operator, which lasts as long as its library here.
 
+    The fallback is not enough: torch cannot reach it under a dispatch mode or beside a subclass.
+    """
 
-@functools.cache
-def _register(name: str) -> None:
-    """Torch cannot reach a Python fallback under a dispatch mode or beside a subclass such as DTensor."""
-    namespace, _, short_name = name.partition("::")
-    kernel: Callable[..., Any] = functools.partial(_intercept_by_name, name)
-    if namespace == "aten" and short_name in operators.PASS_THROUGH:
-        kernel = torch.library.fallthrough_kernel
-    _library(namespace).m.impl(name, aliases.GUARD_KEY, kernel, True)
-    # Torch takes the backstop's key for a backend, whose kernel would make such an operator ambiguous.
-    if not operators.only_decomposes(name):
-        _library(namespace).m.impl(name, aliases.BACKSTOP_KEY, kernel, True)
+    def __init__(self) -> None:
+        self._fallbacks = torch.library.Library("_", "IMPL")
+        self._libraries: dict[str, Any] = {}
+        for key in (aliases.GUARD_KEY, aliases.BACKSTOP_KEY):
+            self._fallbacks.fallback(_intercept, key, with_keyset=True)
+        for name in torch._C._dispatch_get_all_op_names():
+            self.add(name)
+
+    def add(self, name: str) -> None:
+        if name in self._libraries:
+            return
+        namespace, _, short_name = name.partition("::")
+        library: Any = torch._C._dispatch_library("IMPL", namespace, "")
+        self._libraries[name] = library
+        kernel: Callable[..., Any] = functools.partial(_intercept_by_name, name)
+        if namespace == "aten" and short_name in operators.PASS_THROUGH:
+            kernel = torch.library.fallthrough_kernel
+        library.impl(name, aliases.GUARD_KEY, kernel, True)
+        # Torch takes the backstop's key for a backend, whose kernel would make such an operator ambiguous.
+        if not operators.only_decomposes(name):
+            library.impl(name, aliases.BACKSTOP_KEY, kernel, True)
+
+    def remove(self, name: str) -> None:
+        if library := self._libraries.pop(name, None):
+            library.reset()
 
 
 @functools.cache
 def _install() -> None:
-    for key in (aliases.GUARD_KEY, aliases.BACKSTOP_KEY):
-        _library("_").fallback(_intercept, key, with_keyset=True)
-    for name in torch._C._dispatch_get_all_op_names():
-        _register(name)
-
-    def register_overloads(packet: Any) -> None:
-        for name in operators.names_in(packet):
-            _register(name)
-
-    patches.patch_for_guarded_tensors(register_overloads)
+    patches.patch_for_guarded_tensors(_Kernels())
 
 
 def attach(tensor: Tensor, storage: UntypedStorage, like: Tensor | None = None) -> None:

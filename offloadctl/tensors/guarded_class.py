@@ -181,7 +181,7 @@ class _Guarded:
     def __format__(self: Any, spec: str) -> str:
         if self.dim() == 0 and plain_class(type(self)) is Tensor:
             return format(self.item(), spec)
-        return Tensor.__format__(self, spec)
+        return object.__format__(self, spec)
 
     def __reduce_ex__(self: Any, protocol: Any) -> Any:
         # `torch.save` keeps every tensor until it ends, so fetching them would need room for all.
@@ -195,13 +195,13 @@ class _Guarded:
         return shard
 
     def __copy__(self: Any) -> Tensor:
-        copy = Tensor._make_subclass(type(self), self, self.requires_grad)
+        copy: Tensor = Tensor._make_subclass(type(self), self, self.requires_grad)
         copy.__dict__.update(self.__dict__)
         return copy
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         if not self.is_leaf:
-            return Tensor.__deepcopy__(self, memo)  # type: ignore[no-any-return]  # It raises.
+            Tensor.__deepcopy__(self, memo)  # type: ignore[no-untyped-call]  # It raises.
         if id(self) not in memo:
             # The alias is on this very storage, by which the memo knows what is tied.
             with resident([self]):

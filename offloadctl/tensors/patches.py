@@ -7,19 +7,26 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from offloadctl.errors import OffloadError
 from offloadctl.tensors import cuda_graphs, guarded_class
+from offloadctl.tensors.operators import names_in
 from offloadctl.tensors.registry import every_storage, resident
 from offloadctl.tensors.seal import ACCESS_ERROR, Seal
 
 _torch: Any = torch._C
 _GUARD_CLASSES = guarded_class.guard_class(Tensor), guarded_class.guard_class(nn.Parameter)
 _SCRIPT_READERS = ("save", "save_to_buffer", "_save_for_mobile", "_save_to_buffer_for_mobile", "__deepcopy__")
+
+
+class Kernels(Protocol):
+    def add(self, name: str) -> None: ...
+
+    def remove(self, name: str) -> None: ...
 
 
 def _patch(owner: Any, name: str, replacement: Callable[..., Any], is_static: bool = False) -> None:
@@ -88,28 +95,40 @@ def _patch_to_dlpack() -> None:
 
 def _switch_profiler(switch: Any, is_on: bool) -> None:
     switch(is_on)
-    Seal.lets_readers_in = is_on
+    Seal.is_profiling = is_on
     for storage in every_storage():
-        storage.renew_seal()
+        storage.update_seal()
 
 
 def _admit_guard_classes() -> None:
-    """Where torch goes by exact type: to trace, and to pick multi-tensor kernels, which may round differently."""
+    """Torch goes by exact type to trace, and to pick multi-tensor kernels, which may round differently."""
     for module in ("torch.utils._foreach_utils", "torch.optim.optimizer"):
         sys.modules[module]._foreach_supported_types.extend(_GUARD_CLASSES)
     proxy_tensor: Any = import_module("torch.fx.experimental.proxy_tensor")
     proxy_tensor.HANDLED_TYPES += _GUARD_CLASSES
-    _patch(import_module("torch._subclasses.fake_tensor"), "_check_for_subclass_arg", _is_subclass_to_fake_mode)
+    _patch(
+        import_module("torch._subclasses.fake_tensor"), "_check_for_subclass_arg", _is_subclass_to_fake_mode
+    )
 
 
-def patch_for_guarded_tensors(on_new_operator: Callable[[Any], None]) -> None:
-    """Once, before the first tensor is guarded."""
-
-    def find_operator(find: Any, namespace: Any, name: str) -> Any:
-        on_new_operator(packet := find(namespace, name))
+def _follow_operators(kernels: Kernels) -> None:
+    def find(find: Any, namespace: Any, name: str) -> Any:
+        for overload in names_in(packet := find(namespace, name)):
+            kernels.add(overload)
         return packet
 
-    _patch(torch._ops._OpNamespace, "__getattr__", find_operator)
+    def define(define: Any, library: Any, schema: str, *args: Any, **kwargs: Any) -> Any:
+        # A kernel left from an earlier definition would keep torch's stale pointer to that one.
+        kernels.remove(f"{library.ns}::{schema.partition('(')[0].strip().rpartition('::')[2]}")
+        return define(library, schema, *args, **kwargs)
+
+    _patch(torch._ops._OpNamespace, "__getattr__", find)
+    _patch(torch.library.Library, "define", define)
+
+
+def patch_for_guarded_tensors(kernels: Kernels) -> None:
+    """Once, before the first tensor is guarded."""
+    _follow_operators(kernels)
     _patch(nn.Parameter, "__new__", _new_parameter, is_static=True)
     _patch(Tensor, "_make_subclass", _make_subclass, is_static=True)
     _patch(Tensor, "__new__", _new_tensor, is_static=True)
@@ -117,7 +136,7 @@ def patch_for_guarded_tensors(on_new_operator: Callable[[Any], None]) -> None:
         _patch(_torch.ScriptModule, name, _read_script)
     _patch_to_dlpack()
     _patch(torch.autograd.profiler, "_set_is_profiler_enabled", _switch_profiler)
-    Seal.lets_readers_in = torch.autograd.profiler._is_profiler_enabled
+    Seal.is_profiling = torch.autograd.profiler._is_profiler_enabled
     # Ahead of torch's own tagger, so that a copy in RAM is saved as being on its tensor's GPU.
     torch.serialization.register_package(9, guarded_class.saved_device, lambda *_: None)  # type: ignore[arg-type]
     _admit_guard_classes()

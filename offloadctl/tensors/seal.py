@@ -46,8 +46,8 @@ class Seal:
     """Of one storage, which must be alive whenever this is used."""
 
     __slots__ = ("_address", "_layout", "_own_meta", "is_set")
-    lets_readers_in: ClassVar[bool] = False
-    """For torch's profiler, which notes the address of each operand before the guard sees the operator."""
+    is_profiling: ClassVar[bool] = False
+    """Torch's profiler notes the address of each operand before the guard sees the operator."""
 
     def __init__(self, storage: UntypedStorage, layout: _Layout | None = None) -> None:
         self.is_set = False
@@ -65,13 +65,14 @@ class Seal:
         for offset in self._layout.checks:
             self._switch(offset, True)
 
-    def set(self, is_set: bool) -> None:
+    def set(self, is_set: bool, lets_readers_in: bool = False) -> None:
+        """Readers are those who ask for a `const` address, some of whom only compare it."""
         meta = self._word(self._layout.extra_meta)
         if is_set and meta.value != _EXTRA_META:
             self._own_meta, meta.value = meta.value, _EXTRA_META
             self._enable_checks()
         self._switch(self._layout.refuses_writes, is_set)
-        self._switch(self._layout.refuses_all, is_set and not Seal.lets_readers_in)
+        self._switch(self._layout.refuses_all, is_set and not (lets_readers_in or Seal.is_profiling))
         if not is_set and meta.value == _EXTRA_META:
             meta.value = self._own_meta
         self.is_set = is_set
@@ -103,7 +104,7 @@ def _candidates() -> list[_Layout]:
     words = (c_size_t * _MOST_WORDS).from_address(storage._cdata)
     python_object = next((at for at in range(_MOST_WORDS - 1) if words[at] == id(storage)), 0)
     before = string_at(storage._cdata, python_object * _WORD)
-    torch._C._set_throw_on_mutable_data_ptr(scratch)  # type: ignore[attr-defined]
+    torch._C._set_throw_on_mutable_data_ptr(scratch)
     changed = [at for at, byte in enumerate(string_at(storage._cdata, len(before))) if byte != before[at]]
     if len(changed) != 2 or changed[1] != changed[0] + 1 or words[python_object + 1]:
         return []
@@ -134,7 +135,7 @@ def _works(layout: _Layout) -> bool:
 
 @functools.cache
 def _layout() -> _Layout:
-    with torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+    with torch._C._DisableTorchDispatch():
         if layout := next(filter(_works, _candidates()), None):
             return layout
     raise unsupported_torch("the fields of c10::StorageImpl have moved")

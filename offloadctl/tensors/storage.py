@@ -130,13 +130,16 @@ class ManagedStorage:
         self.is_borrowed = aliases.is_borrowed(storage)
         registry.register(storage, self)
 
-    def _update_seal(self) -> None:
+    def update_seal(self) -> None:
         """See Note [Sealed unless in use]."""
         with _sealing:
             wanted = self.evicted or (bool(self.blocks) and self.guarded and not self.is_in_use)
-            if wanted != bool(self._seal and self._seal.is_set) and (storage := self._storage()) is not None:
+            if (wanted or (self._seal and self._seal.is_set)) and (storage := self._storage()) is not None:
                 self._seal = self._seal or Seal(storage)
-                self._seal.set(wanted)
+                # DDP compares the address of each gradient with that of its bucket.
+                self._seal.set(
+                    wanted, lets_readers_in=self.kind == Kind.GRADIENT and aliases.has_process_group()
+                )
 
     @contextmanager
     def _unsealed(self) -> Iterator[UntypedStorage]:
@@ -146,12 +149,7 @@ class ManagedStorage:
                     self._seal.set(False)
                 yield self.storage
             finally:
-                self._update_seal()
-
-    def renew_seal(self) -> None:
-        with _sealing:
-            if self._seal:
-                self._seal.set(self._seal.is_set)
+                self.update_seal()
 
     @property
     def is_in_use(self) -> bool:
@@ -160,15 +158,15 @@ class ManagedStorage:
 
     def add_lease(self) -> None:
         self.leases += 1
-        self._update_seal()
+        self.update_seal()
 
     def end_lease(self) -> None:
         self.leases -= 1
-        self._update_seal()
+        self.update_seal()
 
     def end_collective(self) -> None:
         self.collectives -= 1
-        self._update_seal()
+        self.update_seal()
 
     def hold(self, holder: object) -> None:
         """Keep it in place for as long as `holder` lives, which may write to it at any time."""
@@ -257,7 +255,7 @@ class ManagedStorage:
             self.will_change()
             # Another thread may have taken a view in between.
             self.guarded = self._knows_all_users()
-        self._update_seal()
+        self.update_seal()
         return self.guarded
 
     def stop_guarding(self, for_good: bool = False) -> None:
@@ -281,7 +279,7 @@ class ManagedStorage:
         """Something without a guard may share it, until reference counts show otherwise."""
         self.will_change()
         self.guarded = False
-        self._update_seal()
+        self.update_seal()
 
     def lend_address(self, loan: Loan) -> None:
         """While it is leased. Its copies keep their bytes meanwhile, since a write is noticed only after."""
@@ -302,7 +300,7 @@ class ManagedStorage:
                 self.was_lent = True
                 self.will_change()
             self.loan = Loan.NONE
-            self._update_seal()
+            self.update_seal()
             for copy in list(self.copies):
                 copy.empty()
 
@@ -328,12 +326,12 @@ class ManagedStorage:
 
     def refilled(self, stays: bool) -> None:
         self.evicted = self.is_dirty = self.was_lent = False
-        self.stay() if stays else self._update_seal()
+        self.stay() if stays else self.update_seal()
 
     def stay(self) -> None:
         """Give up its blocks. Its memory has the bytes."""
         self.blocks = []
-        self._update_seal()
+        self.update_seal()
 
     def vacate(self, blocks: list[Block], spare: SpareMemory | None = None) -> None:
         """Free the memory of a guarded storage whose bytes `blocks` now hold."""

@@ -29,5 +29,3 @@ class Evictor:
         self.store.mover.demote({storage: Split(0, 0, storage.nbytes)})
         assert aliases.storage_of(tensor).nbytes() == 0
         return tensor
-
-

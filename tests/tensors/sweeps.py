@@ -244,7 +244,9 @@ def _argument_lists():
 def _use(tensor, name, args):
     member = getattr(tensor, name)
     result = member(*args) if callable(member) and not torch.is_tensor(member) else member
-    if isinstance(result, torch.UntypedStorage | torch.TypedStorage) or hasattr(result, "__array_interface__"):
+    if isinstance(result, torch.UntypedStorage | torch.TypedStorage) or hasattr(
+        result, "__array_interface__"
+    ):
         return result.tolist()
     return list(result) if hasattr(result, "__next__") else result
 
