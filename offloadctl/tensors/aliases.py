@@ -46,10 +46,14 @@ def unguarded() -> Any:
     return without_keys(_GUARD_KEYS)
 
 
+def is_backstop(keys: Any) -> bool:
+    return not keys.has(_GUARD_KEY)
+
+
 def keys_to_skip(keys: Any) -> Any:
     """For the rest of an operator that the guard has seen. The backstop stays on if others' code may run."""
     has_others = keys.raw_repr() & _WRAPPING_KEYS or _torch._autograd._top_saved_tensors_default_hooks(True)
-    return _UPPER_KEYS if has_others and keys.has(_GUARD_KEY) else _GUARD_KEYS
+    return _UPPER_KEYS if has_others and not is_backstop(keys) else _GUARD_KEYS
 
 
 def without_keys(keys: Any) -> Any:
@@ -187,7 +191,9 @@ def _carrier(like: Tensor, storage: UntypedStorage) -> Tensor:
 
 def _assign(tensor: Tensor, donor: Tensor) -> None:
     # Takes over the donor's storage, layout and dispatch keys. Identity, version and autograd stay.
-    _torch.TensorBase.data.__set__(tensor, donor)
+    # Only the guard's kernel lets the keys differ on every device, and it may be off just now.
+    with _torch._SetExcludeDispatchKeyGuard(_GUARD_KEY, False):
+        _torch.TensorBase.data.__set__(tensor, donor)
 
 
 def add_guard_key(tensor: Tensor, storage: UntypedStorage, like: Tensor | None = None) -> None:

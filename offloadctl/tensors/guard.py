@@ -62,7 +62,7 @@ def _call(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
                     managed.lose_track()
         # Under the lease, or another thread could change the weight first.
         is_autocasts = operator is _aten._to_copy.default and _thread.is_autocasting
-        if is_autocasts and (weight := managed_storage(args[0])) and not managed_storage(result):
+        if is_autocasts and not aliases.is_backstop(keys) and (weight := managed_storage(args[0])):
             weight.keeper.adopt_copy(result, args[0], weight)
     return result
 
