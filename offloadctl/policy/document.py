@@ -1,4 +1,4 @@
-"""YAML text to dicts, lists and strings that remember their lines, with bounded work.
+"""A YAML file to dicts, lists and strings that remember their lines, with bounded work.
 
 Scalars stay text, and the schema reads each as its key requires. YAML 1.1's own typing would make 010 eight,
 1:30 ninety, and a folder named 2024-01-01 a date.
@@ -46,8 +46,24 @@ class _Sequence(list[object]):
         self.lines: dict[int, int] = {}
 
 
-def parse_document(text: str) -> object:
-    """The one document in `text`, or None if there is none."""
+class _Decoder(yaml.reader.Reader):
+    """The library's own decoding, as a step apart, because messages quote the text and count its lines."""
+
+    def check_printable(self, data: str) -> None:
+        """Left to the parser."""
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return _Decoder(data).buffer.removeprefix("\ufeff").removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        line = data[: error.position].decode(error.encoding).count("\n") + 1
+        raise DocumentError(line, f"not {error.encoding.upper()} text; save the file as UTF-8") from None
+
+
+def parse_document(data: bytes) -> object:
+    """The one document in `data`, or None if there is none."""
+    text = _decode(data)
     if space := _FALSE_SPACE.search(text):
         reason = (
             f"U+{ord(space[1]):04X}, a non-breaking or other special space; replace it with a plain space"

@@ -31,7 +31,7 @@ def load_policy(source: PolicySource) -> Policy:
 def _load_file(name: str) -> Policy:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 - pathlib's raises for an unknown user
     try:
-        document = parse_document(_read_text(path))
+        document = parse_document(_read(path))
     except DocumentError as error:
         raise _located(name, error.line, error) from None
     try:
@@ -45,7 +45,7 @@ def _located(name: str, line: int | None, error: PolicyError) -> PolicyError:
     return PolicyError(f"{where}:{line}: {error}" if line else f"{where}: {error}")
 
 
-def _read_text(path: Path) -> str:
+def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -53,11 +53,7 @@ def _read_text(path: Path) -> str:
         raise DocumentError(None, _explain_unreadable(path, error)) from None
     if len(data) > MAX_BYTES:
         raise DocumentError(None, "over 1 MiB, which is too large for a policy; is it the right file?")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise DocumentError(line, "not UTF-8 text; save the file as UTF-8") from None
+    return data
 
 
 def _explain_unreadable(path: Path, error: OSError | ValueError) -> str:

@@ -89,6 +89,13 @@ def test_ways_to_save_one_policy(load_text, text):
     assert load_text(text) == Policy(cpu={"limit": "10GB"})
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_names_the_encoding(load_text, encoding):
+    policy = load_text("\ufefflog: /caf\xe9/\U0001f4be\r\ncpu: {limit: 10GB}\r\n".encode(encoding))
+    assert policy == Policy(log="/caf\xe9/\U0001f4be", cpu={"limit": "10GB"})
+    assert load_text("\ufeff".encode(encoding)) == Policy()
+
+
 @pytest.mark.parametrize("text", ["", "# later\n", "---\n", "{}"])
 def test_an_empty_file_is_the_defaults(load_text, text):
     assert load_text(text) == Policy()
@@ -192,7 +199,12 @@ def test_one_folder_under_two_names_is_refused(load_text, tmp_path):
         ("log: !!python/name:os.getcwd", "1: log", "not supported"),
         ("log: a\ncpu: \x00", "2", "control character"),
         (b"log: a\n# caf\xe9", "2", "save the file as UTF-8"),
-        ("log: a".encode("utf-16"), "1", "save the file as UTF-8"),
+        ("log: a".encode("utf-16-le"), "1", "save the file as UTF-8"),
+        ("log: a".encode("utf-32"), "1", "save the file as UTF-8"),
+        ("# \u010a\nlog: a".encode("utf-16")[:-1], "2", "not UTF-16-LE text"),
+        ("cpu:\r\n  limit: 14".encode("utf-16"), "2: cpu.limit", "write 14GiB"),
+        ("cpu:\n\tlimit: 4GB".encode("utf-16"), "2", "not tabs"),
+        ("log: a\ncpu:\xa0auto".encode("utf-16"), "2", "non-breaking"),
     ],
 )
 @pytest.mark.parametrize("parser", [document._PARSER, yaml.BaseLoader], ids=["default", "no-libyaml"])
