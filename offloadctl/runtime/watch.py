@@ -1,6 +1,7 @@
 """Watches headroom between steps: a thread that samples it, and hooks that act on the training thread."""
 
 import logging
+import os
 import threading
 import weakref
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from offloadctl.errors import OffloadError
+from offloadctl.tiers.background import BackgroundThread, is_exiting
 
 _logger = logging.getLogger("offloadctl")
 
@@ -33,15 +35,17 @@ class Watch:
 
     def __init__(self, subject: Watched) -> None:
         self._subject = weakref.ref(subject)
+        self._pid = os.getpid()
         self._training_thread = threading.get_ident()
         self._forward_hook: RemovableHandle | None = None
         self._backward_hooks: dict[int, RemovableHandle] = {}
         self._hooks_lock = threading.Lock()
         self._stopped = threading.Event()
-        self._monitor = threading.Thread(target=self._run, name="offloadctl-monitor", daemon=True)
+        self._monitor = BackgroundThread("offloadctl-monitor", self._run, self._stopped.set)
 
     def start(self) -> None:
-        self._monitor.start()
+        if not is_exiting():
+            self._monitor.start()
 
     def _run(self) -> None:
         delay_seconds = 0.0
@@ -99,7 +103,9 @@ class Watch:
             subject.after_gradient(param)
 
     def stop(self, wait: bool) -> None:
+        if os.getpid() != self._pid:
+            return  # The monitor may have held a lock at the fork, which nobody here would release.
         self._stopped.set()
         self._disarm()
         if wait:
-            self._monitor.join()
+            self._monitor.wait_for_end()

@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 import weakref
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from functools import partial
@@ -21,6 +21,7 @@ from typing import Any
 import aiofiles.os
 
 from offloadctl._native import ALIGNMENT, Slab, checksum
+from offloadctl.tiers.background import BackgroundThread, is_exiting
 from offloadctl.tiers.engines import Segment
 
 _WORKER_COUNT = 4
@@ -55,9 +56,9 @@ class AiofilesEngine:
     def __init__(self) -> None:
         self._pid = os.getpid()
         self._lock = threading.Lock()
+        self._is_closed = False
         self._threads = _Threads()
-        self._stop = weakref.finalize(self, self._threads.stop)
-        self._stop.atexit = False  # other exit handlers may still need to read
+        weakref.finalize(self, self._threads.stop).atexit = False
 
     def read(self, segments: Iterable[Segment], with_checksums: bool = True) -> AiofilesTransfer:
         return self._submit(segments, with_checksums, writing=False)
@@ -68,17 +69,17 @@ class AiofilesEngine:
     def close(self) -> None:
         if os.getpid() == self._pid:
             with self._lock:
-                self._stop()
+                self._is_closed = True
+                self._threads.stop()
                 self._threads.join()
 
     def _submit(self, segments: Iterable[Segment], with_checksums: bool, writing: bool) -> AiofilesTransfer:
         _require_process(self._pid)
         requests = _plan(segments, with_checksums)
         with self._lock:
-            if not self._stop.alive:
+            if self._is_closed:
                 raise RuntimeError("the disk engine is closed")
-            held_fds = _hold_files({request.fd for request in requests})
-            return AiofilesTransfer(self._threads.run(_transfer(requests, held_fds, writing, self._threads)))
+            return AiofilesTransfer(self._threads.transfer(requests, writing))
 
 
 class _Threads(Executor):
@@ -88,17 +89,33 @@ class _Threads(Executor):
         self._pid = os.getpid()
         self._loop = asyncio.SelectorEventLoop(selectors.PollSelector())  # a fork would share an epoll
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._workers: list[threading.Thread] = []
+        self._workers: list[BackgroundThread] = []
+        self._loop_thread: BackgroundThread | None = None
+        self._lock = threading.Lock()
+        self._is_serving = False
+        if is_exiting():
+            self._tear_down()
+            return
         try:
             for _ in range(_WORKER_COUNT):
-                self._workers.append(_start_thread(self._work))
-            self._loop_thread = _start_thread(self._serve)
+                self._workers.append(_start_thread(self._work, self.stop))
+            self._loop_thread = _start_thread(self._serve, self.stop)
+            self._is_serving = True
         except BaseException:
             self._tear_down()
             raise
 
-    def run(self, coroutine: Coroutine[None, None, list[int]]) -> Future[list[int]]:
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+    def transfer(self, requests: list["_Request"], writing: bool) -> Future[list[int]]:
+        with self._lock:
+            if self._is_serving:
+                held_fds = _hold_files({request.fd for request in requests})
+                coroutine = _transfer(requests, held_fds, writing, self)
+                return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        # See Note [No thread outlives the interpreter].
+        self.join()
+        outcome: Future[list[int]] = Future()
+        _fulfil(outcome, lambda: [crc for request in requests for crc in _move(request, request.fd, writing)])
+        return outcome
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         future: Future[Any] = Future()
@@ -106,11 +123,16 @@ class _Threads(Executor):
         return future
 
     def stop(self) -> None:
+        """What was submitted is still completed."""
         if os.getpid() == self._pid:
-            self._loop.call_soon_threadsafe(self._loop.stop)
+            with self._lock:
+                if self._is_serving:
+                    self._is_serving = False
+                    self._loop.call_soon_threadsafe(self._loop.stop)
 
     def join(self) -> None:
-        self._loop_thread.join()
+        if self._loop_thread is not None:
+            self._loop_thread.wait_for_end()
 
     def _work(self) -> None:
         while job := self._jobs.get():
@@ -131,8 +153,8 @@ class _Threads(Executor):
         self._loop.close()
 
 
-def _start_thread(body: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=body, name="offloadctl-aiofiles", daemon=True)
+def _start_thread(body: Callable[[], None], ask_to_end: Callable[[], None]) -> BackgroundThread:
+    thread = BackgroundThread("offloadctl-aiofiles", body, ask_to_end)
     # The thread inherits both settings. Default stacks would take 8 MiB each out of RLIMIT_DATA.
     callers_signals = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     callers_stack_bytes = threading.stack_size(_STACK_BYTES)
