@@ -3,7 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from offloadctl.errors import CapacityError, CheckpointError, OffloadError, PolicyError, StorageError
+from offloadctl.errors import (
+    CapacityError,
+    CheckpointError,
+    IncompleteStepError,
+    OffloadError,
+    PolicyError,
+    StorageError,
+)
 
 if TYPE_CHECKING:
     from offloadctl.optimizer import AdaptiveOffload
@@ -17,6 +24,7 @@ __all__ = [
     "AdaptiveOffload",
     "CapacityError",
     "CheckpointError",
+    "IncompleteStepError",
     "OffloadError",
     "Policy",
     "PolicyError",

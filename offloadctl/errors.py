@@ -10,11 +10,18 @@ class PolicyError(OffloadError):
 
 
 class CapacityError(OffloadError):
-    """No placement fits the limits."""
+    """No placement fits the limits. A step that raises it has not begun."""
 
 
 class StorageError(OffloadError):
     """Offloaded bytes could not be written, or did not read back as written."""
+
+
+class IncompleteStepError(StorageError):
+    """A step ran out of room, or lost its disk, after it had changed something. Load a checkpoint.
+
+    Never a `CapacityError` or a `torch.OutOfMemoryError`, after which programs repeat the step.
+    """
 
 
 class CheckpointError(OffloadError):

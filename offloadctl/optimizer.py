@@ -4,8 +4,8 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -57,6 +57,19 @@ def _registers_on_inner(name: str) -> Any:
         return getattr(self.optimizer, name)(lambda inner, *args: hook(wrapper() or inner, *args), prepend)  # type: ignore[no-any-return]
 
     return register
+
+
+def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
+    """As torch adds them, but within `stepping`: a hook may fail after the update is made."""
+    hooked = Optimizer.profile_hook_step(step)
+
+    @wraps(hooked)
+    def whole(self: "AdaptiveOffload", *args: Any, **kwargs: Any) -> Any:
+        with self._session.stepping():
+            return hooked(self, *args, **kwargs)
+
+    whole.hooked = True  # type: ignore[attr-defined]
+    return whole
 
 
 class AdaptiveOffload(Optimizer):
@@ -119,10 +132,15 @@ class AdaptiveOffload(Optimizer):
         object.__setattr__(inner if is_inners else self, name, value)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @_with_hooks
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         # A scheduler made before wrapping looks for this on the inner optimizer.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
         return self._session.step(closure, kwargs)
+
+    def _unscaling(self) -> AbstractContextManager[None]:
+        """For `teach_grad_scaler`."""
+        return self._session.unscaling()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
@@ -136,8 +154,7 @@ class AdaptiveOffload(Optimizer):
         return self._session.run(partial(function, *args, **kwargs))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._session.status.require_usable()
-        self.optimizer.add_param_group(param_group)
+        self._session.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
         self._session.status.require_usable()

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn, optim
 
+from offloadctl.runtime.fused_sgd import is_broken
 from offloadctl.tiers import tiers
 from tests.long import long
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp
@@ -65,9 +66,10 @@ def random_policy(rng, tiers):
 def run_with_random_moves(cls, form, dtype, device, shapes, seed):
     if cls in (optim.Muon, optim.SparseAdam):
         shapes = [shape for shape in shapes if len(shape) == 2]
-    if cls is optim.SGD and "fused" in form and dtype == torch.bfloat16 and "cuda" not in str(device):
-        # Torch's vector loop for this case reads past the momentum buffer and never stores the weights,
-        # so it does not even agree with itself. Tensors this small take its scalar loop.
+    if cls is optim.SGD and "fused" in form and "cuda" not in str(device) and is_broken(dtype):
+        if device == "cpu":
+            pytest.skip("this torch's kernel is broken, so wrapping is refused")
+        # The simulated device runs the CPU's kernel. Tensors this small take its scalar loop, which works.
         shapes = [(7,), (2, 3), (1,), (5,)]
     rng, tiers = random.Random(seed), ("cpu", "nvme") if device == "cpu" else ("gpu", "cpu", "nvme")
     twins = Twins(

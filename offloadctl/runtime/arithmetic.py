@@ -48,7 +48,8 @@ def refresh_master(master: Tensor, weight: Tensor) -> None:
 
 
 def give_gradient(leaf: Tensor, grad: Tensor | None, divisor: float) -> None:
-    leaf.grad = None if grad is None else grad.to(leaf.device, leaf.dtype)
+    # A gradient that was widened for a scaler needs no cast, and is not ours to divide.
+    leaf.grad = None if grad is None else grad.to(leaf.device, leaf.dtype, copy=divisor != 1)
     if divisor != 1 and leaf.grad is not None:
         leaf.grad.div_(divisor)
 

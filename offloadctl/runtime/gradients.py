@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from offloadctl.errors import CapacityError
@@ -22,6 +23,16 @@ class _Home:
     blocks: list[Block] = field(default_factory=list)
     """Kept from one gradient to the next, since reserving and pinning are slow."""
     tenant: weakref.ref[ManagedStorage] | None = None
+
+    def suits(self, storage: ManagedStorage, param: Tensor) -> bool:
+        """Under a scaler, an fp16 gradient is made in one size, and is twice that by the step."""
+        is_resized = param.dtype == torch.float16 and param.grad is not None and storage.is_all_of(param.grad)
+        return storage.nbytes == sum(self.split) or (
+            is_resized and sum(self.split) in (param.nbytes, 2 * param.nbytes)
+        )
+
+    def split_for(self, storage: ManagedStorage) -> Split:
+        return Split(*(nbytes * storage.nbytes // sum(self.split) for nbytes in self.split))
 
 
 class Gradients:
@@ -49,7 +60,7 @@ class Gradients:
         with self._store.paging():
             for key, param in list(self._arrived.items()):
                 storage, home = self._inventory.gradient_storage(param), self._homes.get(key)
-                if storage is None or home is None or storage.blocks or storage.nbytes != sum(home.split):
+                if storage is None or home is None or storage.blocks or not home.suits(storage, param):
                     del self._arrived[key]
                 elif storage.start_guarding():
                     del self._arrived[key]
@@ -59,13 +70,9 @@ class Gradients:
             self._store.pager.push()
 
     def _blocks(self, home: _Home, storage: ManagedStorage) -> list[Block]:
-        mover = self._store.mover
+        mover, split = self._store.mover, home.split_for(storage)
         is_free = home.tenant is not None and home.tenant() is None
-        if (
-            not is_free
-            or split_of_blocks(home.blocks) != home.split
-            or any(map(mover.is_misplaced, home.blocks))
-        ):
-            home.blocks = list(mover.new_blocks(storage.device, home.split, storage.itemsize))
+        if not is_free or split_of_blocks(home.blocks) != split or any(map(mover.is_misplaced, home.blocks)):
+            home.blocks = list(mover.new_blocks(storage.device, split, storage.itemsize))
         home.tenant = weakref.ref(storage)
         return home.blocks

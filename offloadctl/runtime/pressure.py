@@ -60,7 +60,7 @@ class Pressure:
         self._hook_calls = 0
         self._workers = SleepyWorkers()
         self._watch = Watch(self)
-        weakref.finalize(self, self._watch.stop, wait=False)
+        weakref.finalize(self, self._watch.stop, wait=False).atexit = False
         self.after_step()
         self._watch.start()
 
@@ -128,6 +128,11 @@ class Pressure:
 
     def after_gradient(self, param: Tensor) -> None:
         self._check(param)
+
+    def before_allocating(self, device: torch.device, nbytes: int) -> None:
+        with self._store.lock:
+            if self._controller.relieve({device: nbytes}):
+                self._on_relief("in backward")
 
     def _check(self, param: Tensor | None) -> None:
         if self._store.status.is_forked or self._store.status.damage:

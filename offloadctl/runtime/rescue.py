@@ -1,21 +1,24 @@
 """Survives running out of memory where that is possible, and explains it where it is not."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
 
-from offloadctl.errors import CapacityError
+from offloadctl.errors import CapacityError, IncompleteStepError, StorageError
 from offloadctl.runtime import shortfall
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.inventory import Inventory
 from offloadctl.runtime.replay import Replay
+from offloadctl.runtime.status import HALFWAY_ADVICE
 from offloadctl.runtime.store import Store
 from offloadctl.tiers.tiers import HOST
 
 T = TypeVar("T")
 # Of the state still on the device. Each attempt costs a pass, so a few large cuts beat many small ones.
 _SHARES_TO_FREE = (1 / 4, 1 / 2, 1)
+IN_THE_STEP = "It happened during the optimizer's step."
 
 
 class OutOfMemoryError(CapacityError, torch.OutOfMemoryError):
@@ -24,10 +27,17 @@ class OutOfMemoryError(CapacityError, torch.OutOfMemoryError):
 
 def is_out_of_memory(error: BaseException) -> bool:
     # On the CPU, torch raises a plain RuntimeError.
-    is_malloc = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    is_malloc = isinstance(error, RuntimeError) and any(
+        sign in str(error) for sign in ("DefaultCPUAllocator", "std::bad_alloc")
+    )
     return not isinstance(error, CapacityError) and (
         is_malloc or isinstance(error, torch.OutOfMemoryError | MemoryError)
     )
+
+
+def invites_a_retry(error: BaseException) -> bool:
+    """Whether programs answer it by making room, or mending the disk, and calling again."""
+    return isinstance(error, CapacityError | StorageError) or is_out_of_memory(error)
 
 
 class Rescuer:
@@ -49,7 +59,18 @@ class Rescuer:
                 for device in self._exhausted_devices(error)
             ]
         fullest = min(usages, key=lambda usage: usage.gauge.spare_bytes - usage.peak_depth_bytes)
-        return OutOfMemoryError(f"{shortfall.out_of_memory(fullest)} {outcome} Torch said: {error}")
+        quote = f" Torch said: {error}" if str(error) else ""
+        return OutOfMemoryError(f"{shortfall.out_of_memory(fullest)} {outcome}{quote}")
+
+    def incomplete_step(self, error: BaseException) -> IncompleteStepError:
+        """What to raise in place of an error that invites a retry, once the step has changed something."""
+        if not self._store.status.damage:
+            self._store.status.stop_halfway(error)
+        reason = str(error).removesuffix(HALFWAY_ADVICE).rstrip() or "Out of memory."
+        if is_out_of_memory(error):
+            with suppress(MemoryError, OSError, RuntimeError):  # Measuring takes memory too.
+                reason = str(self.explain(error, IN_THE_STEP))
+        return IncompleteStepError(f"{reason} {HALFWAY_ADVICE}")
 
     def run(self, function: Callable[[], T], replay: Replay, count_steps: Callable[[], int]) -> T:
         shares, steps = iter(_SHARES_TO_FREE), count_steps()

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime import closing, module_hooks
+from offloadctl.runtime import closing, fused_sgd, loss_scaling, module_hooks
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.controller import Controller
 from offloadctl.runtime.inventory import Inventory, Tensors, bytes_by_device, leaves
@@ -20,12 +20,13 @@ from offloadctl.runtime.loading import Loader
 from offloadctl.runtime.mapped_weights import MappedWeights
 from offloadctl.runtime.pressure import Pressure
 from offloadctl.runtime.replay import Replay, Zeroed
-from offloadctl.runtime.rescue import Rescuer, is_out_of_memory
+from offloadctl.runtime.rescue import IN_THE_STEP, Rescuer, invites_a_retry, is_out_of_memory
 from offloadctl.runtime.stats import Reporter
 from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store_setup import adopt_orphans, new_store, orphaned_store
 from offloadctl.runtime.update_units import unit_of
+from offloadctl.tensors.shards import local
 from offloadctl.tiers.compute_threads import stop_threads
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ def _arithmetic(policy: Policy) -> Arithmetic:
 
 class Session:
     def __init__(self, optimizer: Optimizer, policy: Policy, model: torch.nn.Module | None) -> None:
+        fused_sgd.refuse_in_advance(optimizer, optimizer.param_groups, _arithmetic(policy))
+        loss_scaling.teach_grad_scaler()
         self.model = model
         model_params = [] if model is None else list(model.parameters())
         sizes = bytes_by_device(
@@ -100,6 +103,54 @@ class Session:
             (module_hooks.add_hooks if is_paging else module_hooks.remove_hooks)(self.model.modules())
             self._is_model_hooked = is_paging
 
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Around a step and its hooks. Only a step that has changed nothing may invite a retry."""
+        self.status.has_step_begun = False
+        try:
+            yield
+        except Exception as error:
+            if self.status.has_step_begun and invites_a_retry(error):
+                raise self._rescuer.incomplete_step(error) from error
+            raise
+
+    @contextmanager
+    def unscaling(self) -> Iterator[None]:
+        """Around `GradScaler.unscale_`."""
+        self._widen_gradients()
+        try:
+            yield
+        except Exception as error:
+            if self.status.damage or not invites_a_retry(error):
+                raise
+            # Calling the scaler again would unscale some of them twice.
+            for param in self.inventory.grouped():
+                param.grad = None
+            raise OffloadError(
+                f"{error} Unscaling stopped halfway, so the gradients were dropped. Repeat the whole pass."
+            ) from error
+
+    def _widen_gradients(self) -> None:
+        """Each is placed as one that backward has just made. No value changes, so it can be repeated."""
+        for param in self.inventory.grouped():
+            if loss_scaling.needs_widening(param, self.inventory.arithmetic):
+                self.status.require_usable()
+                self.status.require_own_process()
+                self._pressure.before_allocating(param.device, local(param).numel() * torch.float32.itemsize)
+                loss_scaling.widen_gradient(param)
+                self._pressure.after_gradient(param)
+
+    def add_param_group(self, group: dict[str, Any]) -> None:
+        self.status.require_usable()
+        optimizer = self.inventory.optimizer
+        # Only then has it the optimizer's defaults, and a list of parameters.
+        optimizer.add_param_group(group)
+        try:
+            fused_sgd.refuse_in_advance(optimizer, optimizer.param_groups[-1:], self.inventory.arithmetic)
+        except OffloadError:
+            optimizer.param_groups.pop()
+            raise
+
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         self.status.require_usable()
         self.status.require_own_process()
@@ -108,6 +159,7 @@ class Session:
         is_divisible = unit_of(self.inventory.optimizer) != "everything"
         with torch.enable_grad():
             loss = closure() if closure is not None and is_divisible else None
+        fused_sgd.refuse_at_step(self.inventory.optimizer, self.inventory.arithmetic)
         with interrupts_deferred(), self._dividing_gradients(kwargs):
             result = self._step(is_divisible, None if is_divisible else closure, kwargs)
         return result if loss is None else loss
@@ -147,11 +199,8 @@ class Session:
         try:
             result = self.stepper.step(closure, kwargs, is_divisible)
         except (RuntimeError, MemoryError) as error:
-            if is_out_of_memory(error):
-                advice = ", so load a checkpoint." if self.status.damage else "."
-                raise self._rescuer.explain(
-                    error, f"It happened during the optimizer's step{advice}"
-                ) from error
+            if is_out_of_memory(error) and not self.status.has_step_begun:
+                raise self._rescuer.explain(error, IN_THE_STEP) from error
             raise
         self._pressure.after_step()
         self._hook_model()
@@ -181,6 +230,7 @@ class Session:
             raise OffloadError(
                 "With master_weights or update_on: cpu, step the wrapper and not its optimizer."
             )
+        fused_sgd.refuse_at_step(self.inventory.optimizer, self.inventory.arithmetic)
         self.stepper.fetch_everything()
 
     def set_policy(self, policy: Policy) -> None:

@@ -61,7 +61,7 @@ def can_slice(param: Tensor, state: State, unborn: Mapping[Hashable, Tensor], ar
         return False
     tensors += unborn.values()
     return (
-        grad.dtype == param.dtype
+        grad.dtype in (param.dtype, dtype)
         and are_laid_out_alike([param, grad, *tensors])
         and all(max(tensor.element_size(), 4) == max(dtype.itemsize, 4) for tensor in tensors)
         and len(tensors) + 2 <= MOST_SLOT_EXTENTS

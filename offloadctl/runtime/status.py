@@ -9,12 +9,16 @@ from dataclasses import dataclass, field
 
 from offloadctl.errors import OffloadError, StorageError
 
+HALFWAY_ADVICE = "The step stopped halfway, so load a checkpoint."
+
 
 @dataclass
 class Status:
     is_closed: bool = False
     damage: str | None = None
     """Why the state cannot be trusted."""
+    has_step_begun: bool = False
+    """Whether the latest step is known to have changed something, so that repeating it would be wrong."""
     is_divided: bool = False
     """Whether the optimizer's groups and state may, just now, be those of one part of a step."""
     pid: int = field(default_factory=os.getpid)
@@ -43,11 +47,11 @@ class Status:
     def stop_halfway(self, error: BaseException) -> str:
         """Record that the error ended a step that had changed something, and have the error say so."""
         self.damage = f"a step stopped halfway ({type(error).__name__}: {error})"
-        advice = "The step stopped halfway, so load a checkpoint."
+        self.has_step_begun = True
         if isinstance(error, OffloadError):
-            error.args = (f"{error} {advice}",)
+            error.args = (f"{error} {HALFWAY_ADVICE}",)
         else:
-            error.add_note(advice)
+            error.add_note(HALFWAY_ADVICE)
         return self.damage
 
 

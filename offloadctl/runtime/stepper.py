@@ -77,6 +77,7 @@ class Stepper:
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
         self._captures.before_step()
         self.continues_iteration = self._precedents.begin_call()
+        self._store.status.has_step_begun = self.continues_iteration
         if is_divisible and not may_communicate(self._inventory.optimizer):
             result = self._step_divisible(kwargs)
         else:
@@ -127,6 +128,7 @@ class Stepper:
         self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
         with self._store.tiers.stopwatch.timing("computing"):
             update.run(plan.unborn)
+        self._store.status.has_step_begun = True
         if not self.continues_iteration:
             self._store.tiers.overlap.expect(update.first_layouts)
 
@@ -181,11 +183,13 @@ class Stepper:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
         try:
             with self._store.tiers.stopwatch.timing("computing"):
-                return step()
+                result = step()
         except BaseException as error:
             if isinstance(error, OffloadError) or not isinstance(error, Exception) or is_out_of_memory(error):
                 self._store.status.stop_halfway(error)
             raise
+        self._store.status.has_step_begun = True
+        return result
 
     def _prepare_rings(self, gpus: set[torch.device]) -> None:
         if cuda_graphs.is_capturing(gpus):

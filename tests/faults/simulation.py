@@ -201,6 +201,8 @@ class _Simulation:
             if not asks_for_a_checkpoint(error):
                 return "retry"
             if action != self.load:
+                if isinstance(error, CapacityError):
+                    raise AssertionError("a CapacityError must leave the call ready to repeat") from error
                 for refused in (self.opt.step, self.opt.state_dict):
                     with pytest.raises(StorageError, match="load a checkpoint first"):
                         refused()

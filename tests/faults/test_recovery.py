@@ -4,7 +4,6 @@ import copy
 import os
 
 import pytest
-import torch
 
 from offloadctl import CapacityError, StorageError
 from offloadctl.tiers.tiers import HOST
@@ -111,15 +110,3 @@ def test_closing_finishes_and_unreadable_weights_go_on_raising(swap_folder):
     assert run.opt.stats().engine is None
     with pytest.raises(StorageError, match="failed 3 reads"):
         run.model[0].weight.sum()
-
-
-def test_running_out_of_memory_in_the_optimizers_own_step_asks_for_a_checkpoint():
-    class Exhausted(Undivided):
-        def step(self, closure=None):
-            super().step(closure)
-            raise torch.OutOfMemoryError
-
-    run = Run(Exhausted, ADAPTIVE).backward()
-    with pytest.raises(CapacityError, match="load a checkpoint"):
-        run.opt.step()
-    run.assert_refused()

@@ -72,3 +72,22 @@ def accelerate_on_a_gpu(folder):
     accelerator.load_state(folder)
     accelerator.end_training()
     return torch.simgpu.max_memory_allocated() - before, opt.stats().bytes
+
+
+def accelerate_with_fp16_masters():
+    """Returns the weights after steps on gradients below the range of fp16, and which steps were skipped."""
+    accelerator = Accelerator(cpu=True)
+    accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+    net = torch.nn.Linear(4, 1, bias=False, dtype=torch.float16)
+    torch.nn.init.zeros_(net.weight)
+    opt = AdaptiveOffload(torch.optim.SGD(net.parameters(), lr=2.0**30), ON_DISK | {"master_weights": True})
+    model, prepared = accelerator.prepare(net, opt)
+    skipped = []
+    for factor in (2.0**-30, torch.inf, 2.0**-30, 2.0**-30):
+        accelerator.backward(model(torch.ones(4).half()).float().sum() * factor)
+        if skipped:
+            accelerator.scaler.unscale_(opt)
+        prepared.step()
+        prepared.zero_grad(set_to_none=False)
+        skipped.append(prepared.step_was_skipped)
+    return net.weight[0].tolist(), skipped

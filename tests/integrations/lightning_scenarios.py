@@ -161,3 +161,24 @@ def lightning_alone_on_a_gpu(folder):
         frameworks.assert_trained_alike(weights(second), weights(whole))
         placed[name] = first.opt.stats().bytes
     return placed
+
+
+def lightning_with_fp16_masters(folder):
+    """Returns the weights after one step on a gradient that is below the range of fp16, and is clipped."""
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.zeros(4, dtype=torch.float16))
+
+        def training_step(self, _batch, _index):
+            return self.weight.float().sum() * 2.0**-30
+
+        def configure_optimizers(self):
+            sgd = torch.optim.SGD(self.parameters(), lr=2.0**30)
+            return AdaptiveOffload(sgd, ON_DISK | {"master_weights": True}, self)
+
+    precision = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2.0**24))
+    clipping = dict(gradient_clip_val=2.0**-31, gradient_clip_algorithm="value")
+    _lightning(folder, max_steps=1, plugins=[precision], **clipping).fit(module := Module(), DataLoader([0]))
+    return module.weight.tolist()

@@ -14,3 +14,9 @@ def test_preparing_saving_and_loading_leave_the_state_on_disk(tmp_path):
     [(device_bytes, placed)] = framework_ranks().run("accelerate_on_a_gpu", 1, folder=tmp_path)
     assert device_bytes < LARGE_STATE_BYTES / 8
     assert placed["nvme"] == sum(placed.values()) > LARGE_STATE_BYTES
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_fp16_weights_with_masters_are_unscaled_in_fp32(world_size):
+    for weights, skipped in framework_ranks().run("accelerate_with_fp16_masters", world_size):
+        assert (weights, skipped) == ([-3] * 4, [False, True, False, False])

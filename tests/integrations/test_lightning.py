@@ -39,3 +39,7 @@ def test_without_the_callback_a_resume_is_exact_and_teardown_does_not_overfill_r
     [placed] = framework_ranks().run("lightning_alone_on_a_gpu", 1, folder=tmp_path)
     for tier, tiers in placed.items():
         assert tiers[tier] == sum(tiers.values()) > 0
+
+
+def test_fp16_weights_with_masters_are_unscaled_and_clipped_in_fp32(tmp_path):
+    assert framework_ranks().run("lightning_with_fp16_masters", 1, folder=tmp_path) == [[-0.5] * 4]

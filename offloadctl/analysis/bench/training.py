@@ -18,7 +18,7 @@ from offloadctl.analysis.bench.fresh_process import tick
 from offloadctl.analysis.bench.results import Memory, Run, Setup
 from offloadctl.analysis.bench.workload import Mode, Workload
 from offloadctl.analysis.recipe import Precision
-from offloadctl.errors import CapacityError, OffloadError
+from offloadctl.errors import CapacityError, IncompleteStepError, OffloadError
 from offloadctl.runtime.mover import at_home, split_of
 from offloadctl.runtime.rescue import is_out_of_memory
 from offloadctl.sensors.process import read_process_memory
@@ -180,6 +180,10 @@ def train(mode: Mode, workload: Workload, setup: Setup) -> Run:
     try:
         with deterministic() if workload.deterministic else nullcontext():
             return _Training(mode, workload, setup).run()
+    except IncompleteStepError as error:
+        if isinstance(cause := error.__cause__, CapacityError) or (cause and is_out_of_memory(cause)):
+            raise CapacityError(str(error)) from None
+        raise
     except (RuntimeError, MemoryError) as error:
         if is_out_of_memory(error):
             raise CapacityError(str(error).partition("\n")[0] or "an allocation failed") from None
