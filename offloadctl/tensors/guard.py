@@ -121,10 +121,11 @@ class _Kernels:
     """
 
     def __init__(self) -> None:
-        self._fallbacks = torch.library.Library("_", "IMPL")
+        # Not `torch.library.Library`, which unregisters at exit, before handlers that may use our tensors.
+        self._fallbacks: Any = torch._C._dispatch_library("IMPL", "_", "")
         self._libraries: dict[str, Any] = {}
         for key in (aliases.GUARD_KEY, aliases.BACKSTOP_KEY):
-            self._fallbacks.fallback(_intercept, key, with_keyset=True)
+            self._fallbacks.fallback(key, _intercept, True)
         for name in torch._C._dispatch_get_all_op_names():
             self.add(name)
 
