@@ -139,7 +139,7 @@ class AdaptiveOffload(Optimizer):
         return self._session.step(closure, kwargs)
 
     def _unscaling(self) -> AbstractContextManager[None]:
-        """For `teach_grad_scaler`."""
+        """For `patch_grad_scaler`."""
         return self._session.unscaling()
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:

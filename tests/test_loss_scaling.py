@@ -7,6 +7,7 @@ import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
+from offloadctl.tensors.shards import local
 from tests.children import MiB, cap_data, run_child
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical, mlp, mlp_loss
 
@@ -142,3 +143,32 @@ def train_under_a_limit(policy):
 @pytest.mark.parametrize("policy", [ADAPTIVE, ON_DISK], ids=["adaptive", "fixed"])
 def test_widened_gradients_stay_within_a_limit(policy):
     assert run_child(train_under_a_limit, policy=policy) == [-3] * 64
+
+
+def train_distributed(rendezvous):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=0, world_size=1)
+    mesh, results = torch.distributed.init_device_mesh("cpu", (1,)), []
+    engines = (
+        partial(nn.parallel.DistributedDataParallel, gradient_as_bucket_view=True),
+        partial(fully_shard, mesh=mesh),
+    )
+    for engine in engines:
+        layer, scaler = nn.Linear(4, 1, bias=False).half(), torch.amp.GradScaler("cpu", init_scale=2.0**24)
+        nn.init.zeros_(layer.weight)
+        model = engine(layer)
+        opt = AdaptiveOffload(optim.SGD(model.parameters(), lr=2.0**30), ON_DISK | MASTERS)
+        for set_to_none in (True, False, True):
+            scaler.scale(model(torch.ones(4).half()).float().sum() * 2.0**-30).backward()
+            scaler.step(opt)
+            scaler.update()
+            opt.zero_grad(set_to_none)
+        results.append(local(layer.weight)[0].tolist())
+    torch.distributed.destroy_process_group()
+    return results
+
+
+def test_under_ddp_and_fsdp2(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    assert run_child(train_distributed, rendezvous=tmp_path / "rendezvous") == [[-3] * 4] * 2

@@ -55,7 +55,7 @@ class _Decoder(yaml.reader.Reader):
 
 def _decode(data: bytes) -> str:
     try:
-        return _Decoder(data).buffer.removeprefix("\ufeff").removesuffix("\0")
+        return str(_Decoder(data).buffer).removeprefix("\ufeff").removesuffix("\0")
     except yaml.reader.ReaderError as error:
         line = data[: error.position].decode(error.encoding).count("\n") + 1
         raise DocumentError(line, f"not {error.encoding.upper()} text; save the file as UTF-8") from None

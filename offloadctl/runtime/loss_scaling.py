@@ -7,33 +7,12 @@ of hand-kept masters.
 
 import functools
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.amp import GradScaler
-from torch.optim import Optimizer
 
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.tensors.shards import is_sharded
-
-
-@functools.cache
-def teach_grad_scaler() -> None:
-    """Have `unscale_`, which `step` calls too, run within the wrapper's `_unscaling()`."""
-    unscale: Callable[[GradScaler, Optimizer], None] = GradScaler.unscale_
-
-    @functools.wraps(unscale)
-    def unscale_(self: GradScaler, optimizer: Optimizer) -> None:
-        wrapper: object = optimizer
-        # A framework may have put its own wrapper around ours.
-        while isinstance(wrapper, Optimizer) and not hasattr(wrapper, "_unscaling"):
-            wrapper = getattr(wrapper, "optimizer", None)
-        with getattr(wrapper, "_unscaling", nullcontext)() if self.is_enabled() else nullcontext():
-            unscale(self, optimizer)
-
-    GradScaler.unscale_ = unscale_  # type: ignore[method-assign]
 
 
 def needs_widening(param: Tensor, arithmetic: Arithmetic) -> bool:
@@ -54,7 +33,7 @@ def widen_gradient(param: Tensor) -> None:
     param.grad = grad
     grad.data = values
     if param.requires_grad:
-        hook = param.register_hook(functools.partial(_narrow, weakref.ref(grad)))  # type: ignore[no-untyped-call]
+        hook = param.register_hook(functools.partial(_narrow, weakref.ref(grad)))
         weakref.finalize(grad, hook.remove).atexit = False
 
 

@@ -26,6 +26,7 @@ from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store_setup import adopt_orphans, new_store, orphaned_store
 from offloadctl.runtime.update_units import unit_of
+from offloadctl.tensors.patches import patch_grad_scaler
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.compute_threads import stop_threads
 
@@ -41,7 +42,7 @@ def _arithmetic(policy: Policy) -> Arithmetic:
 class Session:
     def __init__(self, optimizer: Optimizer, policy: Policy, model: torch.nn.Module | None) -> None:
         fused_sgd.refuse_in_advance(optimizer, optimizer.param_groups, _arithmetic(policy))
-        loss_scaling.teach_grad_scaler()
+        patch_grad_scaler()
         self.model = model
         model_params = [] if model is None else list(model.parameters())
         sizes = bytes_by_device(

@@ -6,6 +6,7 @@ They mend the places where torch neither dispatches nor asks the tensor. Plain t
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any, Protocol
 
@@ -157,6 +158,20 @@ def patch_async_save() -> None:
     """The stager of `torch.distributed.checkpoint` asks a tensor nothing before it copies it into RAM."""
     if module := sys.modules.get("torch.distributed.checkpoint._state_dict_stager"):
         _patch_once(module.StateDictStager, "_offload_tensor", _stage)
+
+
+def _unscale(unscale: Any, scaler: Any, optimizer: Any) -> None:
+    wrapper = optimizer if scaler.is_enabled() else None
+    # A framework may have put its own wrapper around ours.
+    while isinstance(wrapper, torch.optim.Optimizer) and not hasattr(wrapper, "_unscaling"):
+        wrapper = getattr(wrapper, "optimizer", None)
+    with getattr(wrapper, "_unscaling", nullcontext)():
+        unscale(scaler, optimizer)
+
+
+def patch_grad_scaler() -> None:
+    """`unscale_`, which `step` calls too, tells an optimizer nothing. Ours gets to prepare the gradients."""
+    _patch_once(torch.amp.GradScaler, "unscale_", _unscale)
 
 
 def patch_graph_capture() -> None:
