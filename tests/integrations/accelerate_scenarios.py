@@ -88,6 +88,6 @@ def accelerate_with_fp16_masters():
         if skipped:
             accelerator.scaler.unscale_(opt)
         prepared.step()
-        prepared.zero_grad(set_to_none=False)
+        model.zero_grad(set_to_none=False)
         skipped.append(prepared.step_was_skipped)
     return net.weight[0].tolist(), skipped
