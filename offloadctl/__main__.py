@@ -1,5 +1,6 @@
 """Starts the command, whose imports take long enough for a Ctrl-C to fall into."""
 
+import io
 import signal
 import sys
 
@@ -10,6 +11,8 @@ def start() -> None:
     except KeyboardInterrupt:
         print("offloadctl: interrupted", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may have letters that the locale lacks.
     main()
 
 

@@ -98,3 +98,11 @@ def test_ctrl_c_while_the_command_is_still_loading(start_command, tmp_path):
     (tmp_path / "typer.py").write_text("import signal; signal.raise_signal(signal.SIGINT)")
     child = start_command("--help", cwd=tmp_path)
     assert (child.communicate(timeout=120), child.returncode) == (("", "offloadctl: interrupted\n"), 130)
+
+
+def test_a_utf_16_policy_is_shown_in_an_ascii_locale(start_command, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    (tmp_path / "policy.yaml").write_text("log: /caf\xe9.jsonl", encoding="utf-16")
+    child = start_command("policy", "check", "policy.yaml", cwd=tmp_path)
+    assert "/caf\\xe9.jsonl" in child.communicate(timeout=120)[0]
+    assert child.returncode == 0
