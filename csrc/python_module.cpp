@@ -16,7 +16,7 @@
 #include "heap.h"
 #include "python_gil.h"
 #include "slab.h"
-#include "storage_hooks.h"
+#include "storage_seal.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -82,8 +82,42 @@ void bind_host_memory(py::module_& module) {
   module.def("hold_heap_top", hold_heap_top, "holds"_a);
   module.def("advise_pages", advise_pages, "address"_a, "nbytes"_a, "advice"_a, WithoutGil());
   module.def("unmap_large_frees", unmap_large_frees, "threshold_bytes"_a);
-  module.def("new_access_error", new_access_error, "text"_a);
-  module.attr("MATERIALIZE_NOTHING") = reinterpret_cast<uintptr_t>(&materialize_nothing);
+}
+
+// Holds a weak reference to its storage. A destructor in Python could be interrupted before it lifts the seal.
+class OwnedSeal : public StorageSeal {
+ public:
+  OwnedSeal(uintptr_t storage, const StorageLayout& layout, py::object release)
+      : StorageSeal(storage, layout), release_(std::move(release)) {}
+  OwnedSeal(const OwnedSeal&) = delete;
+
+  ~OwnedSeal() {
+    set(false, false);
+    const py::error_scope pending;
+    Py_XDECREF(PyObject_CallOneArg(release_.ptr(), py::int_(storage()).ptr()));
+  }
+
+ private:
+  py::object release_;
+};
+
+void bind_seal(py::module_& module) {
+  py::class_<StorageLayout>(module, "StorageLayout")
+      .def(py::init([](size_t checks_reads, size_t checks_writes, size_t refuses_writes, size_t refuses_all,
+                       size_t materializer, size_t extra_meta, std::string error) {
+             return StorageLayout{checks_reads, checks_writes, refuses_writes,
+                                  refuses_all,  materializer,  extra_meta,
+                                  new StorageExtraMeta{std::move(error)}};
+           }),
+           py::kw_only(), "checks_reads"_a, "checks_writes"_a, "refuses_writes"_a, "refuses_all"_a,
+           "materializer"_a, "extra_meta"_a, "error"_a);
+
+  py::class_<OwnedSeal>(module, "StorageSeal")
+      .def(py::init<uintptr_t, const StorageLayout&, py::object>())
+      .def_property_readonly("is_set", &OwnedSeal::is_set)
+      .def("set", &OwnedSeal::set)
+      .def("watch", &OwnedSeal::watch)
+      .def("stop_watching", &OwnedSeal::stop_watching);
 }
 
 template <Direction direction>
@@ -176,6 +210,7 @@ void bind_adam(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   py::register_local_exception_translator(offloadctl::translate_os_error);
   offloadctl::bind_host_memory(module);
+  offloadctl::bind_seal(module);
   offloadctl::bind_disk(module);
   offloadctl::bind_cuda(module);
   offloadctl::bind_adam(module);

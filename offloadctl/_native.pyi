@@ -1,13 +1,11 @@
 """The C++ extension, built from csrc/. In a forked child its objects raise instead of working."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import ClassVar, Final, TypeAlias, final
 
 from typing_extensions import Buffer
 
 ALIGNMENT: Final[int]
-MATERIALIZE_NOTHING: Final[int]
-"""The address of a `c10::MaterializeFn` that does nothing."""
 
 @final
 class Slab:
@@ -51,8 +49,37 @@ def hold_heap_top(holds: bool) -> None:
 def unmap_large_frees(threshold_bytes: int) -> None:
     """Give each later allocation of this size or more its own mapping, in the whole process."""
 
-def new_access_error(text: str) -> int:
-    """The address of a `c10::StorageExtraMeta` with this error, which is never freed."""
+@final
+class StorageLayout:
+    """The offsets of fields in `c10::StorageImpl`, with 0 for those that it lacks, and a seal's error."""
+
+    def __init__(
+        self,
+        *,
+        checks_reads: int,
+        checks_writes: int,
+        refuses_writes: int,
+        refuses_all: int,
+        materializer: int,
+        extra_meta: int,
+        error: str,
+    ) -> None: ...
+
+@final
+class StorageSeal:
+    def __init__(self, weak_reference: int, layout: StorageLayout, release: Callable[[int], None], /) -> None:
+        """When it is dropped, it lifts the seal and releases the reference."""
+
+    @property
+    def is_set(self) -> bool: ...
+    def set(self, is_set: bool, lets_readers_in: bool, /) -> None:
+        """Readers are those who ask for a `const` address."""
+
+    def watch(self) -> None:
+        """Start to note requests for a writable address."""
+
+    def stop_watching(self) -> bool:
+        """Whether there may have been one."""
 
 def allocate_space(fd: int, offset: int, nbytes: int) -> bool:
     """Reserve disk blocks. False where the file system cannot."""

@@ -1,6 +1,7 @@
 import functools
 import gc
 import shutil
+import signal
 import tempfile
 import weakref
 from contextlib import ExitStack
@@ -22,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if config.getoption("--real-gpu"):
         return
     # Autograd counts devices at its first backward pass, so this cannot wait for a fixture.

@@ -85,16 +85,17 @@ class StateProbe:
 
     def _try(self, group: Group, tiny: Tensor, seed: State, kwargs: dict[str, Any]) -> Appetite:
         grad = tiny.grad
-        version = None if grad is None else grad._version
+        assert grad is not None
+        version = grad._version
         _, (state,) = step_part(self._optimizer, group, [(tiny, seed)], kwargs)
         created = {key: value for key, value in state.items() if key != "step" and is_manageable(value)}
-        if grad is not None and grad.is_sparse:
+        if grad.is_sparse:
             return Appetite(created, 0)  # Its temporaries follow the rows that were touched.
         with _PeakMeter(tiny.numel()) as meter:
             step_part(self._optimizer, group, [(tiny, state)], kwargs)
-        return Appetite(
-            created, meter.peak_bytes / tiny.nbytes, grad is not None and grad._version != version
-        )
+        # Under a dispatch mode, multi-tensor operators leave the version as it is.
+        writes_gradient = grad._version != version or not bool((grad == 1).all())
+        return Appetite(created, meter.peak_bytes / tiny.nbytes, writes_gradient)
 
 
 def _shrunk(value: object, tiny: Tensor) -> object:

@@ -75,6 +75,10 @@ class Store:
         for storage in (*self.storages, *self.pager.visitors):
             storage.end_loan(Loan.STEP)
         self.settle()
+        # An interrupt can leave a visitor that the pager does not know, or a seal that is out of date.
+        for storage in self.storages:
+            if storage.guarded and not storage.evicted:
+                storage.update_seal() if storage.is_in_use else storage.stay()
 
     def adopt_copy(self, copy: Tensor, weight: Tensor, storage: ManagedStorage) -> None:
         is_paged_weight = storage.blocks and storage.kind == Kind.PARAMETER
@@ -207,8 +211,8 @@ class Store:
         try:
             with lock:
                 for storage in dict.fromkeys(storages):
-                    leased.append(storage)
                     storage.add_lease()
+                    leased.append(storage)
                 if paged := [storage for storage in leased if storage.blocks]:
                     self.require_readable(paged)
                     if cuda_graphs.is_capturing(storage.device for storage in paged):

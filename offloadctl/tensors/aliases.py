@@ -242,6 +242,11 @@ def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
+def compares_addresses(of_a_gradient: bool) -> bool:
+    """Whether torch may take an address only to look at it: its profiler does, and DDP for each gradient."""
+    return torch.autograd.profiler._is_profiler_enabled or (of_a_gradient and has_process_group())
+
+
 def collectives_started() -> int | None:
     """How many collectives this rank has begun, or None when it has no peers."""
     distributed: Any = torch.distributed

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from offloadctl.tensors import aliases, collectives, guarded_class, in_passing, operators, patches
-from offloadctl.tensors.registry import managed_storage, managed_storages, resident
+from offloadctl.tensors.registry import managed_storage, managed_storages, resident, unsealed
 
 _aten = torch.ops.aten
 _VIEWS_OF_EVERYTHING = (_aten.detach.default, _aten.alias.default)
@@ -156,7 +156,8 @@ def _install() -> None:
 def attach(tensor: Tensor, storage: UntypedStorage, like: Tensor | None = None) -> None:
     """Guard the tensor and seat it on `storage`, laid out as `like` if that is given."""
     _install()
-    aliases.add_guard_key(tensor, storage, like)
+    with unsealed(storage):
+        aliases.add_guard_key(tensor, storage, like)
     guarded_class.wear(tensor)
 
 

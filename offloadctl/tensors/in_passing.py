@@ -60,5 +60,6 @@ def cut(operator: Any, flat: Tensor, *args: Any, **kwargs: Any) -> Tensor | None
         like = torch.empty(managed.nbytes, dtype=flat.dtype, device="meta")
         like = operator(like.as_strided(flat.shape, flat.stride(), flat.storage_offset()), *args, **kwargs)
     view = Tensor.detach(flat)  # A checkpoint's shard would answer with itself.
-    aliases.add_guard_key(view, managed.storage, like)
+    with managed.unsealed() as storage:
+        aliases.add_guard_key(view, storage, like)
     return view

@@ -17,7 +17,7 @@ from offloadctl.errors import OffloadError
 from offloadctl.tensors import cuda_graphs, guarded_class
 from offloadctl.tensors.operators import names_in
 from offloadctl.tensors.registry import every_storage, resident
-from offloadctl.tensors.seal import ACCESS_ERROR, Seal
+from offloadctl.tensors.seal import ACCESS_ERROR
 
 _torch: Any = torch._C
 _GUARD_CLASSES = guarded_class.guard_class(Tensor), guarded_class.guard_class(nn.Parameter)
@@ -96,7 +96,6 @@ def _patch_to_dlpack() -> None:
 
 def _switch_profiler(switch: Any, is_on: bool) -> None:
     switch(is_on)
-    Seal.is_profiling = is_on
     for storage in every_storage():
         storage.update_seal()
 
@@ -137,7 +136,6 @@ def patch_for_guarded_tensors(kernels: Kernels) -> None:
         _patch(_torch.ScriptModule, name, _read_script)
     _patch_to_dlpack()
     _patch(torch.autograd.profiler, "_set_is_profiler_enabled", _switch_profiler)
-    Seal.is_profiling = torch.autograd.profiler._is_profiler_enabled
     # Ahead of torch's own tagger, so that a copy in RAM is saved as being on its tensor's GPU.
     torch.serialization.register_package(9, guarded_class.saved_device, lambda *_: None)  # type: ignore[arg-type]
     _admit_guard_classes()

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -40,6 +40,11 @@ def managed_storage(tensor: Tensor) -> "ManagedStorage | None":
 
 def managed_storages(values: Iterable[object]) -> Iterator["ManagedStorage"]:
     return filter(None, map(managed_storage, tensors_in(values)))
+
+
+def unsealed(storage: UntypedStorage) -> AbstractContextManager[object]:
+    entry = _managed.get(storage._cdata)
+    return entry[1].unsealed() if entry else nullcontext()
 
 
 def resident(values: Iterable[object]) -> AbstractContextManager[None]:

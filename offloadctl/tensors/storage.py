@@ -28,7 +28,7 @@ from offloadctl.tensors import aliases, guard, registry
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.guarded_class import plain_class
 from offloadctl.tensors.recycling import SpareMemory
-from offloadctl.tensors.seal import Seal
+from offloadctl.tensors.seal import new_seal
 from offloadctl.tiers.blocks import Block
 from offloadctl.units import MiB
 
@@ -126,27 +126,28 @@ class ManagedStorage:
     def _follow(self, storage: UntypedStorage) -> None:
         self._id = storage._cdata
         self._storage = weakref.ref(storage)
-        self._seal: Seal | None = None
+        self._seal: _native.StorageSeal | None = None
         self.is_borrowed = aliases.is_borrowed(storage)
         registry.register(storage, self)
 
     def update_seal(self) -> None:
         """See Note [Sealed unless in use]."""
         with _sealing:
-            wanted = self.evicted or (bool(self.blocks) and self.guarded and not self.is_in_use)
-            if (wanted or (self._seal and self._seal.is_set)) and (storage := self._storage()) is not None:
-                self._seal = self._seal or Seal(storage)
-                # DDP compares the address of each gradient with that of its bucket.
+            is_sealed = self.evicted or (bool(self.blocks) and self.guarded and not self.is_in_use)
+            if self._seal is None and is_sealed and (storage := self._storage()) is not None:
+                self._seal = new_seal(storage)
+            if self._seal is not None:
                 self._seal.set(
-                    wanted, lets_readers_in=self.kind == Kind.GRADIENT and aliases.has_process_group()
+                    is_sealed, is_sealed and aliases.compares_addresses(self.kind == Kind.GRADIENT)
                 )
 
     @contextmanager
-    def _unsealed(self) -> Iterator[UntypedStorage]:
+    def unsealed(self) -> Iterator[UntypedStorage]:
+        """For a moment, to change its memory or to seat a tensor on it."""
         with _sealing:
             try:
-                if self._seal:
-                    self._seal.set(False)
+                if self._seal is not None:
+                    self._seal.set(False, False)
                 yield self.storage
             finally:
                 self.update_seal()
@@ -178,7 +179,7 @@ class ManagedStorage:
         return self.is_borrowed or any(holder() is not None for holder in self._holders)
 
     def is_shared(self) -> bool:
-        with self._unsealed() as storage:
+        with self.unsealed() as storage:
             return storage.is_shared()
 
     @property
@@ -285,7 +286,7 @@ class ManagedStorage:
         """While it is leased. Its copies keep their bytes meanwhile, since a write is noticed only after."""
         with self.keeper.lock:
             if not self.loan:
-                self._seal = self._seal or Seal(self.storage)
+                self._seal = self._seal or new_seal(self.storage)
                 self._seal.watch()
             self.loan = max(self.loan, loan)
             for copy in list(self.copies):
@@ -312,12 +313,12 @@ class ManagedStorage:
 
     def bytes(self) -> Tensor:
         """For a transfer, which the seal does not stop."""
-        with self._unsealed() as storage:
+        with self.unsealed() as storage:
             return aliases.byte_view(storage[:])
 
     def allocate(self, spare: SpareMemory | None = None) -> None:
         """Give an evicted storage memory to be refilled."""
-        with self._unsealed() as storage:
+        with self.unsealed() as storage:
             if spare and spare.give(storage, self.nbytes):
                 return
             storage.resize_(self.nbytes)
@@ -337,7 +338,7 @@ class ManagedStorage:
         """Free the memory of a guarded storage whose bytes `blocks` now hold."""
         # First, or an interrupt could leave it resident with no memory.
         self.blocks, self.evicted = blocks, True
-        with self._unsealed() as storage:
+        with self.unsealed() as storage:
             if not storage.resizable():
                 self._move_house(UntypedStorage(0, device=self.device))
             elif not (spare and spare.keep(storage)):

@@ -270,6 +270,9 @@ class PlainJob:
     def watched(self, work, name):
         with _Watcher(self.model.get_parameter(FROZEN if work == "step" else name)) as watcher:
             result = getattr(self, work)()
+        # Under a mode, torch's multi-tensor operators do not count their writes, so it misses stale graphs.
+        if work == "step" and "foreach" in self.optimizer:
+            self.losses.clear()
         return result, sorted(watcher.seen)
 
     def beside_a_reader(self, work):
