@@ -7,11 +7,20 @@ TORCH := .venv/torch.stamp
 PACKAGE := .venv/package.stamp
 TOOLS := .venv/tools.stamp
 
-.PHONY: help demo test lint sanitize bench gpu-wheels gpu-check clean
+# What touches torch's private parts, and needs no other framework.
+CORE_TESTS := tests/tensors tests/exactness tests/paging tests/gpu tests/checkpoint/test_round_trip.py \
+	tests/checkpoint/test_sharing.py tests/checkpoint/test_dcp.py tests/integrations/test_ddp.py \
+	tests/integrations/test_fsdp2.py $(addprefix tests/test_,$(addsuffix .py,\
+	optimizer parity shared_memory engine_seams loss_scaling fused_sgd))
+# Idle OpenMP threads would spin on the core that the other test process needs.
+PYTEST = OMP_WAIT_POLICY=passive $(1)/python -m pytest --numprocesses 2 --dist loadfile
+
+.PHONY: help demo test test-oldest test-newest lint sanitize bench gpu-wheels gpu-check clean
 
 help:
 	@echo "make demo        fine-tune GPT-2 in less memory than plain AdamW needs"
 	@echo "make test        run the tests"
+	@echo "make test-oldest, make test-newest  run the core tests on the ends of the accepted range of torch"
 	@echo "make lint        check style and types"
 	@echo "make sanitize    run the native code under AddressSanitizer and ThreadSanitizer"
 	@echo "make bench       compare with DeepSpeed and fio, and measure the memory saved"
@@ -22,9 +31,11 @@ help:
 demo: $(PACKAGE)
 	$(BIN)/python examples/finetune.py $(ARGS)
 
-# Idle OpenMP threads would spin on the core that the other test process needs.
 test: $(PACKAGE) $(TOOLS)
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(call PYTEST,$(BIN)) $(ARGS)
+
+test-oldest test-newest: test-%: build/torch-%/stamp
+	$(call PYTEST,build/torch-$*/bin) $(CORE_TESTS) $(ARGS)
 
 lint: $(PACKAGE) $(TOOLS)
 	$(BIN)/ruff check .
@@ -67,6 +78,13 @@ $(TORCH): requirements-dev.txt | $(BIN)/pip
 $(PACKAGE): $(TORCH) pyproject.toml setup.py csrc $(wildcard csrc/*)
 	@echo "Installing offloadctl and compiling its extension"
 	@$(INSTALL) --editable ".[transformers]"
+	@touch $@
+
+build/torch-%/stamp: requirements-%-torch.txt pyproject.toml setup.py csrc $(wildcard csrc/*)
+	@echo "Installing the $* torch, which takes several gigabytes"
+	@$(PYTHON) -m venv $(@D)
+	@$(@D)/bin/python -m pip install --quiet --requirement $< --editable . \
+		expecttest hypothesis numpy pytest pytest-xdist safetensors
 	@touch $@
 
 $(TOOLS): $(TORCH) | $(PACKAGE)

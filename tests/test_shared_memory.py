@@ -1,11 +1,13 @@
 """Parameters and state whose memory is not theirs alone, or not laid out as usual."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
-from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical
 
 ON_CPU = {"update_on": "cpu", "master_weights": True}
 
@@ -56,3 +58,86 @@ def test_the_kernel_steps_state_however_it_was_loaded(dtype, change):
     assert not expected[0][0].eq(1).all()
     for where in (ADAPTIVE, ON_DISK):
         assert_identical(run(where, change), expected)
+
+
+def square_layers(device):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(33, 300), *(nn.Linear(300, 300) for _ in range(3))).to(device)
+
+
+def weight_is_its_state(model, opt):
+    for param in model.parameters():
+        param.data = opt.state[param]["old"] = param.data.clone()
+
+
+def weight_is_former_state(model, opt):
+    model[1].weight.data = opt.state[model[3].weight]["exp_avg"]
+    opt.state[model[3].weight]["exp_avg"] = torch.zeros_like(model[3].weight)
+
+
+def sharing(key):
+    def share(model, opt):
+        opt.state[model[3].weight][key] = opt.state[model[1].weight][key]
+
+    return share
+
+
+def overlapping_moments(model, opt):
+    flat = torch.zeros(120_000, device=model[1].weight.device)
+    for layer, window in ((1, flat[:90_000]), (3, flat[30_000:])):
+        opt.state[model[layer].weight]["exp_avg"] = window.view(300, 300)
+
+
+TIES = {
+    "weight is its state": weight_is_its_state,
+    "weight is former state": weight_is_former_state,
+    "one moment": sharing("exp_avg"),
+    "one counter": sharing("step"),
+    "overlapping moments": overlapping_moments,
+    "two weights": lambda model, _: setattr(model[3].weight, "data", model[1].weight.data),
+}
+
+
+@pytest.mark.parametrize("tie", TIES.values(), ids=TIES)
+@pytest.mark.parametrize("foreach", [False, True], ids=["for loop", "foreach"])
+@pytest.mark.parametrize("pages", [False, True], ids=["state", "model"])
+def test_memory_that_is_tied_between_steps(tie, foreach, pages, device):
+    if foreach and device.type == "cuda":
+        pytest.skip("CUDA's multi-tensor kernels race on shared bytes")
+    twins = Twins(
+        partial(optim.AdamW, foreach=foreach), HALF_ON_DISK, square_layers(device), pages=pages
+    ).step(3)
+    for model, opt in twins.runs:
+        tie(model, opt)
+    assert twins.step(3).opt.stats().bytes["nvme"] > 0
+    twins.assert_identical()
+
+
+@pytest.mark.parametrize("tie", TIES.values(), ids=TIES)
+def test_the_kernel_steps_ties_alike_wherever_they_are(tie):
+    def run(where):
+        twins = Twins(policy=ON_CPU | where, model=square_layers("cpu")).step(3)
+        tie(twins.model, twins.opt)
+        return list(twins.step(3).model.parameters())
+
+    assert_identical(run(ADAPTIVE), run(ON_DISK))
+
+
+def test_a_step_that_writes_its_gradients(device):
+    make = partial(optim.SGD, lr=0.1, momentum=0.9, nesterov=True, foreach=True)
+    twins = Twins(make, model=square_layers(device), pages=True).step(3)
+    assert_identical(*([param.grad for param in model.parameters()] for model, _ in twins.runs))
+
+
+@pytest.mark.parametrize("borrow", [torch.from_numpy, torch.from_dlpack])
+def test_a_weight_goes_on_sharing_its_array(borrow):
+    twins = Twins(pages=True)
+    arrays = [model[2].weight.detach().clone().numpy() for model, _ in twins.runs]
+    for array, (model, _) in zip(arrays, twins.runs, strict=True):
+        model[2].weight.data = borrow(array)
+    twins.step(2)
+    for array in arrays:
+        array[7] = 0.5
+    assert twins.step(2).opt.stats().held_in_place_bytes == arrays[0].nbytes
+    assert_identical(*map(torch.from_numpy, arrays))
+    twins.assert_identical()

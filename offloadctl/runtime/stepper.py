@@ -165,7 +165,9 @@ class Stepper:
         if is_untidy:
             plan = self._tidy()
         self._after(plan)
-        if is_own or (all_fits and update.is_all_native):
+        # Under fixed shares, what is held in place has to leave as soon as it can.
+        is_lasting = self._controller.is_adaptive or all(item.movable for item in plan.items)
+        if is_lasting and (is_own or (all_fits and update.is_all_native)):
             self._precedents.settle(Settled(self._workspaces, is_native=not is_own))
         if not (
             is_own or is_untidy or plan.paging or any(storage.is_visiting for storage in survey.storages)

@@ -25,6 +25,8 @@ INTERNALS = {
         ops.aten._has_compatible_shallow_copy_type ops.aten._reshape_alias ops.aten._to_copy
         ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name
     """,
+    "torch._dynamo": "reset_code_caches",
+    "torch._tensor": "Tensor",
     "torch.autograd.forward_ad": "_current_level",
     "torch.autograd.profiler": "_is_profiler_enabled _set_is_profiler_enabled",
     "torch.distributed.checkpoint._state_dict_stager": "StateDictStager._offload_tensor",
@@ -40,6 +42,7 @@ INTERNALS = {
     "torch.optim.optimizer": "Optimizer._patch_step_function _foreach_supported_types",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils._python_dispatch": "TorchDispatchMode",
+    "torch.utils._pytree": "tree_leaves",
 }
 """By module. Those that are slow to import are checked once the program has imported them."""
 

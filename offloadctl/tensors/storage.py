@@ -137,9 +137,8 @@ class ManagedStorage:
             if self._seal is None and is_sealed and (storage := self._storage()) is not None:
                 self._seal = new_seal(storage)
             if self._seal is not None:
-                self._seal.set(
-                    is_sealed, is_sealed and aliases.compares_addresses(self.kind == Kind.GRADIENT)
-                )
+                is_compared = is_sealed and aliases.compares_addresses(self.kind == Kind.GRADIENT)
+                self._seal.set(is_sealed, is_compared)
 
     @contextmanager
     def unsealed(self) -> Iterator[UntypedStorage]:

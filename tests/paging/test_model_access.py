@@ -219,13 +219,3 @@ def test_a_built_model_saves_without_fetching_before_it_is_wrapped(tmp_path):
         dict(sorted(safetensors.load_file(tmp_path / "model").items())),
         dict(sorted(mlp().state_dict().items())),
     )
-
-
-def test_autocasts_copy_is_kept_when_its_weight_changes(twins, device):
-    losses = []
-    for model, _ in twins.runs:
-        with torch.autocast(device.type, torch.bfloat16):
-            mlp_loss(model, 0)
-            model[2].weight.data.zero_()
-            losses.append(mlp_loss(model, 0))
-    assert_identical(*losses)

@@ -12,45 +12,45 @@ import torch
 
 _HERE = Path(__file__).resolve().parent
 _CACHE = _HERE.parents[1] / "build" / "simulated_gpu"
-_TORCH = Path(torch.__file__).resolve().parent
+TORCH = Path(torch.__file__).resolve().parent
 
 
 def driver() -> Path:
     # -Bsymbolic keeps its calls inside it, whatever else in the process is called cuInit.
-    return _library("driver", _HERE / "machine", ["-O2", "-Wall"], ["-pthread", "-Wl,-Bsymbolic"])
+    return library("driver", _HERE / "machine", ["-O2", "-Wall"], ["-pthread", "-Wl,-Bsymbolic"])
 
 
 def backend() -> Path:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return _library(
+    return library(
         f"backend-{torch.__version__}",
         _HERE / "backend",
-        ["-O1", abi, "-isystem", str(_TORCH / "include")],
-        [str(driver()), f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"],
+        ["-O1", abi, "-isystem", str(TORCH / "include")],
+        [str(driver()), f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu"],
     )
 
 
-def _library(name: str, folder: Path, compile_flags: list[str], link_flags: list[str]) -> Path:
+def library(name: str, folder: Path, compile_flags: list[str], link_flags: list[str]) -> Path:
     # The backend's link flags name the driver's file, so it is rebuilt whenever the driver is.
     digest = hashlib.sha256(repr((compile_flags, link_flags)).encode())
     for source in [Path(__file__), *sorted(folder.glob("*.h")), *sorted(folder.glob("*.cpp"))]:
         digest.update(source.read_bytes())
-    library = _CACHE / f"{name}-{digest.hexdigest()[:16]}.so"
-    if library.exists():
-        return library
+    built = _CACHE / f"{name}-{digest.hexdigest()[:16]}.so"
+    if built.exists():
+        return built
 
     _CACHE.mkdir(parents=True, exist_ok=True)
     with (_CACHE / f"{name}.lock").open("w") as lock, tempfile.TemporaryDirectory(dir=_CACHE) as scratch:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not library.exists():
+        if not built.exists():
             # One translation unit parses the headers once, which is most of the work.
             unit = Path(scratch, "all.cpp")
             unit.write_text("".join(f'#include "{source}"\n' for source in sorted(folder.glob("*.cpp"))))
-            output = Path(scratch, library.name)
+            output = Path(scratch, built.name)
             compiler = shlex.split(os.environ.get("CXX", "c++"))
             command = [*compiler, "-std=c++20", "-shared", "-fPIC", *compile_flags, unit, *link_flags]
             result = subprocess.run([*command, "-o", output], capture_output=True, text=True)
             if result.returncode:
-                raise RuntimeError(f"the simulated GPU's {name} does not compile:\n{result.stderr}")
-            output.rename(library)
-    return library
+                raise RuntimeError(f"{name} does not compile:\n{result.stderr}")
+            output.rename(built)
+    return built

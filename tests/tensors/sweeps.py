@@ -170,7 +170,7 @@ def operators(folder, most_samples, part, parts):
         samples = (s for s in op.sample_inputs("cpu", dtype, has_gradient) if _has_bytes(s))
         for sample, setting in _with_settings(samples, most_samples, turn):
             if setting is inside_a_mode and _has_sparse(sample):
-                continue  # Sparse kernels outrank the backstop. test_guard_off.py has what happens.
+                continue  # Sparse kernels outrank the backstop. test_ordinary_calls.py has what happens.
             name, args = f"{op.name}.{op.variant_test_name}", (sample.input, *sample.args)
             comparison.check_call(name, op, args, sample.kwargs, setting)
             args, kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, sample.kwargs))
