@@ -103,18 +103,17 @@ class OwnedSeal : public StorageSeal {
 
 void bind_seal(py::module_& module) {
   py::class_<StorageLayout>(module, "StorageLayout")
-      .def(py::init([](size_t checks_reads, size_t checks_writes, size_t refuses_writes, size_t refuses_all,
-                       size_t materializer, size_t extra_meta, std::string error) {
-             return StorageLayout{checks_reads, checks_writes, refuses_writes,
-                                  refuses_all,  materializer,  extra_meta,
-                                  new StorageExtraMeta{std::move(error)}};
+      .def(py::init([](size_t resizable, size_t checks_reads, size_t checks_writes, size_t refuses_writes,
+                       size_t refuses_all, size_t materializer, size_t extra_meta, std::string error) {
+             return StorageLayout{resizable,   checks_reads, checks_writes, refuses_writes,
+                                  refuses_all, materializer, extra_meta,    new StorageExtraMeta{std::move(error)}};
            }),
-           py::kw_only(), "checks_reads"_a, "checks_writes"_a, "refuses_writes"_a, "refuses_all"_a,
-           "materializer"_a, "extra_meta"_a, "error"_a);
+           py::kw_only(), "resizable"_a, "checks_reads"_a, "checks_writes"_a, "refuses_writes"_a,
+           "refuses_all"_a, "materializer"_a, "extra_meta"_a, "error"_a);
 
   py::class_<OwnedSeal>(module, "StorageSeal")
       .def(py::init<uintptr_t, const StorageLayout&, py::object>())
-      .def_property_readonly("is_set", &OwnedSeal::is_set)
+      .def("set_resizable", &OwnedSeal::set_resizable)
       .def("set", &OwnedSeal::set)
       .def("watch", &OwnedSeal::watch)
       .def("stop_watching", &OwnedSeal::stop_watching);

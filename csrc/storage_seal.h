@@ -17,6 +17,7 @@ struct StorageExtraMeta {
 
 // An offset of 0 means that this torch lacks the field.
 struct StorageLayout {
+  size_t resizable;
   size_t checks_reads;    // has_immutable_data_ptr_check_
   size_t checks_writes;   // has_mutable_data_ptr_check_, which may stay set
   size_t refuses_writes;  // throw_on_mutable_data_ptr_
@@ -31,7 +32,8 @@ class StorageSeal {
   StorageSeal(uintptr_t storage, const StorageLayout& layout) : storage_(storage), layout_(layout) {}
 
   uintptr_t storage() const { return storage_; }
-  bool is_set() const { return field<StorageExtraMeta*>(layout_.extra_meta) == layout_.error; }
+
+  void set_resizable(bool is_resizable) { field<bool>(layout_.resizable) = is_resizable; }
 
   void set(bool is_set, bool lets_readers_in) {
     auto& meta = field<StorageExtraMeta*>(layout_.extra_meta);

@@ -56,6 +56,7 @@ class StorageLayout:
     def __init__(
         self,
         *,
+        resizable: int,
         checks_reads: int,
         checks_writes: int,
         refuses_writes: int,
@@ -70,8 +71,7 @@ class StorageSeal:
     def __init__(self, weak_reference: int, layout: StorageLayout, release: Callable[[int], None], /) -> None:
         """When it is dropped, it lifts the seal and releases the reference."""
 
-    @property
-    def is_set(self) -> bool: ...
+    def set_resizable(self, is_resizable: bool, /) -> None: ...
     def set(self, is_set: bool, lets_readers_in: bool, /) -> None:
         """Readers are those who ask for a `const` address."""
 

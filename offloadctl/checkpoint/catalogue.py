@@ -13,7 +13,7 @@ from offloadctl.checkpoint.manifest import Placement, TensorRecord, View
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory, leaves
 from offloadctl.runtime.views import whole_storage
-from offloadctl.tensors.aliases import storage_id
+from offloadctl.tensors.aliases import extent_of, storage_id
 from offloadctl.tensors.places import box_of, ranks_sharing, sharded_dims
 from offloadctl.tensors.shards import is_sharded
 from offloadctl.tiers.tiers import HOST
@@ -28,10 +28,7 @@ class _Entry:
 
 def _byte_span(tensor: Tensor) -> tuple[int, int]:
     first = int(tensor.storage_offset())
-    last = first + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return first * tensor.itemsize, (last + 1) * tensor.itemsize
+    return first * tensor.itemsize, (first + extent_of(tensor.shape, tensor.stride())) * tensor.itemsize
 
 
 def _require_apart(entries: list[_Entry]) -> None:

@@ -8,11 +8,12 @@ from torch import distributed
 
 from offloadctl.errors import CheckpointError
 from offloadctl.runtime.inventory import Inventory
+from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.shards import is_sharded
 
 
 def size() -> int:
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+    return distributed.get_world_size() if has_process_group() else 1
 
 
 def rank() -> int:

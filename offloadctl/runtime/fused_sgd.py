@@ -11,6 +11,7 @@ from torch.optim.sgd import sgd
 from offloadctl.errors import OffloadError
 from offloadctl.runtime.arithmetic import Arithmetic
 from offloadctl.runtime.inner import Group
+from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tiers.tiers import HOST
 
 # Several of the widest vectors. The broken kernel is right for what is left over after them.
@@ -39,7 +40,7 @@ def refuse_in_advance(optimizer: Optimizer, groups: Iterable[Group], arithmetic:
 
 def _may_yet_change() -> bool:
     """A trainer may move the model to a GPU after wrapping, and an engine may put masters in its place."""
-    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    is_distributed = has_process_group()
     return is_distributed or torch.cuda.device_count() > 0
 
 

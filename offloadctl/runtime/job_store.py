@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import distributed
 
+from offloadctl.tensors.aliases import has_process_group
+
 
 def job_store() -> Any:
     """Its calls raise RuntimeError once the rank that serves it has ended."""
@@ -23,7 +25,7 @@ def settled(key: str, proposal: str) -> str:
 
 def job_id() -> str | None:
     """Equal on all ranks, and new in each job. None without other ranks, or if the store is gone."""
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+    if has_process_group() and distributed.get_world_size() > 1:
         with suppress(RuntimeError):
             return settled("job", secrets.token_hex(8))
     return None

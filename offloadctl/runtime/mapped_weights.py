@@ -4,8 +4,11 @@ They take no memory until they are read, take it again when they are written, an
 part of the mapping is in use. No reading of headroom can be trusted until they have memory of their own.
 """
 
+import gc
 import mmap
+import sys
 from collections.abc import Iterable
+from functools import cached_property
 
 from torch import Tensor, UntypedStorage
 
@@ -51,7 +54,7 @@ class MappedWeights:
         left = []
         for param in _mapped(params):
             if storage := self._inventory.parameter_storage(param):
-                storage.is_borrowed = False
+                storage.is_borrowed = self._is_numpys(storage)
             if storage is not None and storage.can_move():
                 self._move(storage)
             else:
@@ -60,6 +63,17 @@ class MappedWeights:
             self._retiring.remove(mapping)
             self._abandon(mapping)
         return left
+
+    def _is_numpys(self, storage: ManagedStorage) -> bool:
+        """A loader's mapping is nobody's once it returns, but a `memmap` is the user's array."""
+        address = storage.storage.data_ptr()
+        return any(address in span for span in self._memmaps)
+
+    @cached_property
+    def _memmaps(self) -> list[range]:
+        memmap = getattr(sys.modules.get("numpy"), "memmap", ())
+        arrays = [found for found in gc.get_objects() if issubclass(type(found), memmap)]
+        return [range(array.ctypes.data, array.ctypes.data + array.nbytes) for array in arrays]
 
     def unshare(self, params: Iterable[Tensor]) -> None:
         """Copy now the pages that the first step would copy, after its plan had given their room away."""

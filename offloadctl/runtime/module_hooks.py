@@ -3,18 +3,22 @@
 They are plain functions, so that a copy of the model takes nothing else along.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils._pytree import tree_leaves
 
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.guarded_class import mark_for_export
-from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import ManagedStorage
+
+_first_nodes: dict[int, int] = {}
+"""By the id of each running module, the sequence number that autograd had reached at its call."""
 
 
 def _mark_for_export(module: nn.Module, state_dict: dict[str, Any], prefix: str, _metadata: object) -> None:
@@ -35,11 +39,25 @@ def _own_storages(module: nn.Module) -> list[ManagedStorage]:
 
 def _lend_for_forward(module: nn.Module, _inputs: object) -> None:
     if not torch.compiler.is_compiling():
+        _first_nodes[id(module)] = torch._C._autograd._get_sequence_nr()
         _lend(_own_storages(module), Loan.MODULE)
 
 
-def _lend_for_backward(module: nn.Module, _gradient: object) -> None:
+def _lend_for_backward(module: nn.Module, _gradients: object) -> None:
     _lend([storage for storage in _own_storages(module) if storage.blocks], Loan.LAUNCH)
+
+
+def _custom_nodes(output: object, first_number: int) -> Iterator[Any]:
+    """Those that led to the output, back to this sequence number. Only they can do without operators."""
+    waiting = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    seen = {None}
+    while waiting:
+        node: Any = waiting.pop()
+        if node not in seen and node._sequence_nr() >= first_number:
+            seen.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+            if isinstance(node, BackwardCFunction) or type(node).__name__ == "CppFunction":
+                yield node
 
 
 def _after_forward(module: nn.Module, _inputs: object, output: object) -> None:
@@ -47,10 +65,9 @@ def _after_forward(module: nn.Module, _inputs: object, output: object) -> None:
         return
     for storage in _own_storages(module):
         storage.end_loan(Loan.MODULE)
-    for tensor in tensors_in((output,)):
-        # Only a custom autograd function can reach a weight without an operator.
-        if isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction):
-            tensor.register_hook(partial(_lend_for_backward, module))
+    if (first_number := _first_nodes.pop(id(module), None)) is not None:
+        for node in _custom_nodes(output, first_number):
+            node.register_prehook(partial(_lend_for_backward, module))
 
 
 def add_hooks(modules: Iterable[nn.Module]) -> None:

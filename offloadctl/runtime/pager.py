@@ -219,7 +219,7 @@ class Pager:
     def stuck_bytes(self, device: torch.device) -> int:
         return sum(v.nbytes for v in list(self._visitors) if v.device == device and (v.loan or v.is_held))
 
-    def end_loans(self) -> None:
+    def end_launch_loans(self) -> None:
         """Between modules, no kernel launch is still about to use a bare address."""
         for visitor in list(self._visitors):
             visitor.end_loan(Loan.LAUNCH)

@@ -142,7 +142,7 @@ class Pressure:
             if self._headroom.is_paused or is_capturing(self._headroom.devices):
                 return
             if self._controller.paged_devices:
-                self._store.pager.end_loans()
+                self._store.pager.end_launch_loans()
                 self._controller.gradients.note(param)
             elif param is not None:
                 self._store.tiers.read_ahead()

@@ -26,6 +26,7 @@ from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store_setup import adopt_orphans, new_store, orphaned_store
 from offloadctl.runtime.update_units import unit_of
+from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.patches import patch_grad_scaler
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.compute_threads import stop_threads
@@ -76,7 +77,7 @@ class Session:
         gradient_bytes = bytes_by_device(param for param in inventory.trainable() if param.grad is None)
         extra_bytes = {} if Kind.GRADIENT in inventory.movable_kinds else gradient_bytes
         # An engine may yet shard the model, and a sparse gradient takes next to nothing.
-        is_alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        is_alone = not has_process_group()
         is_dense = unit_of(inventory.optimizer) != "everything" and not isinstance(
             inventory.optimizer, _TAKES_SPARSE_GRADIENTS
         )

@@ -122,7 +122,7 @@ def _free_the_state(policy: Policy) -> str:
         return "set `placement: adaptive`"
     if not policy.nvme.enabled:
         return "switch nvme on"
-    return "give nvme more space, and drop any views or NumPy arrays of the state, which hold it in place"
+    return "give nvme more space, and drop any views, arrays or CUDA graphs that hold tensors in place"
 
 
 def of_disk(needed_bytes: int, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:

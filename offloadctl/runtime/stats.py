@@ -24,6 +24,7 @@ from offloadctl.runtime.rescue import Rescuer
 from offloadctl.runtime.stepper import Stepper
 from offloadctl.runtime.store import Store
 from offloadctl.runtime.update_units import unit_of
+from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tiers.stopwatch import Stopwatch
 
 _logger = logging.getLogger("offloadctl")
@@ -102,7 +103,7 @@ def _added(first: dict[str, float], second: dict[str, float]) -> dict[str, float
 
 
 def _rank() -> int:
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    if has_process_group():
         return torch.distributed.get_rank()
     # A launcher sets this before the program makes its process group.
     return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0

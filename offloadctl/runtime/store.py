@@ -217,7 +217,7 @@ class Store:
                     self.require_readable(paged)
                     if cuda_graphs.is_capturing(storage.device for storage in paged):
                         raise cuda_graphs.refusal()
-                    if lock is self.lock:
+                    if not self.status.is_forked:
                         with self.paging():
                             self.pager.receive(paged, self._require_room)
             yield

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from offloadctl.runtime.inner import Group
-from offloadctl.tensors.aliases import address_of, are_apart, has_storage, storage_id
+from offloadctl.tensors.aliases import address_of, are_apart, extent_of, has_storage, storage_id
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import is_in_plain_memory
@@ -44,9 +44,7 @@ def _tensors_of(params: Sequence[Tensor], states: Mapping[Tensor, Any]) -> list[
 
 def _span(tensor: Tensor, position: int, is_gradient: bool) -> tuple[Hashable, _Span]:
     """Also the memory that it is a span of. Two storages can have the same addresses."""
-    elements = 1 + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+    elements = extent_of(tensor.shape, tensor.stride())
     memory: Hashable
     if (storage := managed_storage(tensor)) and storage.blocks and not storage.is_in_use:
         memory, start = storage_id(tensor), int(tensor.storage_offset()) * tensor.element_size()

@@ -12,7 +12,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.uint8)
 
 
 def meta_view(dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
-    end = offset + 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    end = offset + aliases.extent_of(shape, strides)
     return torch.empty(end, dtype=dtype, device="meta").as_strided(shape, strides, offset)
 
 

@@ -217,6 +217,11 @@ def is_dense(tensor: Tensor) -> bool:
         return bool(torch.ops.aten.is_non_overlapping_and_dense(tensor))
 
 
+def extent_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from a tensor's first to its last, those two included."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 def memory_order(tensor: Tensor) -> Tensor:
     """A flat, unguarded alias of a dense and resident tensor."""
     flat = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
@@ -229,7 +234,7 @@ def takes_foreach(tensor: Tensor) -> bool:
 
 def is_being_compiled() -> bool:
     """Whether torch.compile is inspecting tensors on this thread."""
-    return torch._guards.CompileContext.try_get() is not None
+    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
 
 
 def forget_unguarded_graphs() -> None:
@@ -240,11 +245,6 @@ def forget_unguarded_graphs() -> None:
 
 def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def compares_addresses(of_a_gradient: bool) -> bool:
-    """Whether torch may take an address only to look at it: its profiler does, and DDP for each gradient."""
-    return torch.autograd.profiler._is_profiler_enabled or (of_a_gradient and has_process_group())
 
 
 def collectives_started() -> int | None:

@@ -14,6 +14,7 @@ from offloadctl.tensors import aliases, callers
 from offloadctl.tensors.registry import managed_storage, resident
 
 _EXPORT = "_offloadctl_export"
+_ARRAY = "_offloadctl_array"
 _HOME = "_offloadctl_home"
 copy_listeners: list[Callable[[Tensor], None]] = []
 """Told of each deep copy of a guarded parameter."""
@@ -57,7 +58,9 @@ def saved_device(storage: UntypedStorage) -> str | None:
 def _as_plain(guarded: Tensor, data: Tensor) -> Tensor:
     """`data` as the kind of object that the guarded tensor would be without its guard."""
     plain = Tensor._make_subclass(plain_class(type(guarded)), data, guarded.requires_grad)
-    plain.__dict__.update({name: value for name, value in guarded.__dict__.items() if name != _EXPORT})
+    plain.__dict__.update(
+        {name: value for name, value in guarded.__dict__.items() if name not in (_EXPORT, _ARRAY)}
+    )
     return plain
 
 
@@ -81,7 +84,7 @@ def export_memory(export: Callable[..., Any], tensor: Any, *args: Any, **kwargs:
     if not (is_guarded(tensor) and (managed := managed_storage(tensor))):
         return export(tensor, *args, **kwargs)
     with resident([tensor]):
-        alias = aliases.plain_alias(tensor, managed.share_memory())
+        alias = aliases.plain_alias(tensor, managed.export())
     return export(alias.requires_grad_(tensor.requires_grad), *args, **kwargs)
 
 
@@ -150,7 +153,7 @@ class _Guarded:
     def __cuda_array_interface__(self: Any) -> Any:
         # Whoever reads it keeps this tensor alive, and nothing tells when they are done.
         interface = export_memory(lambda alias: (alias, alias.__cuda_array_interface__), self)
-        self.__dict__[_EXPORT] = interface[0]
+        self.__dict__[_ARRAY] = interface[0]
         return interface[1]
 
     def numpy(self: Any, *, force: bool = False) -> Any:
@@ -206,7 +209,8 @@ class _Guarded:
             # The alias is on this very storage, by which the memo knows what is tied.
             with resident([self]):
                 alias = _resident_alias(self)
-                alias.grad = self.grad
+                if self.grad is not None:
+                    alias.grad_dtype, alias.grad = None, self.grad
                 alias.__deepcopy__(memo)
             memo[id(self)] = memo.pop(id(alias))
             for listener in copy_listeners if isinstance(self, nn.Parameter) else ():

@@ -17,7 +17,7 @@ from offloadctl.errors import OffloadError
 from offloadctl.tensors import cuda_graphs, guarded_class
 from offloadctl.tensors.operators import names_in
 from offloadctl.tensors.registry import every_storage, resident
-from offloadctl.tensors.seal import ACCESS_ERROR
+from offloadctl.tensors.seal import ACCESS_ERROR, shape_profilers
 
 _torch: Any = torch._C
 _GUARD_CLASSES = guarded_class.guard_class(Tensor), guarded_class.guard_class(nn.Parameter)
@@ -38,6 +38,8 @@ def _patch(owner: Any, name: str, replacement: Callable[..., Any], is_static: bo
     def patched(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
+    if isinstance(owner, type):  # Pickle finds a function by these.
+        patched.__module__, patched.__qualname__ = owner.__module__, f"{owner.__qualname__}.{name}"
     setattr(owner, name, staticmethod(patched) if is_static else patched)
 
 
@@ -84,18 +86,34 @@ def _read_script(read: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
             raise
 
 
+def _to_dlpack(export: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return guarded_class.export_memory(lambda alias: export(alias, *args, **kwargs), data)
+
+
 def _patch_to_dlpack() -> None:
     """In every module, because it is usually imported by name."""
     original = _torch._to_dlpack
-    _patch(_torch, "_to_dlpack", guarded_class.export_memory)
+    _patch(_torch, "_to_dlpack", _to_dlpack)
     for module in list(sys.modules.values()):
         namespace = vars(module) if issubclass(type(module), type(sys)) else {}
         for name in [name for name, value in list(namespace.items()) if value is original]:
             namespace[name] = _torch._to_dlpack
 
 
-def _switch_profiler(switch: Any, is_on: bool) -> None:
-    switch(is_on)
+def _start_profiler(start: Any, profiler: Any) -> None:
+    if profiler.record_shapes:
+        shape_profilers.add(profiler)
+        _update_seals()
+    start(profiler)
+
+
+def _stop_profiler(stop: Any) -> None:
+    stop()
+    shape_profilers.clear()
+    _update_seals()
+
+
+def _update_seals() -> None:
     for storage in every_storage():
         storage.update_seal()
 
@@ -135,7 +153,10 @@ def patch_for_guarded_tensors(kernels: Kernels) -> None:
     for name in _SCRIPT_READERS:
         _patch(_torch.ScriptModule, name, _read_script)
     _patch_to_dlpack()
-    _patch(torch.autograd.profiler, "_set_is_profiler_enabled", _switch_profiler)
+    _patch(torch.autograd.profiler.profile, "_start_trace", _start_profiler)
+    _patch(torch.autograd.profiler, "_run_on_profiler_stop", _stop_profiler)
+    if torch.autograd.profiler._is_profiler_enabled:
+        shape_profilers.add("one that started earlier")
     # Ahead of torch's own tagger, so that a copy in RAM is saved as being on its tensor's GPU.
     torch.serialization.register_package(9, guarded_class.saved_device, lambda *_: None)  # type: ignore[arg-type]
     _admit_guard_classes()

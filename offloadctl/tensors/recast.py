@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from offloadctl.errors import StorageError
@@ -42,14 +43,24 @@ class Recast:
         if (storage := self._storage()) is None or not storage.evicted:
             return
         if self._weight is None:
-            raise StorageError(
-                "Autocast's copy of a weight was lost with that weight. Compute the loss again."
-            )
-        with resident([self._weight]), aliases.unobserved():
-            weight = aliases.plain_alias(self._weight, aliases.storage_of(self._weight))
+            raise StorageError("Autocast's copy of a weight was lost with it. Compute the loss again.")
+        with resident([self._weight]):
             storage.allocate()
-            aliases.plain_alias(self._layout, storage.bytes().untyped_storage()).copy_(weight)
+            self._cast(self._weight, storage.bytes())
         storage.refilled(stays=True)
+
+    def _cast(self, weight: Tensor, into: Tensor) -> Tensor:
+        with aliases.unobserved():
+            source = aliases.plain_alias(weight, aliases.storage_of(weight))
+            aliases.plain_alias(self._layout, into.untyped_storage()).copy_(source)
+        return into
+
+    def is_current(self) -> bool:
+        if (storage := self._storage()) is None or self._weight is None or storage.evicted:
+            return True
+        with aliases.unobserved():
+            data = storage.bytes()
+            return torch.equal(data, self._cast(self._weight, torch.empty_like(data)))
 
     def empty(self) -> None:
         storage, may_change = self._storage(), self._of_weight.loan

@@ -21,6 +21,8 @@ ACCESS_ERROR = (
     "Call tensor.data_ptr() first, which fetches it; or register the kernel with torch.library; or leave the "
     "tensor's kind out of the policy's `offload`."
 )
+shape_profilers: set[object] = set()
+"""Those of torch's profilers that are recording shapes."""
 _WORD = sizeof(c_size_t)
 _MOST_WORDS = 24
 _Storage: Any = UntypedStorage
@@ -42,9 +44,11 @@ def _candidates() -> list[StorageLayout]:
     changed = [at for at, byte in enumerate(string_at(storage._cdata, len(before))) if byte != before[at]]
     if len(changed) != 2 or changed[1] != changed[0] + 1 or words[python_object + 1]:
         return []
+    resizable = len(before[: changed[0]].rstrip(b"\0")) - 1
     after_flags = changed[1] // _WORD + 1
     return [
         StorageLayout(
+            resizable=resizable,
             checks_reads=checks_reads,
             checks_writes=changed[0],
             refuses_writes=changed[1],
@@ -68,9 +72,11 @@ def _works(layout: StorageLayout) -> bool:
         except RuntimeError as error:
             refusals += ACCESS_ERROR in str(error)
     seal.set(False, False)
+    seal.set_resizable(False)
     seal.watch()
     with suppress(RuntimeError):
-        return refusals == 2 and bool(scratch.sum() and scratch.data_ptr()) and seal.stop_watching()
+        is_open = bool(scratch.sum() and scratch.data_ptr()) and seal.stop_watching()
+        return refusals == 2 and is_open and not scratch.untyped_storage().resizable()
     return False
 
 

@@ -28,7 +28,7 @@ from offloadctl.tensors import aliases, guard, registry
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.guarded_class import plain_class
 from offloadctl.tensors.recycling import SpareMemory
-from offloadctl.tensors.seal import new_seal
+from offloadctl.tensors.seal import new_seal, shape_profilers
 from offloadctl.tiers.blocks import Block
 from offloadctl.units import MiB
 
@@ -86,6 +86,9 @@ class Copy(Protocol):
     def empty(self) -> None:
         """If nobody needs it."""
 
+    def is_current(self) -> bool:
+        """Whether it is what it would be if it were made now. It and its original are resident."""
+
     def preserve(self) -> None:
         """Give it bytes of its own, and stop being a copy."""
 
@@ -121,6 +124,8 @@ class ManagedStorage:
         self._owners: dict[int, weakref.ref[Tensor]] = {}
         self._views: dict[int, weakref.ref[Tensor]] = {}
         self._holders: list[weakref.ref[object]] = []
+        self._is_size_fixed = False
+        """While it is exported, since resizing would free the memory."""
         self._follow(aliases.storage_of(tensor))
 
     def _follow(self, storage: UntypedStorage) -> None:
@@ -130,6 +135,10 @@ class ManagedStorage:
         self.is_borrowed = aliases.is_borrowed(storage)
         registry.register(storage, self)
 
+    def _own_seal(self) -> _native.StorageSeal:
+        self._seal = self._seal or new_seal(self.storage)
+        return self._seal
+
     def update_seal(self) -> None:
         """See Note [Sealed unless in use]."""
         with _sealing:
@@ -137,7 +146,10 @@ class ManagedStorage:
             if self._seal is None and is_sealed and (storage := self._storage()) is not None:
                 self._seal = new_seal(storage)
             if self._seal is not None:
-                is_compared = is_sealed and aliases.compares_addresses(self.kind == Kind.GRADIENT)
+                # The profiler notes each operand's address, and DDP compares a gradient's with its bucket's.
+                is_compared = is_sealed and (
+                    bool(shape_profilers) or (self.kind == Kind.GRADIENT and aliases.has_process_group())
+                )
                 self._seal.set(is_sealed, is_compared)
 
     @contextmanager
@@ -175,7 +187,12 @@ class ManagedStorage:
 
     @property
     def is_held(self) -> bool:
-        return self.is_borrowed or any(holder() is not None for holder in self._holders)
+        if self._holders and all(holder() is None for holder in self._holders):
+            self._holders = []
+            if self._is_size_fixed:
+                self._own_seal().set_resizable(True)
+                self._is_size_fixed = False
+        return self.is_borrowed or bool(self._holders)
 
     def is_shared(self) -> bool:
         with self.unsealed() as storage:
@@ -285,8 +302,7 @@ class ManagedStorage:
         """While it is leased. Its copies keep their bytes meanwhile, since a write is noticed only after."""
         with self.keeper.lock:
             if not self.loan:
-                self._seal = self._seal or new_seal(self.storage)
-                self._seal.watch()
+                self._own_seal().watch()
             self.loan = max(self.loan, loan)
             for copy in list(self.copies):
                 copy.fill()
@@ -296,18 +312,22 @@ class ManagedStorage:
         if not Loan.NONE < self.loan <= loan:
             return
         with self.keeper.lock:
-            if self._seal and self._seal.stop_watching():
-                self.was_lent = True
-                self.will_change()
+            if self._own_seal().stop_watching():
+                self.is_dirty = self.was_lent = True
+                for copy in [copy for copy in self.copies if not copy.is_current()]:
+                    copy.preserve()
             self.loan = Loan.NONE
             self.update_seal()
             for copy in list(self.copies):
                 copy.empty()
 
-    def share_memory(self) -> UntypedStorage:
+    def export(self) -> UntypedStorage:
         """While it is leased: another storage on its memory, which holds it in place while it lives."""
         self.hold(alias := self.storage[:])
         self.was_lent = True
+        if self.storage.resizable():
+            self._own_seal().set_resizable(False)
+            self._is_size_fixed = True
         return alias  # type: ignore[no-any-return]
 
     def bytes(self) -> Tensor:

@@ -249,6 +249,8 @@ class PlainJob:
         return copies
 
     def go_on_with_a_copy(self):
+        # Where there is an accelerator, a copy of torch 2.16's Adafactor cannot step.
+        _require("Adafactor" not in self.optimizer or torch.__version__ < "2.14")
         self.model, self.opt = copy.deepcopy((self.model, self.opt))
 
     def ties(self):

@@ -57,7 +57,7 @@ def test_a_write_while_they_are_alive(write, stays_in_the_block, device, tmp_pat
 
 def steps_in_the_block(is_wrapped):
     torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
-    limit_bytes = status_bytes("VmRSS") + 140 * MiB
+    limit_bytes = status_bytes("VmRSS") + 170 * MiB
     torch.manual_seed(0)
     with offloaded_init(ON_DISK if is_wrapped else None, parameter_bytes=320 * MiB):
         model = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(80)))

@@ -69,6 +69,14 @@ def functional_gradient(model):
     return torch.func.grad(loss)(dict(model.named_parameters()))
 
 
+def copy_with_a_wide_gradient(model):
+    bias = model[4].bias
+    bias.grad_dtype, bias.grad = None, bias.grad.double()
+    copied = copy.deepcopy(bias)
+    bias.grad, bias.grad_dtype = None, bias.dtype
+    return copied
+
+
 def tied_copies(model):
     weight = model[2].weight.detach()
     whole, row = copy.deepcopy([weight, weight[3]])
@@ -105,6 +113,7 @@ CALLS = {
     "unbound": lambda m: [torch.Tensor.tolist(m[2].bias), float(torch.Tensor.numpy(m[2].weight.data).sum())],
     "set_": lambda m: torch.empty(0).set_(m[2].weight.data, 7, (5,), (1,)),
     "deepcopy": tied_copies,
+    "deepcopy with grad_dtype": copy_with_a_wide_gradient,
     "quantise": lambda m: torch.ao.quantization.quantize_dynamic(m, {nn.Linear})(INPUTS),
 }
 
@@ -126,6 +135,7 @@ def test_a_sparse_operator_in_a_mode_is_refused_and_not_wrong():
         inside_a_mode(lambda: torch.sparse.mm(sparse, weight, "sum"))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped it")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_submodule_trains():
     twins = Twins(policy=None, model=mlp())

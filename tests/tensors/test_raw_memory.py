@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from torch.utils.dlpack import to_dlpack
 
-from offloadctl import OffloadError
+from offloadctl import AdaptiveOffload, OffloadError
 from offloadctl.tensors import aliases
 from tests.simulated_gpu import build
-from tests.training import Twins, assert_identical, mlp, mlp_loss
+from tests.training import ON_DISK, Twins, assert_identical, mlp, mlp_loss
 
 REFUSAL = r"offloadctl has offloaded this tensor.*Call tensor\.data_ptr\(\) first"
 
@@ -45,6 +45,7 @@ KINDS = {
     "state": lambda model, opt: opt.state[model[2].weight]["exp_avg"],
     "state dict": lambda model, opt: model.state_dict()["2.weight"],
 }
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has dropped it")
 kinds = pytest.mark.parametrize("pick", KINDS.values(), ids=KINDS)
 
 
@@ -103,13 +104,48 @@ def test_a_layer_may_read_and_write_its_own_weight(name, autocasts, kernel):
     twins.assert_identical()
 
 
-def test_a_layer_that_only_reads_writes_nothing_back(kernel):
+@pytest.mark.parametrize("autocasts", [False, True], ids=["fp32", "autocast"])
+def test_a_layer_that_only_reads_writes_nothing_back(autocasts, kernel):
     model = nn.Sequential(nn.Linear(33, 300), *(Layer(kernel, "last") for _ in range(3)))
     twins = Twins(model=model, pages=True).step(2)
     before = twins.opt.stats().disk_written_bytes
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu", enabled=autocasts):
         mlp_loss(twins.model, 0)
     assert twins.opt.stats().disk_written_bytes == before
+
+
+def raw_product(kernel):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, inputs, weight):
+            context.save_for_backward(weight)
+            return inputs * kernel("last", weight)
+
+        @staticmethod
+        def backward(context, grad):
+            (weight,) = context.saved_tensors
+            return grad * kernel("last", weight), torch.full_like(weight, grad.sum().item())
+
+    return Product.apply
+
+
+class TwoKernels(nn.Module):
+    def __init__(self, product):
+        super().__init__()
+        self.first, self.second = (nn.Parameter(torch.rand(300, 300) + 0.5) for _ in range(2))
+        self.product = product
+
+    def forward(self, inputs):
+        hidden = self.product(self.product(inputs["hidden"], self.first), self.second)
+        return {"hidden": hidden.view(-1) + 1}
+
+
+def test_a_layer_finds_its_weights_in_each_of_its_backward_kernels(kernel):
+    def loss(model, _seed):
+        return model({"hidden": torch.ones(3, requires_grad=True)})["hidden"].sum()
+
+    model = nn.Sequential(*(TwoKernels(raw_product(kernel)) for _ in range(3)))
+    Twins(model=model, loss=loss, pages=True).step(3).assert_identical()
 
 
 EXPORTS = {
@@ -134,6 +170,25 @@ def test_an_export_shares_the_memory_for_as_long_as_it_lives(export, pick, twins
     twins.assert_identical()
 
 
+def test_memory_under_an_array_cannot_be_resized(twins):
+    weight = twins.model[2].weight.detach()
+    array = weight.numpy()
+    with pytest.raises(RuntimeError, match="not resizable"):
+        weight.untyped_storage().resize_(0)
+    assert_identical(torch.from_numpy(array), twins.plain_model[2].weight)
+
+
+def test_a_weight_on_a_memmap_goes_on_sharing_it(tmp_path):
+    model = mlp()
+    np.save(tmp_path / "weight.npy", model[2].weight.detach().numpy())
+    array = np.load(tmp_path / "weight.npy", mmap_mode="c")
+    model[2].weight.data = torch.from_numpy(array)
+    opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), ON_DISK, model)
+    mlp_loss(model, 0).backward()
+    opt.step()
+    assert_identical(torch.from_numpy(array), model[2].weight)
+
+
 def test_arrays_that_are_dropped_hold_nothing(twins):
     weights = twins.model.state_dict()
     tensors = [*weights.values(), *(state["exp_avg"] for state in twins.opt.state.values())]
@@ -150,13 +205,17 @@ def saved_script(module):
     return torch.jit.load(io.BytesIO(file.getvalue()))
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("carry", [saved_script, copy.deepcopy])
-@pytest.mark.parametrize("make", [torch.jit.script, lambda model: torch.jit.trace(model, torch.ones(1, 33))])
+@pytest.mark.parametrize(
+    "make", [lambda model: torch.jit.script(model), lambda model: torch.jit.trace(model, torch.ones(1, 33))]
+)
 def test_torchscript_carries_the_weights(make, carry, twins):
     assert_identical(carry(make(twins.model)).state_dict(), twins.plain_model.state_dict())
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_an_offloaded_constant_of_a_script_is_refused(twins):
     with pytest.raises(OffloadError, match="constant of its graph"):
@@ -180,7 +239,7 @@ def test_the_profiler_sees_shapes_and_an_extension_still_cannot_write(kernel, tw
 def test_a_capsule_from_before_wrapping_holds_its_weight():
     twins = Twins(policy=None, model=mlp(), pages=True)
     capsule = to_dlpack(twins.model[2].weight)
-    twins.opt.set_policy({"placement": {"nvme": 1.0}})
+    twins.opt.set_policy(ON_DISK)
     twins.step(2)
     assert aliases.storage_of(twins.model[0].weight).nbytes() == 0
     assert aliases.storage_of(twins.model[2].weight).nbytes() > 0
