@@ -12,7 +12,7 @@ from torch import Tensor
 from offloadctl.runtime.inner import Group
 from offloadctl.tensors.aliases import address_of, are_apart, extent_of, has_storage, storage_id
 from offloadctl.tensors.registry import managed_storage
-from offloadctl.tensors.shards import local
+from offloadctl.tensors.shards import local, sharded_among
 from offloadctl.tensors.storage import is_in_plain_memory
 
 Stepping = Sequence[tuple[Group, Tensor]]
@@ -26,20 +26,17 @@ class _Span(NamedTuple):
     is_gradient: bool
 
 
-def _gather(value: Any, tensors: list[Tensor]) -> None:
-    for child in value.values() if isinstance(value, dict) else value:
-        if isinstance(child, Tensor):
-            tensors.append(local(child))
-        elif isinstance(child, dict | list | tuple):
-            _gather(child, tensors)
-
-
 def _tensors_of(params: Sequence[Tensor], states: Mapping[Tensor, Any]) -> list[Tensor]:
-    """For each parameter: its gradient, its weight, then its state."""
-    tensors: list[Tensor] = []
-    for param in params:
-        _gather((param.grad, param, states.get(param)), tensors)
-    return tensors
+    """Their gradients, then their weights, then their state, however deep it lies."""
+    values: list[Any] = [param.grad for param in params]
+    values += (*params, *map(states.get, params))
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif isinstance(value, dict | list | tuple):
+            values += value.values() if isinstance(value, dict) else value
+    return list(map(local, tensors)) if sharded_among(tensors) else tensors
 
 
 def _span(tensor: Tensor, position: int, is_gradient: bool) -> tuple[Hashable, _Span]:

@@ -16,6 +16,7 @@ PASS_THROUGH = (
 )
 # Normalisation and fake quantisation update these without saying so in their schemas.
 _WRITTEN_UNDECLARED = ("running_mean", "running_var", "running_min", "running_max", "scale", "zero_point")
+_COMPOSITES_THAT_READ = ("aten::ctc_loss.Tensor", "aten::tensor_split.tensor_indices_or_sections")
 # `resolve_neg` is the last thing that `Tensor.numpy(x)` and `Tensor.tolist(x)` dispatch.
 _LEAD_TO_RAW_MEMORY = ("aten::set_", "aten::resolve_neg")
 
@@ -36,7 +37,9 @@ def names_in(packet: Any) -> list[str]:
 
 
 def only_decomposes(name: str) -> bool:
-    """Whether it is a composite of other operators, on every device."""
+    """Whether it leaves all access to other operators, on every device."""
+    if name in _COMPOSITES_THAT_READ:
+        return False
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
     return bool(has_kernel("CompositeImplicitAutograd") and not (has_kernel("CPU") or has_kernel("CUDA")))
 

@@ -35,7 +35,7 @@ def _seal(storage: UntypedStorage, layout: StorageLayout) -> StorageSeal:
 
 def _candidates() -> list[StorageLayout]:
     """The flags lie around the two that torch can set, and the Python object is the last field but one."""
-    scratch = torch.ones(1, device="cpu")
+    scratch = torch.empty(1, device="cpu")
     storage = scratch.untyped_storage()
     words = (c_size_t * _MOST_WORDS).from_address(storage._cdata)
     python_object = next((at for at in range(_MOST_WORDS - 1) if words[at] == id(storage)), 0)
@@ -63,10 +63,13 @@ def _candidates() -> list[StorageLayout]:
 
 
 def _works(layout: StorageLayout) -> bool:
-    scratch = torch.ones(2, device="cpu")
+    # No operator is tried, since unwinding through one would make megabytes of torch's tables resident.
+    scratch, other = (torch.empty(1, device="cpu") for _ in range(2))
+    asks_for_a_const_address = functools.partial(torch._C._is_alias_of, scratch, other)
+    accesses = asks_for_a_const_address, scratch.data_ptr
     seal, refusals = _seal(scratch.untyped_storage(), layout), 0
     seal.set(True, False)
-    for access in (scratch.sum, scratch.data_ptr):
+    for access in accesses:
         try:
             access()
         except RuntimeError as error:
@@ -75,8 +78,8 @@ def _works(layout: StorageLayout) -> bool:
     seal.set_resizable(False)
     seal.watch()
     with suppress(RuntimeError):
-        is_open = bool(scratch.sum() and scratch.data_ptr()) and seal.stop_watching()
-        return refusals == 2 and is_open and not scratch.untyped_storage().resizable()
+        is_open = not asks_for_a_const_address() and bool(scratch.data_ptr()) and seal.stop_watching()
+        return refusals == len(accesses) and is_open and not scratch.untyped_storage().resizable()
     return False
 
 

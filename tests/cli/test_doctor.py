@@ -172,4 +172,6 @@ def test_an_old_torch(examine, monkeypatch):
 def test_the_oldest_versions_are_those_that_the_package_declares():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = set(project["dependencies"]).union(*project["optional-dependencies"].values())
-    assert {f"{name}>={version}" for name, version in doctor.OLDEST_VERSIONS.items()} <= declared
+    assert {f"{name}>={version}" for name, version in doctor.OLDEST_VERSIONS.items()} <= {
+        requirement.partition(",")[0] for requirement in declared
+    }
