@@ -66,6 +66,24 @@ AdamFactors factors_at(double step, const AdamSettings& settings) {
   return factors;
 }
 
+bool share_memory(const std::vector<AdamSlice>& slices) {
+  std::vector<std::pair<uintptr_t, uintptr_t>> spans;
+  for (const AdamSlice& slice : slices) {
+    const auto add = [&](uintptr_t start, FloatFormat format) {
+      const size_t nbytes = slice.length * (format == FloatFormat::kFloat32 ? 4 : 2);
+      if (start && nbytes) spans.emplace_back(start, start + nbytes);
+    };
+    add(slice.weight, slice.weight_format);
+    add(slice.gradient, slice.gradient_format);
+    for (uintptr_t state : {slice.master, slice.exp_avg, slice.exp_avg_sq, slice.max_exp_avg_sq}) {
+      add(state, FloatFormat::kFloat32);
+    }
+  }
+  std::sort(spans.begin(), spans.end());
+  const auto overlap = [](const auto& first, const auto& second) { return first.second > second.first; };
+  return std::adjacent_find(spans.begin(), spans.end(), overlap) != spans.end();
+}
+
 struct SlicePart {
   const AdamSlice& slice;
   AdamFactors factors;
@@ -108,7 +126,7 @@ void adam_update(const AdamSettings& settings, const std::vector<AdamSlice>& sli
   const AdamKernel& kernel = kernel_named(kernel_name);
   const DefaultFloatMode mode;
   const AdamPlan plan(settings, slices);
-  run_in_parallel(plan.task_starts.size() - 1, thread_count, [&](size_t task) {
+  run_in_parallel(plan.task_starts.size() - 1, share_memory(slices) ? 1 : thread_count, [&](size_t task) {
     for (size_t index = plan.task_starts[task]; index < plan.task_starts[task + 1]; ++index) {
       const SlicePart& part = plan.parts[index];
       kernel.run(part.slice, part.factors, part.begin, part.end);

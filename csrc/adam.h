@@ -39,7 +39,7 @@ struct AdamSlice {
 // The kernels that this CPU can run, fastest first.
 std::vector<std::string> adam_kernel_names();
 
-// Throws std::invalid_argument before it changes anything. The slices must not overlap.
+// Throws std::invalid_argument before it changes anything. Slices that overlap are stepped in order.
 void adam_update(const AdamSettings& settings, const std::vector<AdamSlice>& slices, size_t thread_count,
                  const std::string& kernel_name);
 

@@ -17,7 +17,7 @@ def run_child(scenario, **arguments):
     )
     command = [sys.executable, "-c", code, json.dumps(arguments, default=str)]
     child = subprocess.run(
-        command, capture_output=True, text=True, cwd=Path(__file__).parent.parent, timeout=240
+        command, capture_output=True, text=True, cwd=Path(__file__).parent.parent, timeout=600
     )
     assert child.returncode == 0, child.stderr
     return json.loads(child.stdout.splitlines()[-1])

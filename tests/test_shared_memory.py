@@ -71,8 +71,9 @@ def weight_is_its_state(model, opt):
 
 
 def weight_is_former_state(model, opt):
-    model[1].weight.data = opt.state[model[3].weight]["exp_avg"]
-    opt.state[model[3].weight]["exp_avg"] = torch.zeros_like(model[3].weight)
+    state = opt.state[model[3].weight]
+    model[1].weight.data = state["exp_avg"].to(model[1].weight.dtype)
+    state["exp_avg"] = torch.zeros_like(state["exp_avg"])
 
 
 def sharing(key):
@@ -114,9 +115,10 @@ def test_memory_that_is_tied_between_steps(tie, foreach, pages, device):
 
 
 @pytest.mark.parametrize("tie", TIES.values(), ids=TIES)
-def test_the_kernel_steps_ties_alike_wherever_they_are(tie):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
+def test_the_kernel_steps_ties_alike_wherever_they_are(tie, dtype):
     def run(where):
-        twins = Twins(policy=ON_CPU | where, model=square_layers("cpu")).step(3)
+        twins = Twins(policy=ON_CPU | where, model=square_layers("cpu").to(dtype)).step(3)
         tie(twins.model, twins.opt)
         return list(twins.step(3).model.parameters())
 

@@ -11,7 +11,6 @@ from offloadctl.runtime.arithmetic import MASTER
 from offloadctl.runtime.inner import Group, State
 from offloadctl.runtime.inventory import Inventory
 from offloadctl.runtime.native_adam import MOMENTS
-from offloadctl.runtime.ties import find_ties
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import is_in_plain_memory
 
@@ -63,8 +62,6 @@ def resident_step(inventory: Inventory, only: Container[int] | None = None) -> C
     `only` has the ids of those to step, if not all.
     """
     states, batches, counters = inventory.optimizer.state, [], []
-    if only is None and find_ties(inventory.with_gradients(), states, lambda *_: False):
-        return None
     for group in inventory.optimizer.param_groups:
         by_divisor = defaultdict(list)
         for param in group["params"]:
@@ -80,6 +77,9 @@ def resident_step(inventory: Inventory, only: Container[int] | None = None) -> C
             by_divisor[inventory.arithmetic.divisor(param)].append(piece)
             counters.append(state["step"])
         batches += [(group, slices, divisor) for divisor, slices in by_divisor.items()]
+    # A shared counter advances between the parameters that it counts for.
+    if len(set(map(Tensor.data_ptr, counters))) < len(counters):
+        return None
 
     def step() -> None:
         for group, slices, divisor in batches:

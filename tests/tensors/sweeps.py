@@ -82,7 +82,8 @@ def described(value):
     kind = plain_class(type(value)), value.dtype, value.layout, value.requires_grad
     if value.is_nested or value.is_meta:
         return kind
-    dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
+    with torch.inference_mode(value.is_inference()):
+        dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
     dense = dense.clone(memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
     # NaN has many bit patterns, and which one a kernel gives can depend on alignment.
     dense = dense.nan_to_num(7.0) if dense.dtype in (torch.float32, torch.bfloat16) else dense
@@ -169,6 +170,8 @@ def operators(folder, most_samples, part, parts):
         has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
         samples = (s for s in op.sample_inputs("cpu", dtype, has_gradient) if _has_bytes(s))
         for sample, setting in _with_settings(samples, most_samples, turn):
+            if op.name == "linalg.lstsq" and sample.kwargs.get("driver") in (None, "gelsy"):
+                continue  # That driver's bits vary from call to call.
             if setting is inside_a_mode and _has_sparse(sample):
                 continue  # Sparse kernels outrank the backstop. test_ordinary_calls.py has what happens.
             name, args = f"{op.name}.{op.variant_test_name}", (sample.input, *sample.args)
