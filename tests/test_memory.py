@@ -86,7 +86,7 @@ def test_no_policy_trains_and_saves_under_a_limit_that_kills_plain_torch(plain, 
 def test_gradients_that_cannot_fit_are_refused_before_training(run_forked):
     error = run_forked(train, policy=None, extra_bytes=WEIGHTS // 2)["error"]
     assert error.startswith("CapacityError: cpu: training needs")
-    for part in ("parameters 128 MiB", "adds 128 MiB of gradients", "raise RLIMIT_DATA"):
+    for part in ("parameters 128 MiB", "adds 128 MiB of gradients", "raise RLIMIT_DATA by at least"):
         assert part in error
 
 

@@ -16,6 +16,8 @@ from offloadctl.runtime.outlook import Outlook
 from offloadctl.runtime.store import Store
 from offloadctl.units import format_bytes
 
+_LOWER_BOUND = "(a lower bound, since what the iteration has yet to allocate is not known)"
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -76,7 +78,7 @@ def of_memory(
         str(usage),
     ]
     each = " for each rank" if binding.ranks > 1 else ""
-    remedies = [f"{_raise_the_limit(usage.gauge)} by {with_reserve}{each}, which leaves a reserve"]
+    remedies = [f"{_raise_the_limit(usage.gauge)} by at least {with_reserve}{each} {_LOWER_BOUND}"]
     if gradient_bytes:
         lines.append(f"The first backward pass adds {format_bytes(gradient_bytes)} of gradients.")
         remedies.append("freeze parameters that need no gradient")

@@ -232,11 +232,6 @@ def takes_foreach(tensor: Tensor) -> bool:
     return type(tensor) in sys.modules["torch.optim.optimizer"]._foreach_supported_types
 
 
-def is_being_compiled() -> bool:
-    """Whether torch.compile is inspecting tensors on this thread."""
-    return torch._guards.CompileContext.try_get() is not None and not torch.compiler.is_exporting()
-
-
 def forget_unguarded_graphs() -> None:
     """Before torch 2.13, a compiled graph does not notice that its parameters have been guarded since."""
     if torch.__version__ < "2.13" and (dynamo := sys.modules.get("torch._dynamo")):

@@ -36,9 +36,18 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _modules() -> Iterator[str]:
+    return (frame.f_globals.get("__name__", "") for frame in _frames())
+
+
+def is_compiler() -> bool:
+    """Whether torch.compile is inspecting tensors. An export does too, but its graph calls operators."""
+    is_compiling = torch._guards.CompileContext.try_get() is not None
+    return is_compiling and not any(name.startswith("torch.export") for name in _modules())
+
+
 def is_saver() -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame in _frames())
-    return next((name for name in modules if not name.startswith(_GO_BETWEENS)), "").startswith(_SAVERS)
+    return next((name for name in _modules() if not name.startswith(_GO_BETWEENS)), "").startswith(_SAVERS)
 
 
 def loan_for(kind: Kind) -> Loan:

@@ -92,7 +92,7 @@ def _lending_or_exporting(method: Callable[..., Any], with_alias: bool) -> Calla
     @functools.wraps(method)
     def guarded(self: Tensor) -> Any:
         # The compiler asks for the storage of every tensor that it meets.
-        if aliases.is_being_compiled():
+        if callers.is_compiler():
             raise OffloadError(
                 "torch.compile cannot work on an offloaded tensor: its kernels would read the memory unseen. "
                 "Leave it out of compiled code, or leave its kind out of the policy's `offload`."
