@@ -13,12 +13,12 @@ from offloadctl.errors import (
 )
 
 if TYPE_CHECKING:
+    from offloadctl.control.builder import offloaded_init
+    from offloadctl.control.stats import Stats
     from offloadctl.optimizer import AdaptiveOffload
     from offloadctl.policy.loader import load_policy
     from offloadctl.policy.schema import Policy
-    from offloadctl.runtime.builder import offloaded_init
-    from offloadctl.runtime.stats import Stats
-    from offloadctl.runtime.update_units import register_optimizer
+    from offloadctl.update.units import register_optimizer
 
 __all__ = [
     "AdaptiveOffload",

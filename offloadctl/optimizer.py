@@ -15,13 +15,13 @@ from torch.utils.hooks import RemovableHandle
 
 from offloadctl.checkpoint.load import load_checkpoint
 from offloadctl.checkpoint.save import save_checkpoint
+from offloadctl.control.inner_hooks import InnerHooks
+from offloadctl.control.session import Session
+from offloadctl.control.stats import Stats
 from offloadctl.errors import CapacityError, OffloadError
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime.inner_hooks import InnerHooks
-from offloadctl.runtime.inventory import Tensors
-from offloadctl.runtime.session import Session
-from offloadctl.runtime.stats import Stats
+from offloadctl.update.inventory import Tensors
 
 T = TypeVar("T")
 
@@ -192,7 +192,7 @@ class AdaptiveOffload(Optimizer):
     def flush(self) -> None:
         """Wait for the disk writes that the last step left running. Only timing needs this."""
         self._session.status.require_own_process()
-        self._session.store.settle()
+        self._session.store.drain()
 
     def stats(self) -> Stats:
         return self._session.reporter.stats()

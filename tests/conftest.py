@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from offloadctl.runtime.session import Session
+from offloadctl.control.session import Session
 from offloadctl.tiers import gpu as gpu_tier
 from tests import simulated_gpu
 from tests.integrations.ranks import Launcher

@@ -7,7 +7,7 @@ from torch import nn
 
 from offloadctl import AdaptiveOffload
 from offloadctl.optimizer import under_engine
-from offloadctl.policy.forecast import FIRST_PATIENCE_STEPS
+from offloadctl.policy.trend import FIRST_PATIENCE_STEPS
 from offloadctl.tensors.registry import managed_storage
 from tests.training import ADAPTIVE, ON_DISK, Twins, assert_identical
 
@@ -74,7 +74,7 @@ def test_an_engines_masters_and_parameters_move(device, offload, in_memory):
         plain.step(seed)
         wrapped.step(seed)
     assert all(managed_storage(master).evicted for master in wrapped.masters)
-    wrapped.opt._session.store.settle()
+    wrapped.opt._session.store.drain()
     stats = wrapped.opt.stats()
     assert (stats.steps, stats.bytes["nvme"]) == (3, (14 - in_memory) * 3 * ELEMENTS)
     for name in ("weights", "masters", "fragments"):

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from offloadctl import AdaptiveOffload
-from offloadctl.runtime.pressure import Pressure
+from offloadctl.control.pressure import Pressure
 from tests.training import ON_DISK, Twins, mlp
 
 ENGINES = ["auto", "aiofiles"]

@@ -18,7 +18,10 @@ TOP_TO_BOTTOM = [
     "__init__",
     "optimizer",
     "checkpoint",
-    "runtime",
+    "control",
+    "update",
+    "transfer",
+    "memory",
     "tensors",
     "tiers",
     "sensors",
@@ -72,14 +75,14 @@ def test_every_module_keeps_to_its_layer():
 @pytest.mark.parametrize(
     ("path", "source"),
     [
-        ("tiers/disk.py", "import offloadctl.runtime.store"),
-        ("tiers/disk.py", "from offloadctl import runtime"),
+        ("tiers/disk.py", "import offloadctl.transfer.store"),
+        ("tiers/disk.py", "from offloadctl import control"),
         ("tiers/disk.py", "from ..tensors import guard"),
-        ("runtime/store.py", "from offloadctl import AdaptiveOffload"),
+        ("transfer/store.py", "from offloadctl import AdaptiveOffload"),
         ("sensors/gpu.py", "if TYPE_CHECKING:\n    from offloadctl.tiers.gpu import GpuTier"),
         ("policy/schema.py", "def device():\n    import torch.cuda"),
         ("optimizer.py", "from deepspeed import zero"),
-        ("runtime/store.py", "import transformers"),
+        ("transfer/store.py", "import transformers"),
     ],
 )
 def test_the_check_sees_each_kind_of_import(path, source):

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from offloadctl.control.masters import create_masters
 from offloadctl.optimizer import under_engine
-from offloadctl.runtime.masters import create_masters
 from tests import simulated_gpu
 from tests.training import HALF_ON_DISK, assert_identical
 

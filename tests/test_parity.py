@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch import nn, optim
 
-from offloadctl.runtime.fused_sgd import is_broken
 from offloadctl.tiers import tiers
+from offloadctl.update.fused_sgd import is_broken
 from tests.long import long
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, mlp
 

@@ -8,7 +8,7 @@ import torch
 from torch import optim
 
 from offloadctl import AdaptiveOffload, OffloadError, PolicyError
-from offloadctl.runtime import native_adam
+from offloadctl.update import native_adam
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical, mlp, mlp_loss
 
 MASTERS = {"master_weights": True}

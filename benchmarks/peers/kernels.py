@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
-from offloadctl.runtime import native_adam
+from offloadctl.update import native_adam
 from peers.training import ADAMW, import_deepspeed
 from peers.turns import Sample
 

@@ -9,8 +9,8 @@ from offloadctl import _native
 from offloadctl.analysis.bench.workload import ENGINES
 from offloadctl.analysis.findings import Diagnosis, TierRoom
 from offloadctl.errors import PolicyError, StorageError
+from offloadctl.memory.disk_budget import DiskBudget
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime.disk_room import DiskRoom
 from offloadctl.sensors.disk import SWAP_FOLDER_VARIABLE, file_system
 from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.swap_file import SwapFile
@@ -27,7 +27,7 @@ def examine(diagnosis: Diagnosis, policy: Policy) -> None:
         diagnosis.add("swap folder", "ok", "none: the policy switches the disk off")
         return
     try:
-        room = DiskRoom(policy.nvme)
+        room = DiskBudget(policy.nvme)
     except PolicyError as error:
         detail, _, fix = str(error).rpartition(". ")
         diagnosis.add("swap folder", "problem", detail, fix)
@@ -59,7 +59,7 @@ def _check_log(diagnosis: Diagnosis, log: Path) -> None:
         diagnosis.add("log", "problem", f"{log} cannot be written", "Name a file in a folder of your own.")
 
 
-def _check_room(diagnosis: Diagnosis, policy: Policy, room: DiskRoom) -> None:
+def _check_room(diagnosis: Diagnosis, policy: Policy, room: DiskBudget) -> None:
     gauge = room.read({}, checkpoint_bytes=0)
     systems = {system.device_id: system for system in map(file_system, room.folders)}
     diagnosis.tiers.append(

@@ -8,13 +8,13 @@ import torch
 
 from offloadctl import _native
 from offloadctl.analysis.findings import Diagnosis, TierRoom
+from offloadctl.memory.headroom import Headroom
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime.headroom import Headroom
-from offloadctl.runtime.mover import home_tier
 from offloadctl.sensors.cpu import usable_cores
 from offloadctl.sensors.host import HostSensor
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
 from offloadctl.tiers.tiers import HOST, LARGEST_EXTENT_BYTES
+from offloadctl.transfer.mover import home_tier
 from offloadctl.units import format_bytes
 
 NVIDIA_CONTROL_DEVICE = Path("/dev/nvidiactl")

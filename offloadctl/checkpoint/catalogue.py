@@ -11,12 +11,12 @@ from torch import Tensor
 from offloadctl.checkpoint import values, weights
 from offloadctl.checkpoint.manifest import Placement, TensorRecord, View
 from offloadctl.errors import CheckpointError
-from offloadctl.runtime.inventory import Inventory, leaves
-from offloadctl.runtime.views import whole_storage
 from offloadctl.tensors.aliases import extent_of, storage_id
 from offloadctl.tensors.places import box_of, ranks_sharing, sharded_dims
 from offloadctl.tensors.shards import is_sharded
+from offloadctl.tensors.views import whole_storage
 from offloadctl.tiers.tiers import HOST
+from offloadctl.update.inventory import Inventory, leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class Catalogue:
         self._owners: dict[int, tuple[int, Placement]] = {}
         for index, (_, param) in enumerate(inventory.params()):
             state = inventory.optimizer.state.get(param)
-            is_on_host = inventory.arithmetic.device(param) == HOST
+            is_on_host = inventory.config.device(param) == HOST
             movable = {id(tensor) for _, tensor in leaves(state)}
             step = state.get("step") if isinstance(state, dict) else None
             for tensor in values.tensors_within(state):

@@ -7,9 +7,9 @@ from typing import Any
 from torch import distributed
 
 from offloadctl.errors import CheckpointError
-from offloadctl.runtime.inventory import Inventory
 from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.shards import is_sharded
+from offloadctl.update.inventory import Inventory
 
 
 def size() -> int:

@@ -18,15 +18,15 @@ from offloadctl.checkpoint.roll_call import whoever_comes
 from offloadctl.checkpoint.shard_io import Channel, open_channel, verify
 from offloadctl.checkpoint.suitability import require_loadable, require_same_optimizer
 from offloadctl.checkpoint.weights import Weights
+from offloadctl.control.session import Session
 from offloadctl.errors import CheckpointError
-from offloadctl.runtime.inventory import Unborn
-from offloadctl.runtime.session import Session
-from offloadctl.runtime.status import interrupts_deferred
-from offloadctl.runtime.views import meta_view, view_on
 from offloadctl.tensors.aliases import as_buffer
 from offloadctl.tensors.places import Box, Spread, box_of, sharded_dims
 from offloadctl.tensors.shards import local
+from offloadctl.tensors.views import meta_view, view_on
 from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.status import interrupts_deferred
+from offloadctl.update.inventory import PlannedTensor
 
 _logger = logging.getLogger("offloadctl")
 LoadStateDict = Callable[[dict[str, Any]], None]
@@ -79,13 +79,13 @@ class _Restoration:
             values.decode(list(self._weights.others.values()), self._like)
             self._boxes |= {name: _box_of_weight(name, t) for name, t in self._weights.in_place.items()}
         saved.locate(self._boxes)
-        self._unborn = {
-            name: Unborn(self._params[record.parameter], name, like, self._device(record))
+        self._planned = {
+            name: PlannedTensor(self._params[record.parameter], name, like, self._device(record))
             for name, like in self._likes.items()
             if (record := self._records[name]).placement == "policy" and record.parameter is not None
             if like.dim() and like.numel()
         }
-        session.loader.require_room(list(self._unborn.values()))
+        session.loader.require_room(list(self._planned.values()))
 
     def _like(self, name: str) -> Tensor:
         if name in self._manifest.views:
@@ -95,7 +95,7 @@ class _Restoration:
         if record.parameter is not None:
             param, saved = self._params[record.parameter], self._saved_params[record.parameter]
             if dtype == param.dtype and not self._manifest.master_weights:
-                dtype = self._session.inventory.arithmetic.dtype(param)
+                dtype = self._session.inventory.config.dtype(param)
             if spread := _spread(record, saved, param):
                 self._spreads[name], box = spread, spread.box
             # Fused kernels pair a parameter's elements with its state's by address.
@@ -123,7 +123,7 @@ class _Restoration:
     def _device(self, record: TensorRecord) -> torch.device:
         if record.placement == "cpu" or not self._params:
             return HOST
-        return self._session.inventory.arithmetic.device(self._params[record.parameter or 0])
+        return self._session.inventory.config.device(self._params[record.parameter or 0])
 
     def _fill(self, targets: dict[str, Tensor], channel: Channel) -> None:
         pairs = [(record, local(targets[name])) for name, record in self._records.items() if name in targets]
@@ -141,10 +141,10 @@ class _Restoration:
         self._session.store.write_bytes([target for _, target in pairs], fill)
 
     def _new_tensors(self) -> dict[str, Tensor]:
-        placed = self._session.loader.replace_state(list(self._unborn.values()))
+        placed = self._session.loader.replace_state(list(self._planned.values()))
         return {
-            name: placed[self._unborn[name]]
-            if name in self._unborn
+            name: placed[self._planned[name]]
+            if name in self._planned
             else torch.empty_like(like, device=self._device(self._records[name]))
             for name, like in self._likes.items()
         }
@@ -227,7 +227,7 @@ def load_checkpoint(
                 with peers.together():
                     restoration.carry_out(channel, load)
             except BaseException as error:
-                session.store.condemn(f"loading stopped halfway ({type(error).__name__}: {error})", [])
+                session.store.mark_stale(f"loading stopped halfway ({type(error).__name__}: {error})", [])
                 raise
     except (CheckpointError, OSError) as error:
         raise CheckpointError(f"Cannot load the checkpoint in {folder}. {error}") from error

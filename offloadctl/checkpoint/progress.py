@@ -12,7 +12,7 @@ from pathlib import Path
 
 from offloadctl.checkpoint import job
 from offloadctl.checkpoint.manifest import Stamp
-from offloadctl.runtime.job_store import job_store, settled
+from offloadctl.control.job_store import job_store, settled
 
 
 def _key(stamp: Stamp) -> str:

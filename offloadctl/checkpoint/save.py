@@ -16,11 +16,11 @@ from offloadctl.checkpoint.manifest import Layout, Manifest, Shard, Stamp
 from offloadctl.checkpoint.publishing import publishing
 from offloadctl.checkpoint.shard_io import Channel, OpenShard, ShardWriter, open_channel
 from offloadctl.checkpoint.shard_layout import header, lay_out
+from offloadctl.control.job_store import job_id
+from offloadctl.control.session import Session
 from offloadctl.errors import CheckpointError
-from offloadctl.runtime.job_store import job_id
-from offloadctl.runtime.session import Session
-from offloadctl.runtime.status import interrupts_deferred
 from offloadctl.tensors.places import sharded_dims
+from offloadctl.transfer.status import interrupts_deferred
 
 
 def _layout(param: Tensor) -> Layout:
@@ -43,7 +43,7 @@ def _describe(
         **stamp.model_dump(),
         optimizer=type(optimizer).__name__,
         master_weights=any(
-            inventory.arithmetic.has_master(param) and optimizer.state.get(param)
+            inventory.config.has_master(param) and optimizer.state.get(param)
             for _, param in inventory.params()
         ),
         parameters=[list(map(_layout, group["params"])) for group in optimizer.param_groups],

@@ -15,9 +15,9 @@ from torch import Tensor
 from offloadctl import _native
 from offloadctl._native import ALIGNMENT, Slab
 from offloadctl.checkpoint.manifest import CHUNK_BYTES, Shard, spell_checksum
+from offloadctl.control.session import Session
 from offloadctl.errors import CapacityError, CheckpointError
-from offloadctl.runtime.session import Session
-from offloadctl.tiers.engines import Engine, Transfer, open_engine
+from offloadctl.tiers.engines import Engine, Request, open_engine
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import format_bytes, round_up
 
@@ -84,7 +84,7 @@ class ShardWriter:
         self._writes = zip(_neighbours(targets, channel.chunks_a_buffer), cycle(channel.buffers))
         self._filling = next(self._writes, None)
         self._filled_bytes = 0
-        self._in_flight: deque[tuple[list[_Chunk], Transfer]] = deque()
+        self._in_flight: deque[tuple[list[_Chunk], Request]] = deque()
         for target in targets:
             channel.try_direct_io(target.fd, os.pwritev)
             # A full disk then shows at once, and writes that do not extend the file can overlap.
@@ -143,11 +143,11 @@ class _Chunk:
     def nbytes(self) -> int:
         return min(CHUNK_BYTES, self.source.shard.nbytes - self.offset)
 
-    def start(self, engine: Engine, buffer: Slab) -> Transfer | None:
+    def start(self, engine: Engine, buffer: Slab) -> Request | None:
         whole_bytes = self.nbytes - self.nbytes % ALIGNMENT
         return engine.read([(self.source.fd, self.offset, buffer, 0, whole_bytes)]) if whole_bytes else None
 
-    def finish(self, transfer: Transfer | None, buffer: Slab) -> memoryview:
+    def finish(self, transfer: Request | None, buffer: Slab) -> memoryview:
         shard, fd, data = self.source.shard, self.source.fd, memoryview(buffer)
         try:
             checksums = transfer.wait() if transfer else []
@@ -169,7 +169,7 @@ class _Chunk:
 
 def _verified(channel: Channel, chunks: Iterable[_Chunk]) -> Iterator[tuple[_Chunk, memoryview]]:
     """Each chunk's bytes, which last until the next is asked for."""
-    in_flight: deque[tuple[_Chunk, Transfer | None, Slab]] = deque()
+    in_flight: deque[tuple[_Chunk, Request | None, Slab]] = deque()
 
     def land() -> tuple[_Chunk, memoryview]:
         chunk, transfer, buffer = in_flight.popleft()

@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 from offloadctl.checkpoint.manifest import Manifest
 from offloadctl.checkpoint.weights import require_alike
 from offloadctl.errors import CheckpointError
-from offloadctl.runtime.inventory import Inventory
+from offloadctl.update.inventory import Inventory
 
 
 def require_same_optimizer(manifest: Manifest, inventory: Inventory) -> None:
@@ -23,7 +23,7 @@ def require_same_optimizer(manifest: Manifest, inventory: Inventory) -> None:
         require_alike(f"parameter {index}", layout, param)
         if param.is_meta:
             raise CheckpointError(f"Parameter {index} is on the meta device, so its state has nowhere to go.")
-    if manifest.master_weights and not inventory.arithmetic.master_weights:
+    if manifest.master_weights and not inventory.config.master_weights:
         raise CheckpointError(
             "It holds fp32 master weights and state, whose precision this policy would lose. "
             "Set master_weights: true."

@@ -9,9 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 from offloadctl.checkpoint import values
 from offloadctl.checkpoint.manifest import Layout, TensorRecord
 from offloadctl.errors import CheckpointError
-from offloadctl.runtime.inventory import Inventory
 from offloadctl.tensors.aliases import storage_id
 from offloadctl.tensors.shards import local
+from offloadctl.update.inventory import Inventory
 
 
 def identity(tensor: Tensor) -> Hashable:

@@ -19,8 +19,8 @@ from offloadctl.errors import OffloadError
 from offloadctl.units import GiB, MiB, format_bytes
 
 if TYPE_CHECKING:
+    from offloadctl.analysis.plan.breakdown import Phase
     from offloadctl.analysis.plan.estimate import Estimate, Outcome
-    from offloadctl.analysis.plan.ledger import Phase
     from offloadctl.policy.placement import Tier
 
 _ZERO_STAGES = (Engine.NONE, Engine.ZERO1, Engine.ZERO2, Engine.ZERO3)

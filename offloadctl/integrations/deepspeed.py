@@ -20,17 +20,17 @@ from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
 from offloadctl import units
+from offloadctl.control.mapped_loading import MappedLoading
+from offloadctl.control.masters import copy_into, create_masters, pieces
 from offloadctl.errors import OffloadError
 from offloadctl.integrations.deepspeed_saves import load_one_save, save_marked
 from offloadctl.optimizer import AdaptiveOffload, under_engine
 from offloadctl.policy.from_deepspeed import translate
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime.inner import replaced
-from offloadctl.runtime.inventory import is_paged
-from offloadctl.runtime.mapped_loading import MappedLoading
-from offloadctl.runtime.masters import copy_into, create_masters, pieces
-from offloadctl.runtime.update_units import register_optimizer
+from offloadctl.update.inner import replaced
+from offloadctl.update.inventory import is_paged
+from offloadctl.update.units import register_optimizer
 
 try:
     import deepspeed
@@ -362,7 +362,7 @@ def _step(
     with session.store.lock:
         session.controller.relieve(needed)
     result = step(*args, **kwargs)
-    session.store.settle()
+    session.store.drain()
     return result
 
 

@@ -11,11 +11,11 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl import _native
+from offloadctl.control.mapped_loading import MappedLoading
 from offloadctl.optimizer import AdaptiveOffload
-from offloadctl.runtime.inventory import is_paged
-from offloadctl.runtime.mapped_loading import MappedLoading
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.tensors.aliases import storage_id, storage_of
+from offloadctl.update.inventory import is_paged
 
 # Trainers print whatever is logged, and all of the statistics would fill the screen.
 _LOGGED = ("/bytes/", "/offload_fraction", "/headroom_bytes", "/step_seconds", "/moved_bytes")

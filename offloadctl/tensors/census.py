@@ -18,7 +18,9 @@ def _can_be_guarded(view: Tensor) -> bool:
 
 def find_views(storages: Iterable[ManagedStorage]) -> None:
     """Walks every object of the process, so a storage is looked for again only once its users change."""
-    wanted = {s for s in storages if s.may_be_held_by_views() and s.strangers() != s.strangers_not_found}
+    wanted = {
+        s for s in storages if s.may_be_held_by_views() and s.unknown_references() != s.references_not_found
+    }
     if not wanted:
         return
     for found in gc.get_objects():
@@ -27,4 +29,4 @@ def find_views(storages: Iterable[ManagedStorage]) -> None:
             if storage in wanted and _can_be_guarded(found):
                 storage.add_view(found)
     for storage in wanted:
-        storage.strangers_not_found = None if storage.can_move() else storage.strangers()
+        storage.references_not_found = None if storage.can_move() else storage.unknown_references()

@@ -63,7 +63,7 @@ def _call(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Under the lease, or another thread could change the weight first.
         is_autocasts = operator is _aten._to_copy.default and _thread.is_autocasting
         if is_autocasts and not aliases.is_backstop(keys) and (weight := managed_storage(args[0])):
-            weight.keeper.adopt_copy(result, args[0], weight)
+            weight.store.adopt_copy(result, args[0], weight)
     return result
 
 
@@ -76,7 +76,7 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _before_data_assignment(*args)
     if operators.is_per_tensor(operator) and (first := next(managed_storages(args), None)):
         call = functools.partial(_call, operator, keys, **kwargs)
-        return operators.in_parts(call, args, _paged_bytes, first.keeper.batch_bytes)
+        return operators.in_parts(call, args, _paged_bytes, first.store.batch_bytes)
     if operator is _aten.copy_.default:
         _before_copy(*args[:2])
         if in_passing.copy(*args[:2]):
@@ -86,10 +86,10 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = _call(operator, keys, *args, **kwargs)
     is_download = operator is _aten._to_copy.default and result.is_cpu and not args[0].is_cpu
     if is_download and (managed := managed_storage(args[0])) and not managed_storage(result):
-        result = managed.keeper.place_host_copy(result, managed)
+        result = managed.store.place_host_copy(result, managed)
     for tensor in operators.tensors_in((result,)):
         if aliases.has_guard_key(tensor):
-            guarded_class.wear(tensor)
+            guarded_class.set_guard_class(tensor)
             if args and guarded_class.is_for_export(args[0]):
                 guarded_class.mark_for_export(tensor)
     return result
@@ -102,7 +102,7 @@ def _intercept_by_name(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> An
 def _before_copy(target: Tensor, source: object) -> None:
     managed = managed_storage(target)
     if managed and target.nbytes == managed.nbytes and target.shape == getattr(source, "shape", None):
-        managed.keeper.revive(managed)
+        managed.store.prepare_overwrite(managed)
 
 
 def _before_data_assignment(receiver: Tensor, donor: Tensor) -> bool:
@@ -110,7 +110,7 @@ def _before_data_assignment(receiver: Tensor, donor: Tensor) -> bool:
     if receiver.layout != donor.layout or receiver.is_meta != donor.is_meta:
         return False
     if aliases.has_guard_key(donor):
-        guarded_class.wear(receiver)
+        guarded_class.set_guard_class(receiver)
     return True
 
 
@@ -158,10 +158,10 @@ def attach(tensor: Tensor, storage: UntypedStorage, like: Tensor | None = None) 
     _install()
     with unsealed(storage):
         aliases.add_guard_key(tensor, storage, like)
-    guarded_class.wear(tensor)
+    guarded_class.set_guard_class(tensor)
 
 
 def detach(tensor: Tensor) -> None:
     if aliases.has_guard_key(tensor):
         aliases.remove_guard_key(tensor)
-    guarded_class.take_off(tensor)
+    guarded_class.clear_guard_class(tensor)

@@ -35,7 +35,7 @@ def is_for_export(value: object) -> bool:
 
 def _on_snapshot(tensor: Tensor) -> Tensor:
     managed = managed_storage(tensor)
-    storage = managed.keeper.snapshot(managed) if managed else aliases.storage_of(tensor)
+    storage = managed.store.snapshot(managed) if managed else aliases.storage_of(tensor)
     if storage.device != tensor.device:
         setattr(storage, _HOME, str(tensor.device))
     return aliases.plain_alias(tensor, storage)
@@ -116,7 +116,7 @@ def alias_as(cls: type[Tensor], source: Tensor, make: Callable[[type[Tensor]], T
     cls, managed = plain_class(cls), managed_storage(source)
     if cls in (Tensor, nn.Parameter):
         with aliases.unguarded():
-            return wear(make(cls))
+            return set_guard_class(make(cls))
     # Other classes do with their memory what they like.
     with resident([source]), aliases.unguarded():
         if managed:
@@ -143,7 +143,7 @@ class _Guarded:
 
     @property
     def data(self: Any) -> Tensor:
-        return wear(torch._C.TensorBase.data.__get__(self))  # type: ignore[attr-defined]
+        return set_guard_class(torch._C.TensorBase.data.__get__(self))  # type: ignore[attr-defined]
 
     @data.setter
     def data(self: Any, donor: Tensor) -> None:
@@ -262,10 +262,10 @@ def is_guarded(value: object) -> bool:
     return hasattr(type(value), "_plain")
 
 
-def wear(tensor: Tensor) -> Tensor:
+def set_guard_class(tensor: Tensor) -> Tensor:
     tensor.__class__ = guard_class(plain_class(type(tensor)))
     return tensor
 
 
-def take_off(tensor: Tensor) -> None:
+def clear_guard_class(tensor: Tensor) -> None:
     tensor.__class__ = plain_class(type(tensor))

@@ -17,9 +17,7 @@ CUTS = (torch.ops.aten.narrow.default, torch.ops.aten.slice.Tensor)
 
 def _large_and_evicted(tensor: Tensor) -> "ManagedStorage | None":
     managed = managed_storage(tensor)
-    return (
-        managed if managed and managed.evicted and managed.nbytes > 4 * managed.keeper.batch_bytes else None
-    )
+    return managed if managed and managed.evicted and managed.nbytes > 4 * managed.store.batch_bytes else None
 
 
 def copy(target: Tensor, source: object) -> bool:
@@ -30,8 +28,8 @@ def copy(target: Tensor, source: object) -> bool:
     if not (into or out_of) or not _is_a_plain_copy(target, source):
         return False
     if into and into.kind == Kind.OPTIMIZER and not (out_of and out_of.nbytes > into.nbytes):
-        return into.keeper.copy_in(target, source)
-    return out_of is not None and out_of.keeper.copy_out(target, source)
+        return into.store.copy_in(target, source)
+    return out_of is not None and out_of.store.copy_out(target, source)
 
 
 def _is_a_plain_copy(target: Tensor, source: Tensor) -> bool:

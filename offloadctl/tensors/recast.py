@@ -20,12 +20,12 @@ from offloadctl.tensors.storage import ManagedStorage, manage
 
 
 class Recast:
-    """The keeper of one copy, for as long as its weight is unchanged."""
+    """The store of one copy, for as long as its weight is unchanged."""
 
     has_controller = True
 
     def __init__(self, copy: Tensor, weight: Tensor, of_weight: ManagedStorage) -> None:
-        self.batch_bytes = of_weight.keeper.batch_bytes
+        self.batch_bytes = of_weight.store.batch_bytes
         self._of_weight = of_weight
         self._weight: Tensor | None = weight.detach()
         self._layout = copy.new_empty(0, device="meta").new_empty_strided(copy.shape, copy.stride())
@@ -37,7 +37,7 @@ class Recast:
 
     @property
     def lock(self) -> AbstractContextManager[object]:
-        return self._of_weight.keeper.lock
+        return self._of_weight.store.lock
 
     def fill(self) -> None:
         if (storage := self._storage()) is None or not storage.evicted:
@@ -64,7 +64,7 @@ class Recast:
 
     def empty(self) -> None:
         storage, may_change = self._storage(), self._of_weight.loan
-        if storage and storage.keeper is self and not (storage.is_dirty or may_change) and storage.can_move():
+        if storage and storage.store is self and not (storage.is_dirty or may_change) and storage.can_move():
             storage.vacate([])
 
     def preserve(self) -> None:
@@ -75,18 +75,18 @@ class Recast:
         self._of_weight.copies.discard(self)
         self._weight = None
         if storage and not storage.evicted:
-            self._of_weight.keeper.take_copy(storage, self._of_weight)
+            self._of_weight.store.take_copy(storage, self._of_weight)
 
     @contextmanager
     def lease(self, storages: Sequence[ManagedStorage]) -> Iterator[None]:
         storage = storages[0]
         with self.lock:
             # Another thread may have changed the weight since the caller looked.
-            if is_ours := storage.keeper is self:
+            if is_ours := storage.store is self:
                 self.fill()
                 storage.add_lease()
         if not is_ours:
-            with storage.keeper.lease(storages):
+            with storage.store.lease(storages):
                 yield
             return
         try:
@@ -96,13 +96,13 @@ class Recast:
                 storage.end_lease()
                 self.empty()
 
-    def surrender(self, storage: ManagedStorage) -> None:
+    def release(self, storage: ManagedStorage) -> None:
         with self.lease([storage]):
             storage.will_change()
             self._of_weight.copies.discard(self)
 
     def snapshot(self, storage: ManagedStorage) -> UntypedStorage:
-        self.surrender(storage)
+        self.release(storage)
         return storage.storage
 
     def copy_in(self, target: Tensor, source: Tensor) -> bool:
@@ -114,7 +114,7 @@ class Recast:
     def place_host_copy(self, copy: Tensor, storage: ManagedStorage) -> Tensor:
         return copy
 
-    def revive(self, storage: ManagedStorage) -> None:
+    def prepare_overwrite(self, storage: ManagedStorage) -> None:
         """Its bytes are lost only with its weight's."""
 
     def adopt_copy(self, copy: Tensor, weight: Tensor, storage: ManagedStorage) -> None:

@@ -12,7 +12,7 @@ from offloadctl.tensors import aliases
 from offloadctl.tensors.operators import tensors_in
 
 if TYPE_CHECKING:
-    from offloadctl.tensors.storage import Keeper, ManagedStorage
+    from offloadctl.tensors.storage import BackingStore, ManagedStorage
 
 _managed: dict[int, tuple["weakref.ref[UntypedStorage]", "ManagedStorage"]] = {}
 
@@ -54,10 +54,10 @@ def resident(values: Iterable[object]) -> AbstractContextManager[None]:
 
 @contextmanager
 def leased(storages: Iterable["ManagedStorage"]) -> Iterator[None]:
-    by_keeper: dict[Keeper, list[ManagedStorage]] = {}
+    by_store: dict[BackingStore, list[ManagedStorage]] = {}
     for managed in storages:
-        by_keeper.setdefault(managed.keeper, []).append(managed)
+        by_store.setdefault(managed.store, []).append(managed)
     with ExitStack() as leases:
-        for keeper, its_own in by_keeper.items():
-            leases.enter_context(keeper.lease(its_own))
+        for store, its_own in by_store.items():
+            leases.enter_context(store.lease(its_own))
         yield

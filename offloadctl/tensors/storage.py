@@ -37,7 +37,7 @@ _OWN_MAPPING_BYTES = 32 * MiB
 _sealing = threading.RLock()
 
 
-class Keeper(Protocol):
+class BackingStore(Protocol):
     """Holds the bytes of evicted storages."""
 
     @property
@@ -53,8 +53,8 @@ class Keeper(Protocol):
     @property
     def has_controller(self) -> bool: ...
 
-    def surrender(self, storage: "ManagedStorage") -> None:
-        """Bring the storage home, so that another keeper can take it over."""
+    def release(self, storage: "ManagedStorage") -> None:
+        """Bring the storage home, so that another store can take it over."""
 
     def adopt_copy(self, copy: Tensor, weight: Tensor, storage: "ManagedStorage") -> None:
         """Autocast has just made `copy` from `weight`, which lies on `storage`."""
@@ -65,7 +65,7 @@ class Keeper(Protocol):
     def place_host_copy(self, copy: Tensor, storage: "ManagedStorage") -> Tensor:
         """Returns the copy that `.cpu()` made of a GPU's storage, or an offloaded one in its place."""
 
-    def revive(self, storage: "ManagedStorage") -> None:
+    def prepare_overwrite(self, storage: "ManagedStorage") -> None:
         """All of the storage is about to be overwritten, so it no longer matters if its bytes were lost."""
 
     def copy_in(self, target: Tensor, source: Tensor) -> bool:
@@ -96,8 +96,8 @@ class Copy(Protocol):
 class ManagedStorage:
     """At home (no `blocks`), evicted into its blocks, or visiting: resident, with blocks to go back to."""
 
-    def __init__(self, tensor: Tensor, keeper: Keeper, nbytes: int) -> None:
-        self.keeper = keeper
+    def __init__(self, tensor: Tensor, store: BackingStore, nbytes: int) -> None:
+        self.store = store
         self.nbytes = nbytes
         self.itemsize = tensor.element_size()
         self.device = tensor.device
@@ -119,7 +119,7 @@ class ManagedStorage:
         self.was_lent = False
         """During this visit. That makes it dirty, though a frozen weight's kernel has only read it."""
         self.guarded = False
-        self.strangers_not_found: int | None = None
+        self.references_not_found: int | None = None
         """How many unknown users were left when views were last looked for."""
         self._owners: dict[int, weakref.ref[Tensor]] = {}
         self._views: dict[int, weakref.ref[Tensor]] = {}
@@ -232,12 +232,12 @@ class ManagedStorage:
         views, key = self._views, id(tensor)
         views[key] = weakref.ref(tensor, lambda _: views.pop(key, None))
 
-    def strangers(self) -> int:
+    def unknown_references(self) -> int:
         return aliases.other_users(self._known_users())
 
     def may_be_held_by_views(self) -> bool:
         is_idle = not (self.guarded or self.is_in_use or self.is_held)
-        return is_idle and bool(self.owners()) and self.storage.resizable() and self.strangers() > 0
+        return is_idle and bool(self.owners()) and self.storage.resizable() and self.unknown_references() > 0
 
     def add_owner(self, tensor: Tensor) -> None:
         known = self._owners.get(id(tensor))
@@ -287,7 +287,7 @@ class ManagedStorage:
     def will_change(self) -> None:
         """With copies, this fetches and evicts, so a transfer must not be under way or being laid out."""
         if self.copies:
-            with self.keeper.lock:
+            with self.store.lock:
                 for copy in list(self.copies):
                     copy.preserve()
         self.is_dirty, self.snapshot = True, None
@@ -300,7 +300,7 @@ class ManagedStorage:
 
     def lend_address(self, loan: Loan) -> None:
         """While it is leased. Its copies keep their bytes meanwhile, since a write is noticed only after."""
-        with self.keeper.lock:
+        with self.store.lock:
             if not self.loan:
                 self._own_seal().watch()
             self.loan = max(self.loan, loan)
@@ -311,7 +311,7 @@ class ManagedStorage:
         """End a loan of this length or less."""
         if not Loan.NONE < self.loan <= loan:
             return
-        with self.keeper.lock:
+        with self.store.lock:
             if self._own_seal().stop_watching():
                 self.is_dirty = self.was_lent = True
                 for copy in [copy for copy in self.copies if not copy.is_current()]:
@@ -405,10 +405,10 @@ def is_manageable(value: object) -> bool:
     return is_ordinary(value) and is_dense_and_real(value)
 
 
-def manage(tensor: Tensor, keeper: Keeper, kind: Kind = Kind.OPTIMIZER) -> ManagedStorage:
+def manage(tensor: Tensor, store: BackingStore, kind: Kind = Kind.OPTIMIZER) -> ManagedStorage:
     managed = registry.managed_storage(tensor)
     if managed is None:
-        managed = ManagedStorage(tensor, keeper, aliases.storage_of(tensor).nbytes())
+        managed = ManagedStorage(tensor, store, aliases.storage_of(tensor).nbytes())
     elif not managed.evicted and managed.nbytes != managed.storage.nbytes():
         managed.nbytes = managed.storage.nbytes()
         managed.stay()
@@ -417,11 +417,11 @@ def manage(tensor: Tensor, keeper: Keeper, kind: Kind = Kind.OPTIMIZER) -> Manag
     return managed
 
 
-def born_evicted(like: Tensor, device: torch.device, blocks: list[Block], keeper: Keeper) -> Tensor:
+def empty_offloaded(like: Tensor, device: torch.device, blocks: list[Block], store: BackingStore) -> Tensor:
     """A tensor laid out as `like` whose bytes are in `blocks`. Allocates nothing on its device."""
     tensor = torch.empty(0, dtype=like.dtype, device=device)
     guard.attach(tensor, aliases.storage_of(tensor), like)
-    managed = ManagedStorage(tensor, keeper, sum(block.nbytes for block in blocks))
+    managed = ManagedStorage(tensor, store, sum(block.nbytes for block in blocks))
     managed.add_owner(tensor)
     managed.guarded = True
     managed.vacate(blocks)

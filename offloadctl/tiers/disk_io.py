@@ -10,7 +10,7 @@ from offloadctl.errors import StorageError
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.compute_threads import thread_count
 from offloadctl.tiers.disk import DiskRefused, DiskTier
-from offloadctl.tiers.engines import Segment, Transfer
+from offloadctl.tiers.engines import Request, Segment
 from offloadctl.units import format_bytes
 
 Pair = tuple[DiskBlock, MemoryBlock]
@@ -56,7 +56,7 @@ class _Attempt:
         self._disk = disk
         self._pairs = pairs
         self._checksums: Sequence[int] = ()
-        self._transfer: Transfer | None = None
+        self._transfer: Request | None = None
         if pairs:
             engine = disk.start_engine()
             try:
@@ -79,7 +79,7 @@ class _Attempt:
         return self._transfer is None or self._transfer.done()
 
 
-class Reading(_Attempt):
+class DiskRead(_Attempt):
     """With `onward`, each buffer's bytes go on to one of these, and are checked as they are copied."""
 
     def __init__(self, disk: DiskTier, pairs: Sequence[Pair], onward: Sequence[MemoryBlock] = ()) -> None:
@@ -101,7 +101,7 @@ class Reading(_Attempt):
     def _read_again(self, pair: Pair) -> None:
         block = pair[0]
         for _ in range(ATTEMPTS - 1):
-            reading = Reading(self._disk, [pair])
+            reading = DiskRead(self._disk, [pair])
             if block.checksum in reading.wait():
                 return
         number = reading.error_number
@@ -114,7 +114,7 @@ class Reading(_Attempt):
         raise DataLost(f"{failure}: {cause}. Check the disk, and load a checkpoint.")
 
 
-class Writing(_Attempt):
+class DiskWrite(_Attempt):
     """`checksums` has one for each buffer, if they are known already."""
 
     def __init__(self, disk: DiskTier, pairs: Sequence[Pair], checksums: Sequence[int] = ()) -> None:
@@ -137,7 +137,7 @@ class Writing(_Attempt):
 
     def _rescue(self, block: DiskBlock, buffer: MemoryBlock, keep_in_ram: KeepInRam) -> Block:
         failed: dict[Path, str] = {}
-        while not (writing := Writing(self._disk, [(block, buffer)]))._has_succeeded():
+        while not (writing := DiskWrite(self._disk, [(block, buffer)]))._has_succeeded():
             failed[block.file.folder] = os.strerror(writing.error_number)
             self._disk.distrust(block.file.folder, failed[block.file.folder])
             try:

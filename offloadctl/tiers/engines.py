@@ -17,7 +17,7 @@ checksums exactly `nbytes`.
 """
 
 
-class Transfer(Protocol):
+class Request(Protocol):
     """Segments in flight. It holds their slabs and files until it ends, even if it is dropped."""
 
     def wait(self) -> list[int]:
@@ -37,9 +37,9 @@ class Engine(Protocol):
     @property
     def name(self) -> str: ...
 
-    def read(self, segments: Iterable[Segment], with_checksums: bool = True) -> Transfer: ...
+    def read(self, segments: Iterable[Segment], with_checksums: bool = True) -> Request: ...
 
-    def write(self, segments: Iterable[Segment], with_checksums: bool = True) -> Transfer: ...
+    def write(self, segments: Iterable[Segment], with_checksums: bool = True) -> Request: ...
 
     def close(self) -> None:
         """Finish every transfer and end the threads. Does nothing if repeated, or in a forked child."""

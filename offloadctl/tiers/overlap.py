@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.disk import DiskTier
-from offloadctl.tiers.disk_io import Reading, Writing
+from offloadctl.tiers.disk_io import DiskRead, DiskWrite
 
 Layout = tuple[tuple[DiskBlock, int], ...]
 """Blocks, each with its offset in a slot."""
@@ -20,7 +20,7 @@ Layout = tuple[tuple[DiskBlock, int], ...]
 
 @dataclass(eq=False)
 class LateWrite:
-    writing: Writing
+    writing: DiskWrite
     slot: MemoryBlock | None
     told: Sequence[Callable[[Block], None] | None]
     """For each block: whom to tell where its bytes have arrived."""
@@ -42,7 +42,7 @@ class Overlap:
         self._disk = disk
         self._return_slot = weakref.WeakMethod(return_slot)
         self._expected: list[list[tuple[weakref.ref[DiskBlock], int]]] = []
-        self._reads: dict[Layout, tuple[MemoryBlock, Reading]] = {}
+        self._reads: dict[Layout, tuple[MemoryBlock, DiskRead]] = {}
 
     @property
     def slots(self) -> int:
@@ -70,9 +70,9 @@ class Overlap:
             if layout and idle_slots:
                 slot = idle_slots.pop()
                 pairs = [(block, slot.window(at, block.nbytes)) for block, at in layout]
-                self._reads[layout] = slot, Reading(self._disk, pairs)
+                self._reads[layout] = slot, DiskRead(self._disk, pairs)
 
-    def take_over(self, layout: Layout) -> tuple[MemoryBlock, Reading] | None:
+    def take_over(self, layout: Layout) -> tuple[MemoryBlock, DiskRead] | None:
         """See Note [What was read ahead is never stale]."""
         return self._reads.pop(layout, None)
 

@@ -31,7 +31,7 @@ P = TypeVar("P", bound="_Pending")
 
 
 @dataclass(slots=True, eq=False)
-class Lane:
+class ExtentCopy:
     """One extent's way through a job: written only if it has no source, read only if it has no target."""
 
     source: Block | None
@@ -52,10 +52,10 @@ class Lane:
 
 
 @dataclass(slots=True)
-class Job:
-    """Lanes that fit one slot together, and involve one GPU at most."""
+class SlotJob:
+    """Copies that fit one slot together, and involve one GPU at most."""
 
-    lanes: list[Lane]
+    copies: list[ExtentCopy]
     device: torch.device = HOST
     action: Callable[[], None] | None = None
 
@@ -86,8 +86,8 @@ def batched(
         yield batch
 
 
-def gpu_of(lane: Lane) -> torch.device | None:
-    for block in (lane.source, lane.target):
+def gpu_of(copy: ExtentCopy) -> torch.device | None:
+    for block in (copy.source, copy.target):
         if isinstance(block, MemoryBlock) and block.tier == "gpu":
             return block.device
     return None
@@ -105,43 +105,43 @@ def _is_out_of_reach(block: Block | None) -> TypeGuard[MemoryBlock]:
 class _Run:
     """One job on its way through the stages."""
 
-    def __init__(self, job: Job, tiers: Tiers, ram_can_take: Callable[[int], bool]) -> None:
+    def __init__(self, job: SlotJob, tiers: Tiers, ram_can_take: Callable[[int], bool]) -> None:
         self._job = job
         self._tiers = tiers
         self._ram_can_take = ram_can_take
         self._slots: dict[torch.device, MemoryBlock] = {}
         self._pending: list[_Pending] = []
         self._offsets = dict(
-            zip(job.lanes, accumulate((n.slot_bytes for n in job.lanes), initial=0), strict=False)
+            zip(job.copies, accumulate((n.slot_bytes for n in job.copies), initial=0), strict=False)
         )
-        self._in_slabs: dict[Lane, MemoryBlock] = {}
-        self._delivered: dict[Lane, MemoryBlock] = {}
-        """Lanes that are in their targets as soon as their reading is verified."""
-        self._checksums: dict[Lane, int] = {}
-        self.writing: disk_io.Writing | None = None
+        self._in_slabs: dict[ExtentCopy, MemoryBlock] = {}
+        self._delivered: dict[ExtentCopy, MemoryBlock] = {}
+        """Copies that are in their targets as soon as their reading is verified."""
+        self._checksums: dict[ExtentCopy, int] = {}
+        self.writing: disk_io.DiskWrite | None = None
 
-    def _window(self, lane: Lane, device: torch.device) -> MemoryBlock:
+    def _window(self, copy: ExtentCopy, device: torch.device) -> MemoryBlock:
         if device not in self._slots:
             self._slots[device] = self._tiers.take_slot(device)
-        return self._slots[device].window(self._offsets[lane], lane.nbytes)
+        return self._slots[device].window(self._offsets[copy], copy.nbytes)
 
-    def _in_slab(self, lane: Lane) -> MemoryBlock:
-        """Where the lane meets the disk and the GPU: one of its own blocks if possible."""
-        if lane not in self._in_slabs:
-            own = [b for b in (lane.source, lane.target) if isinstance(b, MemoryBlock) and b.slab is not None]
-            self._in_slabs[lane] = own[0] if own else self._window(lane, HOST)
-        return self._in_slabs[lane]
+    def _in_slab(self, copy: ExtentCopy) -> MemoryBlock:
+        """Where the copy meets the disk and the GPU: one of its own blocks if possible."""
+        if copy not in self._in_slabs:
+            own = [b for b in (copy.source, copy.target) if isinstance(b, MemoryBlock) and b.slab is not None]
+            self._in_slabs[copy] = own[0] if own else self._window(copy, HOST)
+        return self._in_slabs[copy]
 
-    def _workplace(self, lane: Lane) -> MemoryBlock:
-        first, device = lane.source or lane.target, self._job.device
+    def _workplace(self, copy: ExtentCopy) -> MemoryBlock:
+        first, device = copy.source or copy.target, self._job.device
         if _on(first, device):
             return first
-        return self._in_slab(lane) if device == HOST else self._window(lane, device)
+        return self._in_slab(copy) if device == HOST else self._window(copy, device)
 
     def _link(self) -> GpuLink:
         on_host = self._job.device == HOST
         return self._tiers.link(
-            next(filter(None, map(gpu_of, self._job.lanes))) if on_host else self._job.device
+            next(filter(None, map(gpu_of, self._job.copies))) if on_host else self._job.device
         )
 
     def _track(self, pending: P) -> P:
@@ -164,50 +164,50 @@ class _Run:
                 self._tiers.return_slot(slot)
 
     def layout(self, end: Literal["source", "target"]) -> Layout:
-        blocks = ((getattr(lane, end), at) for lane, at in self._offsets.items())
+        blocks = ((getattr(copy, end), at) for copy, at in self._offsets.items())
         return tuple((block, at) for block, at in blocks if isinstance(block, DiskBlock))
 
-    def _start_reading(self) -> disk_io.Reading:
+    def _start_reading(self) -> disk_io.DiskRead:
         # A move reads straight into its target, and so has no use for a slot that was read ahead.
         if self._job.action and (ahead := self._tiers.overlap.take_over(self.layout("source"))):
             self._slots[HOST] = ahead[0]
             return self._track(ahead[1])
-        pairs = {n: (n.source, self._in_slab(n)) for n in self._job.lanes if isinstance(n.source, DiskBlock)}
+        pairs = {n: (n.source, self._in_slab(n)) for n in self._job.copies if isinstance(n.source, DiskBlock)}
         onward = {n: n.target for n in pairs if _is_out_of_reach(n.target)}
         if not self._job.action and len(onward) == len(pairs):
             self._delivered = onward
-        return self._track(disk_io.Reading(self._tiers.disk, [*pairs.values()], [*self._delivered.values()]))
+        return self._track(disk_io.DiskRead(self._tiers.disk, [*pairs.values()], [*self._delivered.values()]))
 
-    def _act(self, places: dict[Lane, MemoryBlock]) -> list[Lane]:
-        """Run the action, and return the lanes whose target lies on another device or the disk."""
-        for lane, place in places.items():
-            lane.place = place
+    def _act(self, places: dict[ExtentCopy, MemoryBlock]) -> list[ExtentCopy]:
+        """Run the action, and return the copies whose target lies on another device or the disk."""
+        for copy, place in places.items():
+            copy.place = place
         if self._job.action is not None:
             self._job.action()
         outbound = []
-        for lane, place in places.items():
-            if _on(lane.target, self._job.device):
-                if lane.target is not place:
-                    lane.target.data.copy_(place.data)
-            elif lane.target is not None:
-                outbound.append(lane)
+        for copy, place in places.items():
+            if _on(copy.target, self._job.device):
+                if copy.target is not place:
+                    copy.target.data.copy_(place.data)
+            elif copy.target is not None:
+                outbound.append(copy)
         return outbound
 
     def _write(self, *meanwhile: _Pending | None) -> Stages:
-        pairs = {n: (n.target, self._in_slab(n)) for n in self._job.lanes if isinstance(n.target, DiskBlock)}
+        pairs = {n: (n.target, self._in_slab(n)) for n in self._job.copies if isinstance(n.target, DiskBlock)}
         pairs = {n: pair for n, pair in pairs.items() if not (n.may_be_there and self._is_there(n, *pair))}
         known = [self._checksums[n] for n in pairs] if pairs.keys() <= self._checksums.keys() else []
-        writing = self.writing = self._track(disk_io.Writing(self._tiers.disk, list(pairs.values()), known))
+        writing = self.writing = self._track(disk_io.DiskWrite(self._tiers.disk, list(pairs.values()), known))
         for pending in meanwhile:
             yield pending
         yield writing
         for pending in filter(None, meanwhile):
             pending.wait()
-        for lane, block in zip(pairs, writing.confirm(self._keep_in_ram), strict=True):
-            lane.target = block
+        for copy, block in zip(pairs, writing.confirm(self._keep_in_ram), strict=True):
+            copy.target = block
 
-    def _is_there(self, lane: Lane, block: DiskBlock, buffer: MemoryBlock) -> bool:
-        return block.checksum == (self._checksums.get(lane) or disk_io.checksum_of(buffer))
+    def _is_there(self, copy: ExtentCopy, block: DiskBlock, buffer: MemoryBlock) -> bool:
+        return block.checksum == (self._checksums.get(copy) or disk_io.checksum_of(buffer))
 
     def _keep_in_ram(self, buffer: MemoryBlock) -> MemoryBlock | None:
         with suppress(MemoryError):
@@ -218,25 +218,25 @@ class _Run:
         return None
 
     def leave_writing(self) -> None:
-        """Hand the disk write over, and finish the rest. Only for lanes that end where they began."""
+        """Hand the disk write over, and finish the rest. Only for copies that end where they began."""
         assert self.writing is not None
         for pending in self._pending:
             if pending is not self.writing:
                 pending.wait()
-        if told := [lane.done for lane in self._job.lanes if isinstance(lane.target, DiskBlock)]:
+        if told := [copy.done for copy in self._job.copies if isinstance(copy.target, DiskBlock)]:
             self._tiers.overlap.late_writes.append(LateWrite(self.writing, self._slots.pop(HOST, None), told))
         self._pending.clear()
 
     def _finish(self) -> None:
-        for lane in self._job.lanes:
-            if lane.done is not None and lane.target is not None:
-                lane.done(lane.target)
+        for copy in self._job.copies:
+            if copy.done is not None and copy.target is not None:
+                copy.done(copy.target)
 
     def _on_host(self) -> Stages:
         reading = self._start_reading()
         yield None
         yield None
-        places = {lane: self._delivered.get(lane) or self._workplace(lane) for lane in self._job.lanes}
+        places = {copy: self._delivered.get(copy) or self._workplace(copy) for copy in self._job.copies}
         pairs = [
             (n.source, at)
             for n, at in places.items()
@@ -249,8 +249,8 @@ class _Run:
         if arrival is not None:
             arrival.wait()
         outbound = self._act(places)
-        copies = {n: (self._in_slab(n), places[n]) for n in outbound if self._in_slab(n) is not places[n]}
-        self._checksums = dict(zip(copies, disk_io.copy_with_checksums(copies.values()), strict=True))
+        staged = {n: (self._in_slab(n), places[n]) for n in outbound if self._in_slab(n) is not places[n]}
+        self._checksums = dict(zip(staged, disk_io.copy_with_checksums(staged.values()), strict=True))
         pairs = [(n.target, self._in_slab(n)) for n in outbound if isinstance(n.target, MemoryBlock)]
         departure = self._track(self._link().upload(pairs)) if pairs else None
         yield from self._write(departure)
@@ -261,13 +261,13 @@ class _Run:
         yield None
         yield reading
         reading.verify()
-        places = {lane: self._workplace(lane) for lane in self._job.lanes}
+        places = {copy: self._workplace(copy) for copy in self._job.copies}
         pairs = [(at, self._in_slab(n)) for n, at in places.items() if n.source not in (None, at)]
         arrival = self._track(self._link().upload(pairs)) if pairs else None
         yield arrival
         if arrival is not None:
             self._link().kernels_wait_for(arrival)
-        pairs = [(places[lane], self._in_slab(lane)) for lane in self._act(places)]
+        pairs = [(places[copy], self._in_slab(copy)) for copy in self._act(places)]
         departure = self._track(self._link().download(pairs)) if pairs else None
         yield departure
         # A job that only reads has no departure, and the disk must not refill its slot under the upload.
@@ -280,7 +280,7 @@ class _Run:
 
 
 def stream(
-    jobs: Iterable[Job], tiers: Tiers, ram_can_take: Callable[[int], bool], leaves_writes: bool = False
+    jobs: Iterable[SlotJob], tiers: Tiers, ram_can_take: Callable[[int], bool], leaves_writes: bool = False
 ) -> list[Layout]:
     """Run the jobs to their end, or until only disk writes are left. Returns what the first ones wrote.
 
@@ -309,10 +309,10 @@ def stream(
     return first_layouts
 
 
-class Flight:
+class Transfer:
     """Jobs without actions that go on in the background, while the caller does other work."""
 
-    def __init__(self, jobs: Iterable[Job], tiers: Tiers, ram_can_take: Callable[[int], bool]) -> None:
+    def __init__(self, jobs: Iterable[SlotJob], tiers: Tiers, ram_can_take: Callable[[int], bool]) -> None:
         self._waiting = deque(_Run(job, tiers, ram_can_take).stages() for job in jobs)
         self._running: dict[Stages, _Pending | None] = {}
         self.cargo: object = None

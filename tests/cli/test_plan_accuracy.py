@@ -9,7 +9,7 @@ import torch
 
 from offloadctl import AdaptiveOffload
 from offloadctl.analysis.decoder import Decoder, Shape, outline
-from offloadctl.analysis.plan import ledger
+from offloadctl.analysis.plan import breakdown
 from offloadctl.analysis.plan.blueprint import decoder_for
 from offloadctl.analysis.plan.job import Attention, Job
 from offloadctl.analysis.plan.trace import trace
@@ -104,7 +104,7 @@ def test_a_real_process_stays_within_the_policy_that_plan_wrote(command, tmp_pat
 
 @pytest.mark.simulated_gpu
 def test_the_controller_offloads_what_plan_foresaw(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(ledger, "_CUDA_CONTEXT_BYTES", 0)  # The simulated device has no context.
+    monkeypatch.setattr(breakdown, "_CUDA_CONTEXT_BYTES", 0)  # The simulated device has no context.
     path, machine = tmp_path / "policy.yaml", ("--gpu", "80MiB", "--ram", "64GiB")
     plan = command("plan", "6M", "--seq", 8, *machine, "--write-policy", path, "--json").json
     placed, _ = train(6_000_000, path, "simgpu:0")

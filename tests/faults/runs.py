@@ -9,8 +9,8 @@ import pytest
 from torch import optim
 
 from offloadctl import StorageError
-from offloadctl.runtime import update
-from offloadctl.runtime.inner import step_part
+from offloadctl.update import plan as update
+from offloadctl.update.inner import step_part
 from tests.faults.simulation import small_model
 from tests.training import ON_DISK, Twins
 

@@ -4,8 +4,8 @@ from collections import Counter
 from contextlib import ExitStack
 from unittest.mock import patch
 
+from offloadctl.memory import headroom
 from offloadctl.policy.readings import Reading
-from offloadctl.runtime import headroom
 from offloadctl.sensors import disk
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import GiB, MiB

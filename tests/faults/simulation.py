@@ -20,7 +20,7 @@ import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload, CapacityError, StorageError
-from offloadctl.runtime.watch import Watch
+from offloadctl.control.watch import Watch
 from offloadctl.tensors.storage import ManagedStorage
 from tests.faults.faulty_engine import FAULTS, FaultyEngine
 from tests.faults.simulated_sensors import Machine

@@ -8,10 +8,11 @@ import torch
 from torch import optim
 
 from offloadctl import AdaptiveOffload, CapacityError, IncompleteStepError, OffloadError
-from offloadctl.runtime import stepper, update
-from offloadctl.runtime.controller import Controller
-from offloadctl.runtime.pager import Pager
-from offloadctl.runtime.rescue import Rescuer
+from offloadctl.control import stepper
+from offloadctl.control.controller import Controller
+from offloadctl.control.rescue import Rescuer
+from offloadctl.transfer.pager import Pager
+from offloadctl.update import plan as update
 from tests.faults.runs import Run, Undivided
 from tests.training import ADAPTIVE, ON_DISK
 
@@ -68,7 +69,7 @@ def test_running_out_after_a_change_asks_for_a_checkpoint(path, run_out, device)
 @pytest.mark.parametrize("make", [optim.AdamW, Undivided])
 def test_running_out_before_any_change_can_be_repeated(make, run_out):
     run = Run(make).step().backward()
-    with failing_after(Pager, "settle", run_out), pytest.raises(CapacityError) as raised:
+    with failing_after(Pager, "drain", run_out), pytest.raises(CapacityError) as raised:
         run.opt.step()
     assert "checkpoint" not in str(raised.value)
     run.finish_step().assert_identical()
@@ -94,7 +95,7 @@ def test_a_later_call_of_an_engines_step_is_halfway():
     opt = AdaptiveOffload(optim.AdamW([first]), ON_DISK)
     opt.step()
     opt.param_groups[0]["params"] = [second]
-    with failing_after(Pager, "settle", SHORTAGES["a tier"]), incomplete():
+    with failing_after(Pager, "drain", SHORTAGES["a tier"]), incomplete():
         opt.step()
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from offloadctl.tiers.pipeline import Job, Lane, stream
+from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, stream
 from offloadctl.tiers.tiers import HOST, Geometry, Tiers
 from tests import simulated_gpu
 from tests.training import ON_DISK, Twins
@@ -29,7 +29,9 @@ def test_a_failed_job_leaves_no_copy_in_flight(gpu, computes_on):
 
     device, home = (gpu, HOST) if computes_on == "gpu" else (HOST, gpu)
     blocks = [tiers.allocate_memory(home, EXTENT_BYTES) for _ in range(5)]
-    jobs = [Job([Lane(block, block)], device, fail if block is blocks[2] else None) for block in blocks]
+    jobs = [
+        SlotJob([ExtentCopy(block, block)], device, fail if block is blocks[2] else None) for block in blocks
+    ]
     with closing(tiers.link(gpu)):
         with pytest.raises(ZeroDivisionError):
             stream(jobs, tiers, lambda _nbytes: False)

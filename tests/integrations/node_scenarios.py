@@ -9,8 +9,8 @@ import torch
 from torch import distributed
 
 from offloadctl import AdaptiveOffload, CapacityError
-from offloadctl.runtime import node
-from offloadctl.runtime.controller import Controller
+from offloadctl.control.controller import Controller
+from offloadctl.memory import node
 from offloadctl.sensors import disk
 from offloadctl.sensors.board import nameless_file_bytes
 from tests.children import MiB, status_bytes

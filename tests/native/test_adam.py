@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update, copy_with_checksums
-from offloadctl.runtime.arithmetic import refresh_master
-from offloadctl.runtime.native_adam import Slice, takes, update
-from offloadctl.runtime.update_units import register_optimizer
 from offloadctl.sensors.procfs import read_file
 from offloadctl.tiers.compute_threads import stop_threads
+from offloadctl.update.config import refresh_master
+from offloadctl.update.native_adam import Slice, takes, update
+from offloadctl.update.units import register_optimizer
 from tests.native.system import releases_the_gil
 
 HALVES = [torch.bfloat16, torch.float16]

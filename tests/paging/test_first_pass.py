@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from offloadctl import AdaptiveOffload, _native
-from offloadctl.runtime.inventory import is_paged
+from offloadctl.update.inventory import is_paged
 from tests.children import MiB, run_child, status_bytes
 
 RESERVE = 24 * MiB

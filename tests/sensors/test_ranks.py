@@ -13,10 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from offloadctl import PolicyError, load_policy
+from offloadctl.memory import headroom
+from offloadctl.memory.node import Needs, Node
 from offloadctl.policy.division import RamClaim, divide, planned_bytes
 from offloadctl.policy.readings import Reading
-from offloadctl.runtime import headroom
-from offloadctl.runtime.node import Needs, Node
 from offloadctl.sensors import board
 from offloadctl.sensors.host import HostSensor
 from offloadctl.sensors.launcher import current_job

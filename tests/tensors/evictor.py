@@ -1,13 +1,13 @@
 """Evicts single tensors, with no optimizer."""
 
 from offloadctl import Policy
+from offloadctl.memory.headroom import Headroom
 from offloadctl.policy.placement import Split
-from offloadctl.runtime.headroom import Headroom
-from offloadctl.runtime.status import Status
-from offloadctl.runtime.store import Store
 from offloadctl.tensors import aliases
 from offloadctl.tensors.storage import manage
 from offloadctl.tiers.tiers import Geometry, Tiers
+from offloadctl.transfer.status import Status
+from offloadctl.transfer.store import Store
 
 
 class Evictor:
@@ -25,7 +25,7 @@ class Evictor:
 
     def __call__(self, tensor):
         storage = self.guard(tensor)
-        self.store.settle()
+        self.store.drain()
         self.store.mover.demote({storage: Split(0, 0, storage.nbytes)})
         assert aliases.storage_of(tensor).nbytes() == 0
         return tensor

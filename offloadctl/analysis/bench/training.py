@@ -18,12 +18,12 @@ from offloadctl.analysis.bench.fresh_process import tick
 from offloadctl.analysis.bench.results import Memory, Run, Setup
 from offloadctl.analysis.bench.workload import Mode, Workload
 from offloadctl.analysis.recipe import Precision
+from offloadctl.control.rescue import is_out_of_memory
 from offloadctl.errors import CapacityError, IncompleteStepError, OffloadError
-from offloadctl.runtime.mover import at_home, split_of
-from offloadctl.runtime.rescue import is_out_of_memory
 from offloadctl.sensors.process import read_process_memory
 from offloadctl.sensors.procfs import field_bytes, read_file
 from offloadctl.tensors.registry import managed_storage
+from offloadctl.transfer.mover import at_home, split_of
 
 
 def _device(name: str) -> torch.device:

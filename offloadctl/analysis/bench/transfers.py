@@ -13,7 +13,7 @@ from offloadctl.analysis.bench.footprint import cached_bytes
 from offloadctl.analysis.bench.results import Spread
 from offloadctl.errors import OffloadError, StorageError
 from offloadctl.sensors.disk import free_bytes
-from offloadctl.tiers.engines import Transfer, open_engine
+from offloadctl.tiers.engines import Request, open_engine
 from offloadctl.tiers.swap_file import SwapFile
 from offloadctl.units import GiB, MiB, format_bytes
 
@@ -48,8 +48,8 @@ class BareTransfers:
         read_count = chunks if read_bytes is None else read_bytes // CHUNK_BYTES
         write_count = chunks if written_bytes is None else written_bytes // CHUNK_BYTES
         count = max(read_count, write_count)
-        reads: deque[tuple[int, Transfer]] = deque()
-        writes: deque[Transfer] = deque()
+        reads: deque[tuple[int, Request]] = deque()
+        writes: deque[Request] = deque()
         for index in range(count):
             if (index + 1) * read_count // count > index * read_count // count:
                 if len(reads) == DEPTH:
@@ -64,7 +64,7 @@ class BareTransfers:
         for write in writes:
             write.wait()
 
-    def _verify(self, chunk: int, read: Transfer) -> None:
+    def _verify(self, chunk: int, read: Request) -> None:
         if read.wait() != self._checksums[chunk]:
             raise StorageError(f"a file in {self.file.folder} did not read back as it was written")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from offloadctl.analysis.models import Model
 from offloadctl.analysis.plan.blueprint import blamed_on, build, caveats
+from offloadctl.analysis.plan.breakdown import GRADIENTS, MASTERS, PARAMETERS, STATE, Breakdown, Phase
 from offloadctl.analysis.plan.job import Job
-from offloadctl.analysis.plan.ledger import GRADIENTS, MASTERS, PARAMETERS, STATE, Ledger, Phase
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.placing import Placer, at_home, checkpoint_bytes
 from offloadctl.analysis.plan.trace import trace
@@ -69,11 +69,11 @@ class Estimate:
     basis: str = "estimate"
 
 
-def _outcome(ledger: Ledger, placer: Placer) -> Outcome:
-    sharers = {tier: 1 if tier == "gpu" else ledger.job.ranks_per_node for tier in TIERS}
+def _outcome(breakdown: Breakdown, placer: Placer) -> Outcome:
+    sharers = {tier: 1 if tier == "gpu" else breakdown.job.ranks_per_node for tier in TIERS}
     phases = {
         phase: {t: {what: nbytes * sharers[t] for what, nbytes in usage[t].most_common()} for t in TIERS}
-        for phase, usage in ledger.phases().items()
+        for phase, usage in breakdown.phases().items()
     }
     totals = {(phase, t): sum(usage[t].values()) for phase, usage in phases.items() for t in TIERS}
     overflows = [
@@ -86,22 +86,22 @@ def _outcome(ledger: Ledger, placer: Placer) -> Outcome:
     return Outcome(not overflows, keeps_reserve, overflows, peaks, phases)
 
 
-def _least_offload(placer: Placer) -> tuple[Ledger, Outcome]:
+def _least_offload(placer: Placer) -> tuple[Breakdown, Outcome]:
     """Paging is slow and needs `model=`, so gradients and parameters go only where state is not enough."""
-    tried = [(ledger, _outcome(ledger, placer)) for ledger in map(placer.ledger, placer.choices)]
-    for ledger, outcome in tried:
+    tried = [(breakdown, _outcome(breakdown, placer)) for breakdown in map(placer.breakdown, placer.choices)]
+    for breakdown, outcome in tried:
         if outcome.keeps_reserve:
-            return ledger, outcome
+            return breakdown, outcome
     fitting = [pair for pair in tried if pair[1].fits]
     return min(fitting or tried, key=lambda pair: pair[1].peak_bytes[pair[0].home])
 
 
-def _offload(ledger: Ledger) -> Offload:
-    away = {tier: dict(+ledger.held[tier]) for tier in TIERS[TIERS.index(ledger.home) + 1 :]}
-    state = {tier: ledger.held[tier][STATE] + ledger.held[tier][MASTERS] for tier in TIERS}
+def _offload(breakdown: Breakdown) -> Offload:
+    away = {tier: dict(+breakdown.held[tier]) for tier in TIERS[TIERS.index(breakdown.home) + 1 :]}
+    state = {tier: breakdown.held[tier][STATE] + breakdown.held[tier][MASTERS] for tier in TIERS}
     share = sum(state[tier] for tier in away) / max(sum(state.values()), 1)
     pages = [label for label in (GRADIENTS, PARAMETERS) if any(label in each for each in away.values())]
-    return Offload(away, sum(ledger.held[tier].total() for tier in away), pages, share)
+    return Offload(away, sum(breakdown.held[tier].total() for tier in away), pages, share)
 
 
 def estimate(model: Model, job: Job, machine: Machine, speeds: Speeds) -> Estimate:
@@ -109,7 +109,7 @@ def estimate(model: Model, job: Job, machine: Machine, speeds: Speeds) -> Estima
         blueprint = build(model, job)
         traced = trace(blueprint.module, job, machine.home == "gpu")
     placer = Placer(job, traced, machine)
-    ledger, outcome = _least_offload(placer)
+    breakdown, outcome = _least_offload(placer)
     plain = _outcome(at_home(job, traced, machine.home, wrapped=False), placer)
     return Estimate(
         model=model.name,
@@ -120,9 +120,9 @@ def estimate(model: Model, job: Job, machine: Machine, speeds: Speeds) -> Estima
         fits=outcome.fits or plain.fits,
         without_offloadctl=plain,
         with_offloadctl=outcome,
-        offload=_offload(ledger),
-        traffic=traffic_of(ledger, speeds),
-        checkpoint_bytes=checkpoint_bytes(ledger) * job.ranks_per_node,
+        offload=_offload(breakdown),
+        traffic=traffic_of(breakdown, speeds),
+        checkpoint_bytes=checkpoint_bytes(breakdown) * job.ranks_per_node,
         surge_bytes=traced.surge_bytes,
         notes=tuple(caveats(model, job)),
     )

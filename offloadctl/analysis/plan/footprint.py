@@ -7,9 +7,9 @@ import torch
 from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.trace import Trace
 from offloadctl.policy.placement import Kind
-from offloadctl.runtime.arithmetic import Arithmetic
-from offloadctl.runtime.state_probe import StateProbe
-from offloadctl.runtime.update_units import unit_of
+from offloadctl.update.config import UpdateConfig
+from offloadctl.update.state_probe import StateProbe
+from offloadctl.update.units import unit_of
 
 # DeepSpeed's reduce_bucket_size, sub_group_size and stage3_max_live_parameters, in elements.
 _ZERO_BUCKET = 500_000_000
@@ -67,9 +67,9 @@ def _update(job: Job, shapes: list[torch.Size], on_gpu: bool) -> Update:
         param = torch.empty(shape, dtype=dtype, device="meta")
         # Adagrad may create state only in its constructor, and the probe then starts from that.
         optimizer.state[param] = optimizer.state[group["params"][0]]
-        appetite = probe.appetite(group, param, Arithmetic(False, on_cpu=True), {})
-        states[shape] = [tensor.nbytes for tensor in appetite.state_of(param).values()]
-        temporaries = max(temporaries, appetite.temporaries)
+        profile = probe.profile(group, param, UpdateConfig(False, on_cpu=True), {})
+        states[shape] = [tensor.nbytes for tensor in profile.state_of(param).values()]
+        temporaries = max(temporaries, profile.temporaries)
     sizes = [shape.numel() * dtype.itemsize for shape in shapes]
     # ZeRO-3 steps one sub-group at a time.
     at_once = sum(sizes) if group["foreach"] and job.engine != Engine.ZERO3 else max(sizes)

@@ -5,15 +5,23 @@ from dataclasses import replace
 
 import torch
 
+from offloadctl.analysis.plan.breakdown import (
+    GRADIENTS,
+    MASTERS,
+    PARAMETERS,
+    STATE,
+    Breakdown,
+    Usage,
+    nowhere,
+)
 from offloadctl.analysis.plan.footprint import Footprint, footprint_of
 from offloadctl.analysis.plan.job import Engine, Job
-from offloadctl.analysis.plan.ledger import GRADIENTS, MASTERS, PARAMETERS, STATE, Ledger, Usage, nowhere
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
+from offloadctl.memory.headroom import DEFAULT_RESERVE
 from offloadctl.policy.placement import TIERS, Budget, Item, Kind, Room, Tier, place
-from offloadctl.runtime.headroom import DEFAULT_RESERVE
-from offloadctl.runtime.pager import paging_bytes, window_bytes
 from offloadctl.tiers.tiers import Geometry
+from offloadctl.transfer.pager import paging_bytes, window_bytes
 
 _KINDS = {
     PARAMETERS: Kind.PARAMETER,
@@ -23,7 +31,7 @@ _KINDS = {
 }
 _DEVICES: dict[Tier, str] = {"gpu": "cuda:0", "cpu": "cpu"}
 # A stand-in for a 16-bit weight needs its gradient in fp32, and the rounded result.
-_STAND_IN_TEMPORARIES = 2
+_PROXY_TEMPORARIES = 2
 
 
 def _tensors(footprint: Footprint) -> list[tuple[str, int]]:
@@ -31,21 +39,21 @@ def _tensors(footprint: Footprint) -> list[tuple[str, int]]:
     return [(label, nbytes) for label, each in zip(_KINDS, sizes, strict=True) for nbytes in each]
 
 
-def at_home(job: Job, trace: Trace, home: Tier, wrapped: bool) -> Ledger:
+def at_home(job: Job, trace: Trace, home: Tier, wrapped: bool) -> Breakdown:
     """Nothing offloaded."""
     footprint, held = footprint_of(job, trace, home == "gpu", wrapped), nowhere()
     for label, nbytes in _tensors(footprint):
         held[home][label] += nbytes
-    return Ledger(job, trace, footprint, home, held, footprint.update.temporary_bytes, {}, wrapped=wrapped)
+    return Breakdown(job, trace, footprint, home, held, footprint.update.temporary_bytes, {}, wrapped=wrapped)
 
 
-def checkpoint_bytes(ledger: Ledger) -> int:
+def checkpoint_bytes(breakdown: Breakdown) -> int:
     """One rank's. The controller keeps that much of the disk free."""
-    return sum(nbytes for label, nbytes in _tensors(ledger.footprint) if label != GRADIENTS)
+    return sum(nbytes for label, nbytes in _tensors(breakdown.footprint) if label != GRADIENTS)
 
 
-def _peak_bytes(ledger: Ledger) -> int:
-    return max(usage[ledger.home].total() for usage in (ledger.in_a_pass(), ledger.in_a_step()))
+def _peak_bytes(breakdown: Breakdown) -> int:
+    return max(usage[breakdown.home].total() for usage in (breakdown.in_a_pass(), breakdown.in_a_step()))
 
 
 class Placer:
@@ -75,7 +83,7 @@ class Placer:
     def reserve_bytes(self, tier: Tier) -> int:
         return 0 if tier == "nvme" else DEFAULT_RESERVE.of(self.limits[tier])
 
-    def ledger(self, kinds: Sequence[Kind]) -> Ledger:
+    def breakdown(self, kinds: Sequence[Kind]) -> Breakdown:
         tensors = _tensors(self._footprint)
         items = [
             Item(nbytes, _DEVICES[self._home], _KINDS[label] in kinds, _KINDS[label])
@@ -92,15 +100,15 @@ class Placer:
             return self._unmoved()
         return self._streamed(held, self._paging_bytes() if gone[PARAMETERS] or gone[GRADIENTS] else 0)
 
-    def _unmoved(self) -> Ledger:
+    def _unmoved(self) -> Breakdown:
         """Even then the step is divided if its temporaries do not fit."""
-        home, ledger = self._home, self._resident
-        divided = replace(ledger, step_bytes=self._streamed_step_bytes())
-        ledger = divided if self._has_stand_ins else ledger
-        is_roomy = _peak_bytes(ledger) <= self.limits[home] - self.reserve_bytes(home)
-        return ledger if is_roomy else replace(divided, trims_heap=True)
+        home, breakdown = self._home, self._resident
+        divided = replace(breakdown, step_bytes=self._streamed_step_bytes())
+        breakdown = divided if self._has_stand_ins else breakdown
+        is_roomy = _peak_bytes(breakdown) <= self.limits[home] - self.reserve_bytes(home)
+        return breakdown if is_roomy else replace(divided, trims_heap=True)
 
-    def _streamed(self, held: Usage, paging_bytes: int = 0) -> Ledger:
+    def _streamed(self, held: Usage, paging_bytes: int = 0) -> Breakdown:
         return replace(
             self._resident,
             held=held,
@@ -112,7 +120,7 @@ class Placer:
 
     def _streamed_step_bytes(self) -> int:
         update = self._footprint.update
-        factor = update.temporaries + _STAND_IN_TEMPORARIES * self._has_stand_ins
+        factor = update.temporaries + _PROXY_TEMPORARIES * self._has_stand_ins
         if update.is_sliced:
             return int(factor * min(self._geometry.slot_bytes, update.largest_bytes))
         return int(factor * update.largest_bytes) + update.largest_state_bytes

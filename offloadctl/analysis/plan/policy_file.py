@@ -4,11 +4,11 @@ from typing import Any
 
 import yaml
 
+from offloadctl.analysis.plan.breakdown import PARAMETERS
 from offloadctl.analysis.plan.estimate import Estimate
 from offloadctl.analysis.plan.job import Engine
-from offloadctl.analysis.plan.ledger import PARAMETERS
+from offloadctl.memory.headroom import DEFAULT_RESERVE
 from offloadctl.policy.values import spell_path
-from offloadctl.runtime.headroom import DEFAULT_RESERVE
 from offloadctl.units import MiB, round_up, spell_size
 
 

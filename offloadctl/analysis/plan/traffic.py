@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from offloadctl.analysis.plan.ledger import GRADIENTS, MASTERS, PARAMETERS, STATE, Contents, Ledger
+from offloadctl.analysis.plan.breakdown import GRADIENTS, MASTERS, PARAMETERS, STATE, Breakdown, Contents
 from offloadctl.analysis.recipe import Precision
 
 _DAY_SECONDS = 86_400
@@ -40,24 +40,24 @@ def _fetched_and_stored(away: Contents, passes: int) -> tuple[int, int]:
     return both_ways + 2 * passes * away[PARAMETERS], both_ways
 
 
-def _compute_seconds(ledger: Ledger) -> float:
-    job = ledger.job
+def _compute_seconds(breakdown: Breakdown) -> float:
+    job = breakdown.job
     gpu_flops = _GPU_FP32_FLOPS if job.precision == Precision.FP32 else _GPU_FLOPS
     tokens = job.batch * job.sequence * job.accumulate
-    operations = (8 if job.checkpointing else 6) * ledger.trace.parameters * tokens
-    return operations / (gpu_flops if ledger.home == "gpu" else _CPU_FLOPS)
+    operations = (8 if job.checkpointing else 6) * breakdown.trace.parameters * tokens
+    return operations / (gpu_flops if breakdown.home == "gpu" else _CPU_FLOPS)
 
 
-def traffic_of(ledger: Ledger, speeds: Speeds) -> Traffic:
-    job, held = ledger.job, ledger.held
+def traffic_of(breakdown: Breakdown, speeds: Speeds) -> Traffic:
+    job, held = breakdown.job, breakdown.held
     up, down = (
-        _fetched_and_stored(held["cpu"] + held["nvme"], job.accumulate) if ledger.home == "gpu" else (0, 0)
+        _fetched_and_stored(held["cpu"] + held["nvme"], job.accumulate) if breakdown.home == "gpu" else (0, 0)
     )
     read, written = (
         job.ranks_per_node * nbytes for nbytes in _fetched_and_stored(held["nvme"], job.accumulate)
     )
     # The link and the disk work at the same time.
     transfer = max(up / speeds.link_bytes_per_second, (read + written) / speeds.disk_bytes_per_second)
-    compute = _compute_seconds(ledger) if speeds.compute_seconds is None else speeds.compute_seconds
+    compute = _compute_seconds(breakdown) if speeds.compute_seconds is None else speeds.compute_seconds
     per_day = round(written * _DAY_SECONDS / (compute + transfer)) if written else 0
     return Traffic(speeds, up, down, read, written, transfer, compute, per_day)

@@ -1,6 +1,6 @@
 """An estimate's conclusion in words: whether it fits, why not, and what would help."""
 
-from offloadctl.analysis.plan import ledger
+from offloadctl.analysis.plan import breakdown
 from offloadctl.analysis.plan.estimate import Estimate, Outcome, Overflow
 from offloadctl.analysis.plan.job import Attention, Job
 from offloadctl.policy.placement import Tier
@@ -67,7 +67,7 @@ def _remedy(estimate: Estimate) -> str:
 
 
 def _measures(cause: str, job: Job) -> list[str]:
-    if cause == ledger.ACTIVATIONS:
+    if cause == breakdown.ACTIVATIONS:
         measures = {
             "--checkpointing": not job.checkpointing,
             "--attention sdpa": job.attention == Attention.EAGER,
@@ -75,7 +75,7 @@ def _measures(cause: str, job: Job) -> list[str]:
             "a shorter --sequence": True,
         }
         return [measure for measure, applies in measures.items() if applies]
-    if cause == ledger.GRADIENTS and job.engine.shards_weights:
+    if cause == breakdown.GRADIENTS and job.engine.shards_weights:
         return ["more --ranks"]
     is_replicated = job.ranks > 1 and not job.engine.shards_weights
-    return ["--zero 3" if is_replicated and cause != ledger.RUNTIME else "more memory"]
+    return ["--zero 3" if is_replicated and cause != breakdown.RUNTIME else "more memory"]

@@ -7,7 +7,7 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from offloadctl.errors import OffloadError
 from offloadctl.optimizer import AdaptiveOffload
-from offloadctl.runtime.update_units import unit_of
+from offloadctl.update.units import unit_of
 
 
 def _torch_twin(original: Any) -> Optimizer:

@@ -10,14 +10,14 @@ from colossalai.zero.gemini import gemini_optimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from offloadctl.control.builder import offloaded_init
+from offloadctl.control.stats import Stats
 from offloadctl.errors import CheckpointError
 from offloadctl.integrations.colossalai.shards import cut_into_pieces, release_gathered
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import PolicySource
 from offloadctl.policy.schema import Policy
-from offloadctl.runtime.builder import offloaded_init
-from offloadctl.runtime.inner import replaced
-from offloadctl.runtime.stats import Stats
+from offloadctl.update.inner import replaced
 
 OWN_KEY = "gemini"
 # These suit the optimizer that saved, and Gemini makes some of them up.

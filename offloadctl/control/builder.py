@@ -1,0 +1,128 @@
+"""Builds a model that does not fit: each parameter may leave as soon as the next one exists."""
+
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as modules
+
+from offloadctl.control.controller import Controller
+from offloadctl.control.mapped_weights import MappedWeights
+from offloadctl.control.module_hooks import add_hooks
+from offloadctl.policy.loader import PolicySource, load_policy
+from offloadctl.policy.placement import Kind
+from offloadctl.policy.schema import Policy
+from offloadctl.tensors.guarded_class import copy_listeners
+from offloadctl.tensors.storage import is_manageable
+from offloadctl.transfer.store_setup import new_store
+from offloadctl.update.config import UpdateConfig
+from offloadctl.update.inventory import Inventory
+
+
+def _move(param: Tensor, device: torch.device) -> None:
+    """Keeps the object, which the caller holds and may tie to another module."""
+    moved = nn.Parameter(param.detach().to(device), param.requires_grad)
+    moved.__dict__.update(param.__dict__)
+    torch.utils.swap_tensors(param, moved)
+
+
+class _Builder:
+    def __init__(self, policy: Policy, device: torch.device | None, parameter_bytes: int | None) -> None:
+        self._device = device
+        self._maybe_mapped: list[Tensor] = []
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._thread = threading.get_ident()
+        self._params: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._store = new_store(policy, {device or torch.empty(0).device}, parameter_bytes)
+        no_optimizer = torch.optim.SGD([{"params": []}])
+        self._inventory = Inventory(
+            no_optimizer, self._params.values, self._store, UpdateConfig(False, False)
+        )
+        self._controller = Controller(self._inventory, self._store, policy)
+        self._mapped_weights = MappedWeights(self._inventory, self._store, self._controller.planner)
+        self._inventory.movable_kinds &= {Kind.PARAMETER}
+        self._store.control(self._controller.make_room)
+
+    def on_parameter(self, module: nn.Module, _name: str, param: nn.Parameter | None) -> None:
+        self._modules.add(module)
+        self._admit([] if param is None else [param])
+
+    def on_module(self, _module: nn.Module, _name: str, child: nn.Module | None) -> None:
+        # A layer that was deep-copied never registered its parameters.
+        if child is not None:
+            self._modules.update(child.modules())
+            self._admit(child.parameters())
+
+    def on_copy(self, param: Tensor) -> None:
+        self._admit([param])
+
+    def _admit(self, params: Iterable[Tensor]) -> None:
+        if threading.get_ident() != self._thread:
+            return
+        for param in params:
+            if id(param) in self._params or not is_manageable(param):
+                continue
+            device = self._device or param.device
+            self._store.headroom.watch(device)
+            # Room for it to be filled, and for one more like it to be created before the next turn.
+            self._make_room(device, 2 * param.nbytes + self._store.tiers.geometry.ring_bytes(device))
+            if param.device != device:
+                self._mapped_weights.retire(param)
+                _move(param, device)
+            # Not before the next turn, because the loader still has a tensor of its own on it.
+            self._maybe_mapped.append(param)
+            self._params[id(param)] = param
+
+    def _make_room(self, device: torch.device, nbytes: int) -> None:
+        headroom = self._store.headroom
+        with self._store.paging(), headroom.paused(recount=False):
+            self._maybe_mapped = self._mapped_weights.take_out(self._maybe_mapped)
+        gauge = headroom.read(device)
+        if gauge.spare_bytes >= nbytes and self._controller.is_adaptive:
+            return
+        with self._store.working():
+            self._controller.release_caches()
+            survey = self._inventory.survey()
+            self._store.end_loans()
+            plan = self._controller.planner.plan(
+                survey, extra_bytes={device: nbytes + gauge.reserve_bytes // 2}
+            )
+            if plan.overfills_disk and plan.shortfall:
+                raise plan.shortfall
+            self._controller.carry_out(plan, promote=False)
+
+    def finish(self) -> None:
+        for device in self._store.headroom.devices:
+            self._make_room(device, 0)
+        with self._store.working():
+            self._inventory.survey()
+            self._store.control(None)
+            self._store.tiers.rest()
+        if self._controller.paged_devices:
+            add_hooks(list(self._modules))
+
+
+@contextmanager
+def offloaded_init(
+    policy: PolicySource = None, device: torch.device | str | None = None, parameter_bytes: int | None = None
+) -> Iterator[None]:
+    """Create or load a model in this block, and its parameters go to the tiers that have room for them.
+
+    `device` is where they will compute. Then pass the model to `AdaptiveOffload` as `model=`.
+    Knowing the model's `parameter_bytes` keeps the staging buffers small for a small model.
+    """
+    home = None if device is None else torch.empty(0, device=device).device
+    builder = _Builder(load_policy(policy), home, parameter_bytes)
+    with (
+        modules.register_module_parameter_registration_hook(builder.on_parameter),
+        modules.register_module_module_registration_hook(builder.on_module),
+    ):
+        copy_listeners.append(builder.on_copy)
+        try:
+            yield
+        finally:
+            copy_listeners.remove(builder.on_copy)
+    builder.finish()

@@ -1,0 +1,78 @@
+"""Sends each gradient to its planned place as backward produces it."""
+
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from offloadctl.errors import CapacityError
+from offloadctl.policy.placement import Split
+from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tiers.blocks import Block
+from offloadctl.transfer.mover import split_of_blocks
+from offloadctl.transfer.store import Store
+from offloadctl.update.inventory import Inventory
+
+
+@dataclass
+class _Home:
+    split: Split
+    blocks: list[Block] = field(default_factory=list)
+    """Kept from one gradient to the next, since reserving and pinning are slow."""
+    tenant: weakref.ref[ManagedStorage] | None = None
+
+    def suits(self, storage: ManagedStorage, param: Tensor) -> bool:
+        """Under a scaler, an fp16 gradient is made in one size, and is twice that by the step."""
+        is_resized = param.dtype == torch.float16 and param.grad is not None and storage.is_all_of(param.grad)
+        return storage.nbytes == sum(self.split) or (
+            is_resized and sum(self.split) in (param.nbytes, 2 * param.nbytes)
+        )
+
+    def split_for(self, storage: ManagedStorage) -> Split:
+        return Split(*(nbytes * storage.nbytes // sum(self.split) for nbytes in self.split))
+
+
+class Gradients:
+    def __init__(self, inventory: Inventory, store: Store) -> None:
+        self._inventory = inventory
+        self._store = store
+        self._homes: dict[int, _Home] = {}
+        self._arrived: dict[int, Tensor] = {}
+
+    def place(self, splits: Mapping[int, Split]) -> None:
+        """`splits` has the id of each parameter whose gradients do not stay on its device."""
+        homes = {key: self._homes.get(key) for key in splits}
+        self._homes = {
+            key: home if home and home.split == splits[key] else _Home(splits[key])
+            for key, home in homes.items()
+        }
+
+    def note(self, param: Tensor | None) -> None:
+        """Autograd still holds an alias of the gradient it has just made, so that one leaves a turn later."""
+        self._dismiss_arrived()
+        if param is not None and id(param) in self._homes:
+            self._arrived[id(param)] = param
+
+    def _dismiss_arrived(self) -> None:
+        with self._store.paging():
+            for key, param in list(self._arrived.items()):
+                storage, home = self._inventory.gradient_storage(param), self._homes.get(key)
+                if storage is None or home is None or storage.blocks or not home.suits(storage, param):
+                    del self._arrived[key]
+                elif storage.start_guarding():
+                    del self._arrived[key]
+                    # It stays on a full disk, and the step finds it a place or raises before it begins.
+                    with suppress(CapacityError):
+                        self._store.pager.dismiss(storage, self._blocks(home, storage))
+            self._store.pager.push()
+
+    def _blocks(self, home: _Home, storage: ManagedStorage) -> list[Block]:
+        mover, split = self._store.mover, home.split_for(storage)
+        is_free = home.tenant is not None and home.tenant() is None
+        if not is_free or split_of_blocks(home.blocks) != split or any(map(mover.is_misplaced, home.blocks)):
+            home.blocks = list(mover.new_blocks(storage.device, split, storage.itemsize))
+        home.tenant = weakref.ref(storage)
+        return home.blocks

@@ -1,0 +1,60 @@
+"""Hooks on the user's own optimizer, so that calling it directly works or raises, as the wrapper does."""
+
+import weakref
+from typing import Any
+
+from torch.optim import Optimizer
+
+from offloadctl.control.session import Session
+from offloadctl.errors import OffloadError
+from offloadctl.tensors.patches import patch_async_save
+
+
+class InnerHooks:
+    """Outlives its session. Once that is dropped unclosed, the guard alone serves the offloaded state."""
+
+    def __init__(self, optimizer: Optimizer, session: Session) -> None:
+        self._session = weakref.ref(session)
+        self._status = session.status
+        self._pre_load = optimizer.register_load_state_dict_pre_hook(self._before_load)
+        self._post_load = optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True)
+        self._inner = weakref.ref(optimizer)
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_state_dict_pre_hook(self._before_state_dict)
+
+    @staticmethod
+    def require_unwrapped(optimizer: Optimizer) -> None:
+        for hook in optimizer._optimizer_step_pre_hooks.values():
+            hooks = getattr(hook, "__self__", None)
+            if isinstance(hooks, InnerHooks):
+                hooks._status.require_usable()
+                if hooks._session() is not None:
+                    raise OffloadError(
+                        "This optimizer is already wrapped. Change its policy with set_policy()."
+                    )
+
+    def surround_torchs_loader(self) -> None:
+        """The user's hooks must see the state dict that they passed, and the state as it ends up."""
+        self._pre_load.hooks_dict_ref().move_to_end(self._pre_load.id)  # type: ignore[union-attr]
+        self._post_load.hooks_dict_ref().move_to_end(self._post_load.id, last=False)  # type: ignore[union-attr]
+
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        self._status.require_usable()
+        # The wrapper shares these hooks.
+        if optimizer is self._inner() and (session := self._session()) is not None:
+            session.before_inner_step()
+
+    def _before_state_dict(self, _optimizer: Optimizer) -> None:
+        self._status.require_whole()
+        self._status.require_usable()
+        patch_async_save()
+
+    def _before_load(self, _optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any] | None:
+        self._status.require_open()
+        session = self._session()
+        return session.before_load(state_dict) if session is not None else None
+
+    def _after_load(self, _optimizer: Optimizer) -> None:
+        self._status.damage = None
+        if (session := self._session()) is not None:
+            session.after_load()

@@ -1,0 +1,98 @@
+"""Survives running out of memory where that is possible, and explains it where it is not."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+import torch
+
+from offloadctl.control import shortfall
+from offloadctl.control.controller import Controller
+from offloadctl.control.replay import Replay
+from offloadctl.errors import CapacityError, IncompleteStepError, StorageError
+from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.status import HALFWAY_ADVICE
+from offloadctl.transfer.store import Store
+from offloadctl.update.inventory import Inventory
+
+T = TypeVar("T")
+# Of the state still on the device. Each attempt costs a pass, so a few large cuts beat many small ones.
+_SHARES_TO_FREE = (1 / 4, 1 / 2, 1)
+IN_THE_STEP = "It happened during the optimizer's step."
+
+
+class OutOfMemoryError(CapacityError, torch.OutOfMemoryError):
+    """Also torch's own error, so that code which shrinks its batch on that still does."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On the CPU, torch raises a plain RuntimeError.
+    is_malloc = isinstance(error, RuntimeError) and any(
+        sign in str(error) for sign in ("DefaultCPUAllocator", "std::bad_alloc")
+    )
+    return not isinstance(error, CapacityError) and (
+        is_malloc or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    )
+
+
+def invites_a_retry(error: BaseException) -> bool:
+    """Whether programs answer it by making room, or mending the disk, and calling again."""
+    return isinstance(error, CapacityError | StorageError) or is_out_of_memory(error)
+
+
+class Rescuer:
+    def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
+        self.retries = 0
+        self._inventory = inventory
+        self._store = store
+        self._controller = controller
+
+    def _exhausted_devices(self, error: BaseException) -> list[torch.device]:
+        gpus = [device for device in self._store.headroom.devices if device != HOST]
+        return gpus if gpus and isinstance(error, torch.OutOfMemoryError) else [HOST]
+
+    def explain(self, error: BaseException, outcome: str) -> OutOfMemoryError:
+        with self._store.lock:
+            self._store.headroom.sample()
+            usages = [
+                shortfall.Usage.measure(device, self._inventory, self._store, self._controller.outlook)
+                for device in self._exhausted_devices(error)
+            ]
+        fullest = min(usages, key=lambda usage: usage.gauge.spare_bytes - usage.peak_depth_bytes)
+        quote = f" Torch said: {error}" if str(error) else ""
+        return OutOfMemoryError(f"{shortfall.out_of_memory(fullest)} {outcome}{quote}")
+
+    def incomplete_step(self, error: BaseException) -> IncompleteStepError:
+        """What to raise in place of an error that invites a retry, once the step has changed something."""
+        if not self._store.status.damage:
+            self._store.status.stop_halfway(error)
+        reason = str(error).removesuffix(HALFWAY_ADVICE).rstrip() or "Out of memory."
+        if is_out_of_memory(error):
+            with suppress(MemoryError, OSError, RuntimeError):  # Measuring takes memory too.
+                reason = str(self.explain(error, IN_THE_STEP))
+        return IncompleteStepError(f"{reason} {HALFWAY_ADVICE}")
+
+    def run(self, function: Callable[[], T], replay: Replay, count_steps: Callable[[], int]) -> T:
+        shares, steps = iter(_SHARES_TO_FREE), count_steps()
+        while True:
+            try:
+                with replay.watching():
+                    return function()
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                obstacle = "it had stepped the optimizer" if count_steps() != steps else replay.obstacle()
+                if obstacle:
+                    raise self.explain(error, f"The pass cannot be retried, because {obstacle}.") from error
+                devices = self._exhausted_devices(error)
+                # Made now, while the activations can still be seen. Leaving this block frees them.
+                why = (
+                    "Nothing more can leave."
+                    if self._controller.is_adaptive
+                    else "Fixed shares let nothing leave."
+                )
+                failure = self.explain(error, why)
+            replay.rewind()
+            if not any(self._controller.shed(devices, share) for share in shares):
+                raise failure
+            self.retries += 1

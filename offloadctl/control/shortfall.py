@@ -1,0 +1,160 @@
+"""Explains what fills a tier, and what would help."""
+
+from dataclasses import dataclass
+
+import torch
+
+from offloadctl.errors import CapacityError
+from offloadctl.memory.disk_budget import DiskGauge
+from offloadctl.memory.forecast import Outlook
+from offloadctl.memory.headroom import Gauge
+from offloadctl.policy.placement import Kind
+from offloadctl.policy.readings import divided
+from offloadctl.policy.schema import Policy
+from offloadctl.transfer.mover import bytes_on, home_tier
+from offloadctl.transfer.store import Store
+from offloadctl.units import format_bytes
+from offloadctl.update.inventory import Inventory, bytes_by_device
+
+_LOWER_BOUND = "(a lower bound, since what the iteration has yet to allocate is not known)"
+
+
+@dataclass(frozen=True)
+class Usage:
+    device: torch.device
+    gauge: Gauge
+    parameter_bytes: int
+    gradient_bytes: int
+    held_bytes: int
+    other_bytes: int
+    peak_depth_bytes: int
+    outside_bytes: int
+    moves_the_model: bool
+
+    @classmethod
+    def measure(cls, device: torch.device, inventory: Inventory, store: Store, outlook: Outlook) -> "Usage":
+        gauge = store.headroom.read(device)
+        parameter_bytes = bytes_by_device(inventory.all_params(), resident_only=True)[device]
+        gradient_bytes = bytes_by_device(
+            (param.grad for param in inventory.all_params()), resident_only=True
+        )[device]
+        state = [storage for storage in list(store.storages) if storage.kind == Kind.OPTIMIZER]
+        held_bytes = store.tiers.staging_bytes(device) + bytes_on(state)[device]
+        other_bytes = max(gauge.binding.used_bytes - parameter_bytes - gradient_bytes - held_bytes, 0)
+        return cls(
+            *(device, gauge, parameter_bytes, gradient_bytes, held_bytes, other_bytes),
+            outlook.peak_depth_bytes(device),
+            store.headroom.others_bytes(device),
+            Kind.PARAMETER in inventory.movable_kinds,
+        )
+
+    def __str__(self) -> str:
+        rows = {
+            "parameters": self.parameter_bytes,
+            "gradients": self.gradient_bytes,
+            "optimizer state and staging": self.held_bytes,
+            "activations, data and libraries": self.other_bytes,
+            "more activations at the peak": self.peak_depth_bytes,
+            "other processes and the CUDA context": self.outside_bytes,
+        }
+        return "In use: " + ", ".join(f"{name} {format_bytes(n)}" for name, n in rows.items() if n) + "."
+
+
+def _raise_the_limit(gauge: Gauge) -> str:
+    source = gauge.binding.source.removesuffix(divided("", gauge.binding.ranks))
+    return "free other memory" if source.startswith(("system memory", "GPU memory")) else f"raise {source}"
+
+
+def of_memory(
+    usage: Usage, missing_bytes: int, state_bytes: int, gradient_bytes: int, policy: Policy
+) -> CapacityError:
+    """`state_bytes` would stay on the device, and `gradient_bytes` are yet to be created."""
+    binding, with_reserve = usage.gauge.binding, format_bytes(missing_bytes + usage.gauge.reserve_bytes)
+    needed = format_bytes(binding.limit_bytes + missing_bytes)
+    lines = [
+        f"{home_tier(usage.device)}: training needs at least {needed}, but "
+        f"{binding.source} allows {format_bytes(binding.limit_bytes)}, of which "
+        f"{format_bytes(max(binding.free_bytes, 0))} is free.",
+        str(usage),
+    ]
+    each = " for each rank" if binding.ranks > 1 else ""
+    remedies = [f"{_raise_the_limit(usage.gauge)} by at least {with_reserve}{each} {_LOWER_BOUND}"]
+    if gradient_bytes:
+        lines.append(f"The first backward pass adds {format_bytes(gradient_bytes)} of gradients.")
+        remedies.append("freeze parameters that need no gradient")
+    if state_bytes >= missing_bytes:
+        lines.append(f"{format_bytes(state_bytes)} that could be offloaded cannot leave.")
+        remedies.append(_free_the_state(policy))
+    else:
+        what = "more" if usage.moves_the_model else "optimizer state"
+        lines.append(f"Offloading {what} cannot make up the difference.")
+        if (
+            not usage.moves_the_model
+            and usage.parameter_bytes + usage.gradient_bytes + gradient_bytes > missing_bytes
+        ):
+            remedies.append("pass model=, so that parameters and gradients can move too")
+        remedies.append("use a smaller batch, activation checkpointing or 16-bit weights")
+    return CapacityError(" ".join([*lines, f"To fit: {'; or '.join(remedies)}."]))
+
+
+def out_of_memory(usage: Usage) -> str:
+    binding = usage.gauge.binding
+    not_activations = "Activations are not the main cause, but"
+    for_weights = "use 16-bit weights" if usage.moves_the_model else "pass model=, so that they can move"
+    causes = {
+        "Activations are the main cause: use a smaller batch or activation checkpointing.": usage.other_bytes
+        + usage.peak_depth_bytes,
+        f"{not_activations} parameters and gradients: {for_weights}.": usage.parameter_bytes
+        + usage.gradient_bytes,
+        f"{not_activations} optimizer state: raise the reserve, or place less there.": usage.held_bytes,
+        f"{not_activations} other processes.": usage.outside_bytes,
+        "The main cause is one allocation, larger than all that is free.": binding.free_bytes
+        - usage.peak_depth_bytes,
+    }
+    return (
+        f"{home_tier(usage.device)}: out of memory on {usage.device}, where {binding.source} allows "
+        f"{format_bytes(binding.limit_bytes)}. {usage} {max(causes, key=causes.__getitem__)}"
+    )
+
+
+def _free_the_state(policy: Policy) -> str:
+    if policy.offload == ():
+        return "set `offload: optimizer`"
+    if policy.placement != "adaptive":
+        return "set `placement: adaptive`"
+    if not policy.nvme.enabled:
+        return "switch nvme on"
+    return "give nvme more space, and drop any views, arrays or CUDA graphs that hold tensors in place"
+
+
+def of_disk(needed_bytes: int, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:
+    reserve = f" after a reserve of {format_bytes(disk.reserve_bytes)}" if disk.reserve_bytes else ""
+    source = disk.source.removesuffix(divided("", disk.ranks))
+    remedies = [f"raise {source}" if source.startswith("nvme.") else "name a folder with room in nvme.path"]
+    if not policy.nvme.enabled:
+        remedies = ["switch nvme on"]
+    if disk.reserve_bytes:
+        remedies.append("lower nvme.reserve")
+    if policy.placement == "adaptive":
+        cause = (
+            f"does not fit in RAM, where {ram.binding.source} allows {format_bytes(ram.binding.limit_bytes)}"
+        )
+        remedies.append(_raise_the_limit(ram))
+    else:
+        cause = "is placed on disk"
+        remedies.append("give nvme a smaller share")
+    return CapacityError(
+        f"nvme: {format_bytes(needed_bytes)} {cause}, but only "
+        f"{format_bytes(disk.room_bytes)} is free{reserve} ({disk.source}). To fit: {'; or '.join(remedies)}."
+    )
+
+
+def of_undivided_step(
+    name: str, tier: str, needed_bytes: int, free_bytes: int, gauge: Gauge
+) -> CapacityError:
+    return CapacityError(
+        f"{tier}: {name} steps with all of its state resident, which takes {format_bytes(needed_bytes)}, "
+        f"but only {format_bytes(max(free_bytes, 0))} is free under {gauge.binding.source}. To fit: "
+        f"{_raise_the_limit(gauge)}; or, if it treats parameters independently, declare that with "
+        "offloadctl.register_optimizer."
+    )

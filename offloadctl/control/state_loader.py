@@ -1,0 +1,292 @@
+"""Lets the optimizer's own `load_state_dict` run without bringing all state onto the compute device.
+
+The state is first copied to where it belongs, so that torch's casts find nothing left to do.
+"""
+
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from offloadctl.control.controller import Controller
+from offloadctl.control.job_store import job_id
+from offloadctl.errors import CapacityError
+from offloadctl.policy.placement import Kind
+from offloadctl.sensors.process import mapped_files
+from offloadctl.tensors import aliases
+from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.shards import local, shaped_like
+from offloadctl.tensors.storage import empty_offloaded, is_in_plain_memory, is_manageable
+from offloadctl.tensors.views import meta_view, view_on, whole_storage
+from offloadctl.tiers.disk import DiskRefused
+from offloadctl.transfer.mover import at_home
+from offloadctl.transfer.store import Store
+from offloadctl.update.config import MASTER
+from offloadctl.update.inner import State
+from offloadctl.update.inventory import Inventory, PlannedTensor, Survey, bytes_by_device
+from offloadctl.update.plan import Workspace
+
+
+@dataclass(eq=False)
+class _Copy:
+    """Of a state tensor, or of a storage that several share."""
+
+    param: Tensor
+    key: Hashable
+    source: Tensor
+    dtype: torch.dtype
+    device: torch.device
+    replaces: list[tuple[State, Hashable]]
+    """The entries in which the source, or views of it, lie at some depth."""
+    views: dict[int, Tensor]
+    """By id. Empty unless the source is their whole storage."""
+
+    def hand_out(self, copy: Tensor) -> None:
+        new = {id(self.source): shaped_like(self.source, copy)}
+        for view in self.views.values():
+            dtype = self.dtype if view.dtype == self.source.dtype else view.dtype
+            new[id(view)] = view_on(
+                copy, meta_view(dtype, view.shape, view.stride(), int(view.storage_offset()))
+            )
+        for state, key in self.replaces:
+            state[key] = tree_map_only(Tensor, lambda tensor: new.get(id(tensor), tensor), state[key])
+
+
+def _storage_key(tensor: Tensor) -> Hashable:
+    """A DTensor is tied only to itself."""
+    is_plain = is_in_plain_memory(tensor) and tensor.numel() and not tensor.requires_grad
+    return aliases.storage_id(tensor) if is_plain else ("object", id(tensor))
+
+
+class Loader:
+    def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
+        self.earlier_steps = 0
+        """Turns this wrapper's count of steps into that of the run whose checkpoint it loaded."""
+        self.job_id = job_id()
+        """Asked for now, since the rank that serves it may have ended by the first save."""
+        self._inventory = inventory
+        self._store = store
+        self._controller = controller
+        self._withheld: list[tuple[Tensor, State]] = []
+        self._final: set[int] | None = None
+
+    def _survey_for(
+        self, planned: Sequence[PlannedTensor], replacing: bool
+    ) -> tuple[Survey, dict[torch.device, Workspace]]:
+        """As if `planned` had come, beside the present state or in its place."""
+        survey, outlook = self._inventory.survey(), self._controller.outlook
+        if replacing:
+            lasting = {s for s in survey.storages if s.kind != Kind.OPTIMIZER} | survey.of_engine
+            survey.storages = {s: device for s, device in survey.storages.items() if s in lasting}
+        survey.planned += planned
+        for device in {tensor.device for tensor in planned}:
+            self._store.headroom.watch(device)
+        # Before the first iteration, no measured peak keeps room for the gradients.
+        stay = Kind.GRADIENT not in self._inventory.movable_kinds
+        coming = bytes_by_device(p for p in self._inventory.trainable() if stay and p.grad is None)
+        unmeasured = [d for d in self._store.headroom.devices if not outlook.of(d).is_measured]
+        self._controller.release_caches()
+        return survey, {device: Workspace(temporary_bytes=coming[device]) for device in unmeasured}
+
+    def require_room(self, planned: Sequence[PlannedTensor]) -> None:
+        if shortfall := self._controller.planner.plan(*self._survey_for(planned, replacing=True)).shortfall:
+            raise shortfall
+
+    def replace_state(self, planned: Sequence[PlannedTensor]) -> dict[PlannedTensor, Tensor]:
+        """Drop the present state, and return unfilled tensors in its room, placed by the policy."""
+        # A state dict shares the inner dicts, so those are dropped and not emptied.
+        self._inventory.optimizer.state.clear()
+        return self._create(planned)
+
+    def _create(self, planned: Sequence[PlannedTensor]) -> dict[PlannedTensor, Tensor]:
+        plan, tensors = self._controller.rebalance(*self._survey_for(planned, replacing=False)), {}
+        for tensor in planned:
+            like, device, split = tensor.like, tensor.device, plan.planned[tensor]
+            if split == at_home(device, like.nbytes):
+                tensors[tensor] = torch.empty_like(like, device=device)
+            else:
+                blocks = list(self._store.mover.new_blocks(device, split, like.itemsize))
+                tensors[tensor] = empty_offloaded(like, device, blocks, self._store)
+        return tensors
+
+    @contextmanager
+    def leaving_alone(self, tensors: Iterable[Tensor]) -> Iterator[None]:
+        """Meanwhile, `load_state_dict` neither copies nor casts these, nor sparse tensors and text."""
+        self._final = set(map(id, tensors))
+        try:
+            yield
+        finally:
+            self._final, self._withheld = None, []
+
+    def _is_final(self, tensor: Tensor) -> bool:
+        return self._final is not None and (id(tensor) in self._final or tensor.is_sparse)
+
+    def _torch_would_spoil(self, param: Tensor, value: object) -> bool:
+        if isinstance(value, Tensor):
+            return self._is_final(value) and (value.dtype, value.device) != (param.dtype, param.device)
+        if isinstance(value, dict | list | tuple):
+            children = value.values() if isinstance(value, dict) else value
+            return any(self._torch_would_spoil(param, child) for child in children)
+        return self._final is not None and isinstance(value, str | deque)
+
+    def before_load(self, state_dict: dict[str, Any]) -> dict[str, Any] | None:
+        self._withheld = []
+        groups, saved_groups = self._inventory.optimizer.param_groups, state_dict["param_groups"]
+        if [len(group["params"]) for group in groups] != [len(group["params"]) for group in saved_groups]:
+            return None  # Torch is about to say what is wrong.
+        ids = chain.from_iterable(group["params"] for group in saved_groups)
+        params = dict(zip(ids, (param for _, param in self._inventory.params()), strict=True))
+        states = {
+            key: dict(s) for key, s in state_dict["state"].items() if key in params and isinstance(s, dict)
+        }
+        for key, state in states.items():
+            if not self._inventory.config.has_master(params[key]) and state.pop(MASTER, None) is not None:
+                warnings.warn(
+                    "The state dict's fp32 masters are dropped: master_weights is off.", stacklevel=1
+                )
+        if self._store.status.damage:
+            self._inventory.drop_paged_gradients()
+        self._restage([(params[key], state) for key, state in states.items()], copy=True)
+        for key, state in states.items():
+            has_proxy = self._inventory.config.needs_proxy(params[key])
+            # Torch would cast these to the parameter's dtype and device.
+            kept = {
+                name: value
+                for name, value in state.items()
+                if name != "step" and not isinstance(value, int | float)
+                if has_proxy or self._torch_would_spoil(params[key], value)
+            }
+            if has_proxy or kept:
+                self._withheld.append((params[key], kept))
+                states[key] = state | dict.fromkeys(kept, torch.empty(0))
+        return {**state_dict, "state": state_dict["state"] | states}
+
+    def after_load(self) -> None:
+        for param, state in self._withheld:
+            loaded = self._inventory.optimizer.state[param]
+            loaded.update(state)
+            if isinstance(loaded.get("step"), Tensor) and self._inventory.config.on_cpu:
+                loaded["step"] = loaded["step"].cpu()
+        self._withheld = []
+
+    def place_loaded(self) -> None:
+        """State that was kept as it came is still where it came."""
+        self._store.headroom.recount_after(self._inventory.survey)
+        survey, workspaces = self._survey_for((), replacing=False)
+        with suppress(CapacityError, DiskRefused):  # The next step raises it, if it lasts.
+            self._controller.carry_out(self._controller.planner.plan(survey, workspaces), promote=False)
+
+    def conform(self) -> None:
+        """Give existing state the precision and device that `master_weights` and `update_on` ask for."""
+        config = self._inventory.config
+        states = self._inventory.optimizer.state.items()
+        self._restage(
+            [(p, s) for p, s in states if isinstance(p, Tensor) and config.needs_proxy(p)], copy=False
+        )
+
+    def _dtype(self, param: Tensor, key: Hashable, value: Tensor) -> torch.dtype:
+        config, optimizer = self._inventory.config, self._inventory.optimizer
+        if config.needs_proxy(param):
+            is_counter = key == "step" or (value.dim() == 0 and param.dim() > 0)
+            return config.dtype(param) if value.is_floating_point() and not is_counter else value.dtype
+        # An optimizer with its own loader may keep other dtypes, such as 8-bit moments.
+        casts = type(optimizer).load_state_dict is Optimizer.load_state_dict and param.is_floating_point()
+        return param.dtype if casts and key != "step" else value.dtype
+
+    def _is_unfit_to_keep(self, tensor: Tensor, files: Sequence[range]) -> bool:
+        """Another optimizer's is not ours to move, and readings miss one that lies in a mapped file."""
+        if not is_manageable(tensor):
+            return False
+        if (storage := managed_storage(tensor)) and storage.blocks:
+            return storage.store is not self._store
+        return tensor.is_cpu and any(aliases.storage_of(tensor).data_ptr() in file for file in files)
+
+    def _copies(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> list[_Copy]:
+        """Tensors that torch would leave sharing a storage get one copy. Its casts part the others."""
+        config, files = self._inventory.config, mapped_files()
+        users: dict[Hashable, list[tuple[State, Hashable, Tensor]]] = defaultdict(list)
+        copies: dict[Hashable, _Copy] = {}
+        for param, state in states:
+            device = config.device(param)
+            for key, value in state.items():
+                for tensor in (leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)):
+                    users[_storage_key(tensor)].append((state, key, tensor))
+                if not isinstance(value, Tensor) or value.requires_grad or self._is_final(value):
+                    continue
+                dtype = self._dtype(param, key, value)
+                home = value.device if value.is_cpu and value.dim() == 0 else device
+                fits = (value.dtype, value.device) == (dtype, home)
+                # As in torch, a tensor that is right as it is becomes the state, and needs no room twice.
+                if fits and not (copy and self._is_unfit_to_keep(local(value), files)):
+                    continue
+                stays_tied = fits or config.needs_proxy(param)
+                is_cast = dtype != value.dtype
+                tie = (
+                    (_storage_key(value), is_cast and (value.dtype, dtype), home) if stays_tied else object()
+                )
+                each = copies.setdefault(tie, _Copy(param, key, value, dtype, home, [], {}))
+                each.replaces.append((state, key))
+                each.views[id(value)] = value
+        own = {(id(state), key): each for each in copies.values() for state, key in each.replaces}
+        for each in copies.values():
+            if (each.source.dtype, each.source.device) == (each.dtype, each.device):
+                # Counters and nested tensors need no copy of their own, but go where their storage goes.
+                on_it = users[_storage_key(each.source)]
+                sharers = [(s, key, t) for s, key, t in on_it if own.get((id(s), key), each) is each]
+                each.replaces = [(state, key) for state, key, _ in sharers]
+                each.views = {id(tensor): tensor for *_, tensor in sharers}
+            if len(each.views) == 1:
+                each.views = {}
+                continue
+            is_cast, each.source = each.dtype != each.source.dtype, whole_storage([*each.views.values()])
+            each.dtype = each.dtype if is_cast else each.source.dtype
+        return list(copies.values())
+
+    def _restage(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> None:
+        """Replace tensors in `states` by copies that are placed by the policy."""
+        homes = {}
+        for each in self._copies(states, copy):
+            shard, has_counter = local(each.source), any(key == "step" for _, key in each.replaces)
+            is_scalars = bool(each.views) and not any(view.dim() for view in each.views.values())
+            if is_manageable(shard) and not (has_counter or is_scalars or each.param.is_meta):
+                like = torch.empty_like(shard, dtype=each.dtype, device="meta")
+                homes[PlannedTensor(each.param, each.key, like, each.device)] = each
+            else:
+                each.hand_out(shard.to(each.device, each.dtype, copy=True))
+        if not homes:
+            return
+        try:
+            tensors = self._create(list(homes))
+        except CapacityError:
+            if not copy:
+                raise
+            tensors = {}
+        if not tensors:
+            # There is no room for both, so the old state goes first. The error no longer holds on to it.
+            self.require_room(list(homes))
+            self._store.status.damage = "loading stopped halfway"
+            tensors = self.replace_state(list(homes))
+        for planned, each in homes.items():
+            self._fill(tensors[planned], local(each.source))
+            each.hand_out(tensors[planned])
+
+    def _fill(self, target: Tensor, source: Tensor) -> None:
+        if (storage := managed_storage(target)) is None:
+            target.copy_(source)
+            return
+        is_ours_to_read = managed_storage(source) is None and source.stride() == target.stride()
+        if not (is_ours_to_read and source.dtype == target.dtype):
+            like = torch.empty_strided(
+                target.shape, target.stride(), dtype=target.dtype, device=source.device
+            )
+            source = like.copy_(source)
+        data = aliases.memory_order(source).view(torch.uint8)
+        storage.blocks = self._store.mover.write_out(data, storage.blocks)

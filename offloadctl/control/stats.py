@@ -1,0 +1,234 @@
+"""What `stats()` returns, and the policy's log of it."""
+
+import json
+import logging
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+
+from offloadctl.control.controller import Controller
+from offloadctl.control.moves import Move, Traffic, explained
+from offloadctl.control.rescue import Rescuer
+from offloadctl.control.stepper import Stepper
+from offloadctl.errors import PolicyError
+from offloadctl.memory.headroom import Gauge
+from offloadctl.policy.placement import TIERS
+from offloadctl.tensors.aliases import has_process_group
+from offloadctl.tiers.stopwatch import Stopwatch
+from offloadctl.transfer.mover import at_home, home_tier, split_of
+from offloadctl.transfer.store import Store
+from offloadctl.update.inventory import Inventory
+from offloadctl.update.units import unit_of
+
+_logger = logging.getLogger("offloadctl")
+
+
+@dataclass(frozen=True)
+class DeviceStats:
+    """The limit that binds on one device."""
+
+    source: str
+    limit_bytes: int
+    used_bytes: int
+    reserve_bytes: int
+    room_bytes: int
+    """What offloadctl may hold there at the forecast peak."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    bytes: dict[str, int]
+    """Each managed byte once, under "gpu", "cpu" or "nvme", without staging buffers."""
+    offload_fraction: float
+    """The share of them that is off the device that the model computes on."""
+    staging_bytes: int
+    held_in_place_bytes: int
+    """What cannot move while a view, an array or an address of it is about."""
+    limits: dict[str, DeviceStats]
+    """By device: "cpu", "cuda:0" and so on."""
+    steps: int
+    step_seconds: float
+    """Of the last step, without its closure and hooks. An engine's calls in one iteration add up."""
+    step_phases: dict[str, float]
+    """Those seconds, split into "planning", "moving", "waiting" for the disk and "computing"."""
+    moved_bytes: int
+    """Moved from one tier to another so far. A step's own reads and writes are not moves."""
+    disk_read_bytes: int
+    disk_written_bytes: int
+    retries: int
+    """Passes that `run()` repeated after running out of memory."""
+    engine: str | None
+    """The disk engine, while one is running."""
+
+    def scalars(self, prefix: str = "offload/") -> dict[str, float]:
+        """Every number under a flat name, such as `offload/bytes/nvme`, for TensorBoard or W&B."""
+        numbers = dict(_flattened(asdict(self), ""))
+        for device, limit in self.limits.items():
+            numbers[f"limits/{device}/headroom_bytes"] = float(limit.limit_bytes - limit.used_bytes)
+        # Some trackers make a file of each name, and refuse the colon of `cuda:0`.
+        return {prefix + name.replace(":", ""): value for name, value in numbers.items()}
+
+
+def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str, float]]:
+    for name, value in fields.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float):
+            yield prefix + name, float(value)
+
+
+class _Lap:
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        self._stopwatch = stopwatch
+        self._began, self._before = time.perf_counter(), stopwatch.seconds.copy()
+
+    def take(self) -> dict[str, float]:
+        """The seconds in each phase since the last call, and the rest as "other"."""
+        now, totals = time.perf_counter(), self._stopwatch.seconds.copy()
+        phases: dict[str, float] = {phase: total - self._before[phase] for phase, total in totals.items()}
+        phases["other"] = max(now - self._began - sum(phases.values()), 0.0)
+        self._began, self._before = now, totals
+        return phases
+
+
+def _added(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
+    return {phase: seconds + second[phase] for phase, seconds in first.items()}
+
+
+def _rank() -> int:
+    if has_process_group():
+        return torch.distributed.get_rank()
+    # A launcher sets this before the program makes its process group.
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
+
+
+class Reporter:
+    def __init__(
+        self, inventory: Inventory, store: Store, controller: Controller, stepper: Stepper, rescuer: Rescuer
+    ) -> None:
+        self._inventory = inventory
+        self._store = store
+        self._controller = controller
+        self._stepper = stepper
+        self._rescuer = rescuer
+        self._lap = _Lap(store.tiers.stopwatch)
+        self._step = self._between_steps = self._before_call = dict.fromkeys(self._lap.take(), 0.0)
+        self._log: BinaryIO | None = None
+        self._started = time.time()
+        self._traffic: Traffic = Counter()
+        self._moves: list[Move] = []
+        """Those since the last record."""
+        self._policy = controller.policy
+        """As of the last step."""
+
+    def stats(self) -> Stats:
+        self._store.status.require_own_process()
+        with self._store.lock:
+            survey, tiers = self._inventory.survey(), self._store.tiers
+            totals: Counter[str] = Counter(dict.fromkeys(TIERS, 0))
+            at_work_bytes = 0
+            for storage, computes_on in survey.storages.items():
+                split = split_of(storage) if storage.evicted else at_home(storage.device, storage.nbytes)
+                totals.update(split._asdict())
+                at_work_bytes += getattr(split, home_tier(computes_on))
+            gauges = self._store.headroom.sample()
+            return Stats(
+                bytes=dict(totals),
+                offload_fraction=1 - at_work_bytes / totals.total() if totals.total() else 0.0,
+                staging_bytes=sum(tiers.all_staging_bytes().values()),
+                held_in_place_bytes=sum(s.nbytes for s in survey.storages if not s.can_move()),
+                limits={str(device): self._device_stats(device, gauge) for device, gauge in gauges.items()},
+                steps=self._stepper.steps,
+                step_seconds=sum(self._step.values()),
+                step_phases={"planning" if name == "other" else name: s for name, s in self._step.items()},
+                moved_bytes=self._store.mover.moved_bytes,
+                disk_read_bytes=tiers.disk.bytes_read,
+                disk_written_bytes=tiers.disk.bytes_written,
+                retries=self._rescuer.retries,
+                engine=tiers.disk.engine_in_use,
+            )
+
+    def _device_stats(self, device: torch.device, gauge: Gauge) -> DeviceStats:
+        binding, room_bytes = gauge.binding, self._controller.outlook.of(device).at_peak_bytes
+        return DeviceStats(
+            binding.source, binding.limit_bytes, binding.used_bytes, gauge.reserve_bytes, room_bytes
+        )
+
+    @staticmethod
+    def open_log(path: Path | None) -> BinaryIO | None:
+        if path is None:
+            return None
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Unbuffered and appending, so that each record is one write, which ranks cannot interleave.
+            return path.open("ab", buffering=0)
+        except OSError as error:
+            raise PolicyError(f"log: cannot write {path} ({error.strerror}); name another file") from error
+
+    def log_to(self, log: BinaryIO | None) -> None:
+        if self._log is not None:
+            self._log.close()
+        elif self._stepper.steps:
+            # What happened while there was no log is not news.
+            self._traffic = self._store.mover.traffic.copy()
+            self._store.headroom.least_free_bytes = {}
+        self._log = log
+        self._note_moves("between steps" if self._stepper.steps else "when wrapping")
+
+    def begin_step(self) -> None:
+        self._before_call = self._lap.take()
+        self._note_moves("between steps")
+
+    def record_step(self) -> None:
+        step, between = self._lap.take(), self._before_call
+        if self._stepper.continues_iteration:
+            step, between = _added(self._step, step), _added(self._between_steps, between)
+        self._step, self._between_steps = step, between
+        if self._log is not None:
+            self._note_moves("in the step", self._reason_at_step())
+            between = {phase: between[phase] for phase in ("moving", "waiting", "other")}
+            self._record("step", f"{self._stepper.last_mode} step", between_steps=between)
+        self._policy = self._controller.policy
+
+    def record_relief(self, decision: str) -> None:
+        if self._log is not None:
+            is_retry = decision.startswith("retried")
+            self._note_moves(*(("before a retry", "ran out of memory") if is_retry else (decision,)))
+            self._record("pressure", decision)
+
+    def _reason_at_step(self) -> str | None:
+        if self._controller.policy != self._policy:
+            return "the policy changed"
+        if unit_of(self._inventory.optimizer) == "everything":
+            return "parked until the next step, which needs all of it"
+        return None
+
+    def _note_moves(self, when: str, reason: str | None = None) -> None:
+        if self._log is None:
+            return
+        with self._store.lock:
+            traffic, self._traffic = self._traffic, self._store.mover.traffic.copy()
+            reason = reason or (None if self._controller.is_adaptive else "the policy's fixed shares")
+            self._moves += explained(self._traffic - traffic, when, reason, self._store.headroom.latest)
+
+    def _record(self, event: str, decision: str, **more: object) -> None:
+        assert self._log is not None
+        record = {"event": event, "time": time.time(), "pid": os.getpid(), "decision": decision}
+        record |= {"rank": _rank(), "host": socket.gethostname(), "started": self._started}
+        stats, headroom = asdict(self.stats()), self._store.headroom
+        least_free, headroom.least_free_bytes = headroom.least_free_bytes, {}
+        for device, free_bytes in list(least_free.items()):
+            stats["limits"][str(device)]["least_free_bytes"] = free_bytes
+        moves, self._moves = [asdict(move) for move in self._moves], []
+        try:
+            self._log.write(json.dumps(record | stats | more | {"moves": moves}).encode() + b"\n")
+        except OSError as error:
+            _logger.warning("The log %s is no longer written: %s", self._log.name, error)
+            self.log_to(None)

@@ -1,0 +1,1 @@
+"""Counts and forecasts the bytes on each device."""

@@ -1,1 +1,0 @@
-"""The controller loop and the streamed update."""

@@ -1,0 +1,1 @@
+"""Moves the bytes of offloaded tensors between tiers."""

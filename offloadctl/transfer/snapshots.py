@@ -1,0 +1,81 @@
+"""Copies of offloaded storages for savers, which keep every tensor until they end."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from offloadctl import _native
+from offloadctl.errors import CapacityError
+from offloadctl.memory.headroom import Headroom
+from offloadctl.tensors.aliases import as_buffer, byte_view
+from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tiers.pipeline import ExtentCopy, SlotJob
+from offloadctl.tiers.tiers import HOST, Tiers
+from offloadctl.transfer.mover import Mover, split_of
+from offloadctl.units import format_bytes
+
+
+class Snapshots:
+    def __init__(self, tiers: Tiers, headroom: Headroom, mover: Mover) -> None:
+        self._tiers = tiers
+        self._headroom = headroom
+        self._mover = mover
+        self._mapped: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def of(self, storage: ManagedStorage) -> UntypedStorage:
+        """One copy for as long as the evicted storage is unchanged, so that tied tensors stay tied."""
+        copy = storage.snapshot() if storage.snapshot else None
+        if copy is None:
+            has_room = self._headroom.read(HOST).spare_bytes >= storage.nbytes
+            copy = (
+                self._in_ram(storage) if has_room and not split_of(storage).nvme else self._in_file(storage)
+            )
+            storage.snapshot = weakref.ref(copy)
+        return copy
+
+    def _read(self, storage: ManagedStorage, consume: Callable[[Tensor], object]) -> None:
+        def consume_all(copies: list[ExtentCopy]) -> None:
+            for copy in copies:
+                consume(copy.place.data)
+
+        batches = self._mover.batches(ExtentCopy(block, None) for block in storage.blocks)
+        self._mover.run(SlotJob(copies, HOST, partial(consume_all, copies)) for copies in batches)
+
+    def _in_ram(self, storage: ManagedStorage) -> UntypedStorage:
+        copy = UntypedStorage(storage.nbytes, device=HOST)
+        extents = iter(torch.split(byte_view(copy), [block.nbytes for block in storage.blocks]))
+        self._read(storage, lambda data: next(extents).copy_(data))
+        return copy
+
+    def _in_file(self, storage: ManagedStorage) -> UntypedStorage:
+        """Verified bytes in a nameless mapped file, whose pages the kernel can drop at will."""
+        try:
+            with tempfile.TemporaryFile(dir=self._tiers.disk.scratch_folder()) as file:
+                self._read(storage, lambda data: file.write(as_buffer(data)))
+                file.flush()
+                os.fdatasync(file.fileno())
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                # Mapped by name, so that it holds no descriptor. Shared, so that RLIMIT_DATA leaves it out.
+                copy = UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", True, storage.nbytes)
+        except OSError as error:
+            raise CapacityError(
+                f"nvme: saving an offloaded tensor needs {format_bytes(storage.nbytes)} of scratch space "
+                f"({error}). Free some space, or raise nvme.reserve."
+            ) from error
+        assert isinstance(copy, UntypedStorage)
+        self._mapped.add(copy)
+        self._headroom.overlook(copy)
+        return copy
+
+    def drop_pages(self) -> bool:
+        """Take what savers have read out of the resident size. Returns whether any copy is mapped."""
+        copies = list(self._mapped)
+        for copy in copies:
+            _native.advise_pages(copy.data_ptr(), copy.nbytes(), mmap.MADV_DONTNEED)
+        return bool(copies)

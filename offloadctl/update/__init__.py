@@ -1,0 +1,1 @@
+"""Divides an optimizer's step into work items, and runs them."""

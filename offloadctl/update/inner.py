@@ -1,0 +1,61 @@
+"""Runs the user's optimizer: on everything, or on some tensors alone."""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from offloadctl.update.units import has_patched_step, without_hooks
+
+Group = dict[str, Any]
+State = dict[Any, Any]
+
+
+@contextmanager
+def replaced(optimizer: Optimizer, **attributes: object) -> Iterator[None]:
+    originals = {name: getattr(optimizer, name) for name in attributes}
+
+    def assign(values: dict[str, object]) -> None:
+        for name, value in values.items():
+            setattr(optimizer, name, value)
+
+    # Not `finally`, where an interrupt would leave the optimizer with a part for its whole.
+    try:
+        assign(attributes)
+        yield
+        assign(originals)
+    except BaseException:
+        assign(originals)
+        raise
+
+
+def replace_contents(state: State, contents: State) -> None:
+    """In place, because a state dict shares the dict."""
+    for key in state.keys() - contents.keys():
+        del state[key]
+    state.update(contents)
+
+
+def own_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+    """The optimizer's step without its hooks, which the wrapper runs once however the step is divided."""
+    # Blanked as well as skipped, because `super().step()` would run them again.
+    with replaced(
+        optimizer, _optimizer_step_pre_hooks=OrderedDict(), _optimizer_step_post_hooks=OrderedDict()
+    ):
+        if has_patched_step(optimizer):
+            return optimizer.step(*args, **kwargs)
+        return without_hooks(type(optimizer).step)(optimizer, *args, **kwargs)  # type: ignore[operator]
+
+
+def step_part(
+    optimizer: Optimizer, options: Group, tensors: Sequence[tuple[Tensor, State]], kwargs: dict[str, Any]
+) -> tuple[Group, list[State]]:
+    """Step the tensors as a group of their own. Returns that group and their states as they end up."""
+    group = {**options, "params": [tensor for tensor, _ in tensors]}
+    state: defaultdict[Tensor, State] = defaultdict(dict, tensors)
+    with replaced(optimizer, param_groups=[group], state=state):
+        own_step(optimizer, **kwargs)
+    return group, [state[tensor] for tensor, _ in tensors]

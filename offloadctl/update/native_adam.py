@@ -1,0 +1,138 @@
+"""Adam and AdamW for `update_on: cpu`, in one native pass that also unscales and writes 16-bit weights.
+
+Its rounding differs from torch's, but not with the CPU, the threads or how tensors are sliced.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, Optimizer
+
+from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update
+from offloadctl.tiers.compute_threads import thread_count
+from offloadctl.update.config import MASTER
+from offloadctl.update.inner import Group
+from offloadctl.update.units import unit_of, without_hooks
+
+FORMATS = {
+    torch.float32: FloatFormat.FLOAT32,
+    torch.bfloat16: FloatFormat.BFLOAT16,
+    torch.float16: FloatFormat.FLOAT16,
+}
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_STATE_DTYPES = (torch.float32,)
+Record = tuple[int, int, FloatFormat, int, FloatFormat, int, int, int, int, float, bool, bool]
+"""A `Slice` by address: its length, then its fields, with a format after the weight and the gradient."""
+
+
+class Slice(NamedTuple):
+    """Plain, contiguous CPU tensors of one length, which overlap no other slice's. The state is fp32."""
+
+    weight: Tensor
+    grad: Tensor
+    master: Tensor | None
+    """For a 16-bit weight. It first takes over each element that the user changed in the weight."""
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    max_exp_avg_sq: Tensor | None
+    step: float
+    """The number of this update: 1 for the first."""
+    moments_are_new: bool = False
+    """They count as zero, whatever their memory holds."""
+    master_is_new: bool = False
+    """It starts from the weight, whatever its memory holds."""
+
+
+def takes(optimizer: Optimizer, group: Group, param: Tensor, has_master: bool = False) -> bool:
+    """Whether `update` computes what the optimizer's own step would."""
+    dtypes = (torch.bfloat16, torch.float16) if has_master else (torch.float32,)
+    return (
+        isinstance(optimizer, Adam)
+        and without_hooks(type(optimizer).step) is without_hooks(Adam.step)
+        and unit_of(optimizer) == "slice"
+        and not (group.get("capturable") or group.get("differentiable"))
+        and param.dtype in dtypes
+    )
+
+
+def require_suited(group: Group, state: Mapping[Hashable, object]) -> None:
+    """Refuse state that `update` would. Entries that the kernel does not know are left alone."""
+    if "exp_avg" not in state:
+        return  # The step will create it.
+    if ("max_exp_avg_sq" in state) != bool(group["amsgrad"]):
+        raise ValueError("Adam's state needs max_exp_avg_sq with amsgrad, and takes none without")
+    for key in (*MOMENTS[: 2 + group["amsgrad"]], *state.keys() & {MASTER}):
+        if (dtype := getattr(state.get(key), "dtype", None)) != torch.float32:
+            raise ValueError(f"with update_on: cpu, Adam's {key} must be a float32 tensor, not {dtype}")
+
+
+def update(
+    group: Group,
+    slices: Iterable[Slice],
+    gradient_divisor: float = 1.0,
+    *,
+    threads: int | None = None,
+    kernel: str | None = None,
+) -> None:
+    """Step the slices in place. A malformed one is a ValueError, and then none has changed."""
+    held = list(slices)  # The kernel has only addresses, which keep nothing alive.
+    if any((piece.max_exp_avg_sq is not None) != bool(group["amsgrad"]) for piece in held):
+        raise ValueError("a slice needs max_exp_avg_sq with amsgrad, and takes none without")
+    records = [
+        (
+            length := weight.numel(),
+            _address(weight, length, FORMATS),
+            FORMATS[weight.dtype],
+            _address(grad, length, FORMATS),
+            FORMATS[grad.dtype],
+            _address(master, length),
+            _address(exp_avg, length),
+            _address(exp_avg_sq, length),
+            _address(maximum, length),
+            step,
+            moments_are_new,
+            master_is_new,
+        )
+        for weight, grad, master, exp_avg, exp_avg_sq, maximum, step, moments_are_new, master_is_new in held
+    ]
+    update_at(group, records, gradient_divisor, threads=threads, kernel=kernel)
+
+
+def update_at(
+    group: Group,
+    records: Iterable[Record],
+    gradient_divisor: float,
+    *,
+    threads: int | None = None,
+    kernel: str | None = None,
+) -> None:
+    """Step memory that the caller keeps alive, and knows to be as a `Slice` must."""
+    adam_update(
+        records,
+        lr=float(group["lr"]),
+        beta1=float(group["betas"][0]),
+        beta2=float(group["betas"][1]),
+        eps=float(group["eps"]),
+        weight_decay=float(group["weight_decay"]),
+        decoupled=bool(group["decoupled_weight_decay"]),
+        maximize=bool(group["maximize"]),
+        gradient_divisor=float(gradient_divisor),
+        threads=threads or thread_count(),
+        kernel=kernel or ADAM_KERNELS[0],
+    )
+
+
+def _address(tensor: Tensor | None, length: int, dtypes: Iterable[torch.dtype] = _STATE_DTYPES) -> int:
+    if tensor is None:
+        return 0
+    if not (tensor.dtype in dtypes and tensor.is_cpu and tensor.numel() == length and tensor.is_contiguous()):
+        raise ValueError(
+            f"expected {length} contiguous elements of {' or '.join(map(str, dtypes))} on the CPU, not "
+            f"{tensor.dtype} on {tensor.device} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+        )
+    address = tensor.data_ptr()
+    if length and not address:
+        raise ValueError("a slice's tensor has no memory")
+    return address

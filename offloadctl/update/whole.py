@@ -1,0 +1,122 @@
+"""Steps whole parameters: their state is fetched for the step, and goes back to where it was."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tiers.blocks import Block
+from offloadctl.transfer.mover import Mover
+from offloadctl.update.config import MASTER, UpdateConfig, give_gradient, proxy, refresh_master
+from offloadctl.update.inner import State, own_step, replace_contents
+from offloadctl.update.inventory import Inventory, Path, leaves
+
+
+@contextmanager
+def state_resident(
+    params: Sequence[Tensor],
+    reserved: dict[tuple[int, Hashable], list[Block]],
+    inventory: Inventory,
+    mover: Mover,
+) -> Iterator[None]:
+    """`reserved` has the places of state that the step will create, by parameter id and key."""
+
+    def storages() -> Iterator[tuple[Tensor, Path, ManagedStorage]]:
+        for param in params:
+            for path, tensor in leaves(inventory.optimizer.state.get(param)):
+                yield param, path, inventory.storage(tensor)
+
+    # The blocks stay reserved meanwhile, so that the way back cannot find the disk full.
+    homes = {(id(param), *path): storage.blocks for param, path, storage in storages() if storage.evicted}
+    mover.fetch(dict.fromkeys(storage for _, _, storage in storages() if storage.evicted))
+    yield
+    leaving = {}
+    for param, path, storage in storages():
+        blocks = homes.get((id(param), *path)) or reserved.pop((id(param), path[0]), [])
+        if sum(block.nbytes for block in blocks) == storage.nbytes and storage.can_move():
+            leaving[storage] = blocks
+    # Tensors that shared a storage may have parted, and only one of them can have its blocks.
+    mover.evict(dict({id(blocks): (s, blocks) for s, blocks in leaving.items()}.values()), only_copies=True)
+
+
+class ProxyParam:
+    """What the optimizer steps in place of a whole parameter."""
+
+    def __init__(self, param: Tensor, state: State, config: UpdateConfig) -> None:
+        self.param = param
+        self.state = {key: value for key, value in state.items() if key != MASTER}
+        self._extra = {}
+        values = param.detach().to(config.device(param))
+        if config.has_master(param):
+            if MASTER in state:
+                refresh_master(state[MASTER], values)
+            values = self._extra[MASTER] = state[MASTER] if MASTER in state else values.float()
+        self._divisor = config.divisor(param)
+        self.leaf = proxy(values, param.grad, self._divisor)
+
+    def write_weight(self) -> None:
+        # Rounding first keeps a GPU from allocating for the cast.
+        self.param.detach().copy_(self.leaf.detach().to(self.param.dtype))
+
+    def read_gradient(self) -> None:
+        give_gradient(self.leaf, self.param.grad, self._divisor)
+
+    def final_state(self, state: State) -> State:
+        return state | self._extra
+
+
+def step_everything(inventory: Inventory, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+    """One call of the optimizer's own step, on proxies where the policy asks for them."""
+    optimizer, config = inventory.optimizer, inventory.config
+    proxies = {
+        id(param): ProxyParam(param, optimizer.state.get(param, {}), config)
+        for _, param in inventory.params()
+        if config.needs_proxy(param) and (param.requires_grad or param.grad is not None)
+    }
+
+    @torch.enable_grad()
+    def evaluate() -> Any:
+        assert closure is not None
+        with _swapped(inventory, {id(s.leaf): s.param for s in proxies.values()}):
+            for each in proxies.values():
+                each.write_weight()
+            loss = closure()
+        for each in proxies.values():
+            each.read_gradient()
+        return loss
+
+    args = () if closure is None else (evaluate if proxies else closure,)
+    for each in proxies.values():
+        optimizer.state[each.leaf] = each.state
+    try:
+        with _swapped(inventory, {key: each.leaf for key, each in proxies.items()}):
+            return own_step(optimizer, *args, **kwargs)
+    finally:
+        for each in proxies.values():
+            replace_contents(optimizer.state[each.param], each.final_state(optimizer.state.pop(each.leaf)))
+            each.write_weight()
+
+
+@contextmanager
+def _swapped(inventory: Inventory, replacements: dict[int, Tensor]) -> Iterator[None]:
+    # In place, because LBFGS keeps a reference to its group's list.
+    lists = [
+        (group["params"], list(group["params"])) for group in inventory.optimizer.param_groups if replacements
+    ]
+
+    def restore() -> None:
+        for params, originals in lists:
+            params[:] = originals
+
+    # Not `finally`, where an interrupt would leave the optimizer with proxies for good.
+    try:
+        for params, originals in lists:
+            params[:] = [replacements.get(id(param), param) for param in originals]
+        yield
+        restore()
+    except BaseException:
+        restore()
+        raise

@@ -1,0 +1,102 @@
+"""Sorts the parameters of a step: which are sliced, and which go to the native kernel."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.transfer.store import Store
+from offloadctl.update import native_adam
+from offloadctl.update.inner import Group
+from offloadctl.update.inventory import Inventory, PlannedTensor, leaves
+from offloadctl.update.resident_adam import is_for_kernel
+from offloadctl.update.slicing import can_slice, copies_per_slice, form_of, hosts_of
+from offloadctl.update.units import unit_of
+
+
+@dataclass(eq=False, slots=True)
+class WorkItem:
+    """Each container that lives through a step brings Python's next full collection nearer, so it has few."""
+
+    group: Group
+    param: Tensor
+    planned: Sequence[PlannedTensor]
+    repeats: int
+    tie: int | None
+    """Equal for parts that share memory."""
+    hosts: tuple[ManagedStorage, ...]
+    is_sliced: bool
+    is_native: bool
+    state_bytes: int
+
+
+class _Handling(NamedTuple):
+    is_sliced: bool
+    is_native: bool
+    state_bytes: int
+
+
+def parts_of(
+    stepping: Sequence[tuple[Group, Tensor]],
+    planned: Sequence[PlannedTensor],
+    ties: Mapping[int, int],
+    inventory: Inventory,
+    store: Store,
+) -> list[WorkItem]:
+    """One for each parameter. Also widens the staging slots for their slices."""
+    planned_by_param: dict[int, list[PlannedTensor]] = defaultdict(list)
+    for tensor in planned:
+        planned_by_param[id(tensor.param)].append(tensor)
+    repeats, states = Counter(id(param) for _, param in stepping), inventory.optimizer.state
+    is_elementwise = unit_of(inventory.optimizer) == "slice"
+    # Layers repeat, so a model has few different forms however many tensors it has.
+    by_form: dict[Hashable, _Handling] = {}
+    parts = []
+    for key, (group, param) in {id(pair[1]): pair for pair in stepping}.items():
+        state, coming = states.get(param, {}), planned_by_param.get(key, ())
+        may_slice = is_elementwise and key not in ties
+        form = (
+            key
+            if coming
+            else (id(group), may_slice, *state, *map(form_of, (param, param.grad, *state.values())))
+        )
+        if (handling := by_form.get(form)) is None:
+            likes = {tensor.key: tensor.like for tensor in coming}
+            handling = by_form[form] = _handling(group, param, likes, may_slice, inventory, store)
+        parts.append(
+            WorkItem(group, param, coming, repeats[key], ties.get(key), hosts_of(param, store), *handling)
+        )
+    return _with_ties_together(parts) if ties else parts
+
+
+def _with_ties_together(parts: list[WorkItem]) -> list[WorkItem]:
+    """Tied parts keep their order, and need the same visitors."""
+    runs: dict[object, list[WorkItem]] = defaultdict(list)
+    for part in parts:
+        runs[part if part.tie is None else part.tie].append(part)
+    for run in runs.values():
+        hosts = tuple(dict.fromkeys(host for part in run for host in part.hosts))
+        for part in run:
+            part.hosts = hosts
+    return [part for run in runs.values() for part in run]
+
+
+def _handling(
+    group: Group,
+    param: Tensor,
+    likes: Mapping[Any, Tensor],
+    may_slice: bool,
+    inventory: Inventory,
+    store: Store,
+) -> _Handling:
+    """Whatever this asks of a tensor has to be part of `form_of`."""
+    state = inventory.optimizer.state.get(param, {})
+    if is_sliced := may_slice and can_slice(param, state, likes, inventory.config):
+        store.tiers.widen_slots(copies_per_slice(param, state, len(likes), inventory.config))
+    if is_native := is_for_kernel(inventory, group, param):
+        native_adam.require_suited(group, {**state, **likes})
+    state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
+    return _Handling(is_sliced, is_native, state_bytes)
