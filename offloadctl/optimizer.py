@@ -21,7 +21,7 @@ from offloadctl.control.stats import Stats
 from offloadctl.errors import CapacityError, OffloadError
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
-from offloadctl.update.inventory import Tensors
+from offloadctl.update.engine import Tensors, drop_abandoned_state
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ class AdaptiveOffload(Optimizer):
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
-        self._session.after_zero_grad()
+        self._session.rescuer.zeroed.note(self._session.inventory.grouped())
 
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Call a forward-and-backward function. If it runs out of memory, free more and call it again.
@@ -159,7 +159,7 @@ class AdaptiveOffload(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         self._session.status.require_usable()
         with self._session.store.between_steps():
-            self._session.drop_abandoned_state()
+            drop_abandoned_state(self.optimizer)
             return self.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -191,8 +191,7 @@ class AdaptiveOffload(Optimizer):
 
     def flush(self) -> None:
         """Wait for the disk writes that the last step left running. Only timing needs this."""
-        self._session.status.require_own_process()
-        self._session.store.drain()
+        self._session.flush()
 
     def stats(self) -> Stats:
         return self._session.reporter.stats()

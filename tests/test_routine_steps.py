@@ -177,7 +177,7 @@ def test_plans_do_not_pile_up_when_every_step_has_other_gradients():
         for param in params:
             param.grad = None if param is skipped else torch.ones(9)
         opt.step()
-    assert 0 < len(opt._session.stepper._precedents._routines) <= 5
+    assert 0 < sum(map(len, opt._session.stepper._caches)) <= 5
 
 
 def test_a_step_on_replaced_parameters_counts_as_one():

@@ -9,12 +9,12 @@ import torch
 from offloadctl import _native
 from offloadctl.analysis.findings import Diagnosis, TierRoom
 from offloadctl.memory.headroom import Headroom
+from offloadctl.memory.ledger import home_tier
 from offloadctl.policy.schema import Policy
 from offloadctl.sensors.cpu import usable_cores
 from offloadctl.sensors.host import HostSensor
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
 from offloadctl.tiers.tiers import HOST, LARGEST_EXTENT_BYTES
-from offloadctl.transfer.mover import home_tier
 from offloadctl.units import format_bytes
 
 NVIDIA_CONTROL_DEVICE = Path("/dev/nvidiactl")
@@ -79,7 +79,7 @@ def _check_gpu(diagnosis: Diagnosis, policy: Policy, gpu: torch.device) -> None:
     with closing(Headroom(policy)) as headroom:
         headroom.watch(gpu)
         _check_room(diagnosis, policy, headroom, gpu, capacity_bytes)
-        if headroom.shares_host_memory(gpu):
+        if headroom.has_unified_memory:
             detail = "its memory is the host's RAM, so only the disk relieves it"
             diagnosis.add(str(gpu), "warning", detail, "Point nvme.path at a fast local disk.")
     with closing(_native.CudaDevice(DRIVER_LIBRARIES[gpu.type], gpu.index)) as driver:

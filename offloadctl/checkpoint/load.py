@@ -170,9 +170,9 @@ class _Restoration:
             load(values.decode(self._manifest.state_dict, tensors.__getitem__))
         # An optimizer with a loader of its own may have run no hooks.
         session.status.damage = None
-        session.stepper.unsettle()
+        session.controller.invalidate()
         session.after_load()
-        session.loader.earlier_steps = self._manifest.steps - session.stepper.steps
+        session.earlier_steps = self._manifest.steps - session.stepper.steps
 
 
 def _checked(
@@ -213,7 +213,7 @@ def load_checkpoint(
     session.status.require_own_process()
     peers = peers or (job.all_ranks() if job.has_dtensors(session.inventory) else whoever_comes())
     try:
-        with interrupts_deferred(), ExitStack() as stack:
+        with interrupts_deferred(), session.store.logging_errors(), ExitStack() as stack:
             choose = partial(ranks.choose, folder, ranks.held_by_all(folder, peers))
             with peers.together():
                 channel = stack.enter_context(open_channel(session))

@@ -99,10 +99,10 @@ def _stamp(session: Session, peers: job.Peers) -> Stamp:
     if peers.are_all_here:
         own_job = peers.gathered(secrets.token_hex(8))[0]  # New for each save.
     elif job.size() > 1:
-        own_job = job_id() or session.loader.job_id
+        own_job = job_id() or session.job_id
     return Stamp(
         id=own_id,
-        steps=session.loader.earlier_steps + session.stepper.steps,
+        steps=session.earlier_steps + session.stepper.steps,
         job=own_job,
         is_joint=peers.are_all_here,
         microseconds=time.time_ns() // 1000,

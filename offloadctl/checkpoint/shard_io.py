@@ -16,10 +16,10 @@ from offloadctl import _native
 from offloadctl._native import ALIGNMENT, Slab
 from offloadctl.checkpoint.manifest import CHUNK_BYTES, Shard, spell_checksum
 from offloadctl.control.session import Session
-from offloadctl.errors import CapacityError, CheckpointError
+from offloadctl.errors import CheckpointError
 from offloadctl.tiers.engines import Engine, Request, open_engine
 from offloadctl.tiers.tiers import HOST
-from offloadctl.units import format_bytes, round_up
+from offloadctl.units import round_up
 
 _MOST_BUFFERED_CHUNKS = 8
 # The engine merges neighbours, and a disk can be a fifth faster with 4 MiB a request than with 2.
@@ -49,17 +49,15 @@ class Channel:
 def open_channel(session: Session, is_for_writing: bool = False) -> Iterator[Channel]:
     """The context of a save or a load. It takes fewer buffers where RAM is short, and keeps none."""
     store = session.store
-    with store.working() as gauges, closing(open_engine(session.policy.nvme.engine)) as engine:
-        count = max(min(gauges[HOST].hard_bytes // (4 * CHUNK_BYTES), _MOST_BUFFERED_CHUNKS), 1)
+    with store.exclusive(), closing(open_engine(session.policy.nvme.engine)) as engine:
+        count = max(min(store.headroom.read(HOST).hard_bytes // (4 * CHUNK_BYTES), _MOST_BUFFERED_CHUNKS), 1)
         each = _CHUNKS_A_WRITE if is_for_writing and count == _MOST_BUFFERED_CHUNKS else 1
         try:
             slabs = (_native.SlabPool().take(each * CHUNK_BYTES) for _ in range(count // each))
             channel = Channel(engine, list(slabs), each)
         except MemoryError as error:
-            raise CapacityError(
-                f"cpu: a checkpoint needs {format_bytes(count * CHUNK_BYTES)} of buffers ({error}). "
-                "Free other memory, or raise cpu.reserve."
-            ) from error
+            remedy = "The allocator refused. Free other memory, or raise cpu.reserve."
+            raise store.ledger.refusal(HOST, count * CHUNK_BYTES, "a checkpoint", remedy) from error
         had_ring = store.tiers.staging_bytes(HOST)
         try:
             yield channel

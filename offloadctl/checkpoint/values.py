@@ -11,7 +11,7 @@ from torch import Tensor
 
 from offloadctl.checkpoint.manifest import DTYPES
 from offloadctl.errors import CheckpointError
-from offloadctl.tensors.guarded_class import plain_class
+from offloadctl.tensors.predicates import plain_class
 from offloadctl.tensors.shards import is_sharded, local
 
 NameTensor = Callable[[Tensor, str, Tensor], str]

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
-from offloadctl.control.controller import Controller
+from offloadctl.control.controller import Controller, Reason
 from offloadctl.control.mapped_weights import MappedWeights
 from offloadctl.control.module_hooks import add_hooks
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.guarded_class import copy_listeners
-from offloadctl.tensors.storage import is_manageable
+from offloadctl.tensors.predicates import is_manageable
 from offloadctl.transfer.store_setup import new_store
 from offloadctl.update.config import UpdateConfig
 from offloadctl.update.inventory import Inventory
@@ -38,13 +39,11 @@ class _Builder:
         self._params: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._store = new_store(policy, {device or torch.empty(0).device}, parameter_bytes)
         no_optimizer = torch.optim.SGD([{"params": []}])
-        self._inventory = Inventory(
-            no_optimizer, self._params.values, self._store, UpdateConfig(False, False)
-        )
+        self._inventory = Inventory(no_optimizer, None, self._store, UpdateConfig(False, False))
+        self._inventory.model_params = self._params.values
         self._controller = Controller(self._inventory, self._store, policy)
-        self._mapped_weights = MappedWeights(self._inventory, self._store, self._controller.planner)
+        self._mapped_weights = MappedWeights(self._inventory, self._store, self._controller)
         self._inventory.movable_kinds &= {Kind.PARAMETER}
-        self._store.control(self._controller.make_room)
 
     def on_parameter(self, module: nn.Module, _name: str, param: nn.Parameter | None) -> None:
         self._modules.add(module)
@@ -78,28 +77,24 @@ class _Builder:
 
     def _make_room(self, device: torch.device, nbytes: int) -> None:
         headroom = self._store.headroom
-        with self._store.paging(), headroom.paused(recount=False):
+        with self._store.paging(), self._store.forecast.paused():
             self._maybe_mapped = self._mapped_weights.take_out(self._maybe_mapped)
         gauge = headroom.read(device)
         if gauge.spare_bytes >= nbytes and self._controller.is_adaptive:
             return
-        with self._store.working():
-            self._controller.release_caches()
-            survey = self._inventory.survey()
+        with self._store.exclusive():
+            headroom.release_caches()
+            survey, extra = self._inventory.survey(), Counter({device: nbytes + gauge.reserve_bytes // 2})
             self._store.end_loans()
-            plan = self._controller.planner.plan(
-                survey, extra_bytes={device: nbytes + gauge.reserve_bytes // 2}
-            )
-            if plan.overfills_disk and plan.shortfall:
-                raise plan.shortfall
-            self._controller.carry_out(plan, promote=False)
+            if (plan := self._controller.replan(Reason.PRESSURE, survey, extra=extra)).overfills_disk:
+                raise self._controller.refusal(plan, extra)
 
     def finish(self) -> None:
         for device in self._store.headroom.devices:
             self._make_room(device, 0)
-        with self._store.working():
+        with self._store.exclusive():
             self._inventory.survey()
-            self._store.control(None)
+            self._store.controller = lambda: None
             self._store.tiers.rest()
         if self._controller.paged_devices:
             add_hooks(list(self._modules))

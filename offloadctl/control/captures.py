@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import cuda_graphs
+from offloadctl.tensors.eviction import manage
 from offloadctl.tensors.patches import patch_graph_capture
-from offloadctl.tensors.storage import ManagedStorage, is_manageable, manage
+from offloadctl.tensors.predicates import is_manageable
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
 

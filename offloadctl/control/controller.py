@@ -1,230 +1,427 @@
-"""Read, decide, move: at a step, and whenever memory runs short between steps."""
+"""Makes every decision about placement: it surveys the tensors, plans, and has the plan carried out."""
 
 import logging
+import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from enum import Enum, auto
 
 import torch
+from torch import Tensor
 
+from offloadctl.control import shortfall
 from offloadctl.control.gradients import Gradients
-from offloadctl.control.planner import Plan, Planner
-from offloadctl.errors import CapacityError
-from offloadctl.policy.placement import Kind, Split
+from offloadctl.control.planner import UNLIMITED, Plan, Situation, budgets, make_plan
+from offloadctl.errors import CapacityError, PolicyError
+from offloadctl.memory.disk_budget import DiskBudget, DiskGauge
+from offloadctl.memory.heap import Thresholds
+from offloadctl.memory.ledger import Bytes
+from offloadctl.policy.placement import Item, Kind, Split, keep_within
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.aliases import forget_unguarded_graphs
+from offloadctl.tensors.census import find_views
+from offloadctl.tensors.eviction import start_guarding, stop_guarding
+from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import split_of
+from offloadctl.transfer.mover import at_home, bytes_on, split_of
 from offloadctl.transfer.store import Store
-from offloadctl.units import format_bytes, round_up
-from offloadctl.update.inventory import Inventory, Survey
+from offloadctl.units import format_bytes
+from offloadctl.update.inventory import Inventory, PlannedTensor, Survey, bytes_by_device
 from offloadctl.update.plan import Workspace
 
 _logger = logging.getLogger("offloadctl")
+Workspaces = Mapping[torch.device, Workspace]
+_NO_WORKSPACE = Workspace()
+
+
+class Reason(Enum):
+    """Why a plan is made."""
+
+    WRAPPING = auto()
+    """Tensors move both ways, as far as there is room."""
+    ALLOCATING = auto()
+    """For a step, or for new tensors. Tensors move both ways, and a plan that does not fit is refused."""
+    PRESSURE = auto()
+    """Tensors only leave, as far as there is room below."""
 
 
 class Controller:
+    """Its methods need `Store.exclusive()`, unless they say otherwise."""
+
     def __init__(self, inventory: Inventory, store: Store, policy: Policy) -> None:
-        self.planner = Planner(inventory, store, policy)
-        self.outlook = self.planner.outlook
+        self.plan = Plan()
+        self.generation = 0
+        """Changes with the placement and the policy. What a step has cached is valid for one generation."""
+        self.paged_devices: set[torch.device] = set()
+        """Those that some parameter or gradient is placed away from."""
         self.gradients = Gradients(inventory, store)
-        self.managed_bytes: Counter[torch.device] = Counter()
-        self.is_saving_ram = False
-        """Whether tensors that the CPU computes with are on disk."""
         self._inventory = inventory
         self._store = store
-        self._headroom = store.headroom
+        self._headroom, self._ledger, self._forecast = store.headroom, store.ledger, store.forecast
         self._geometry = store.tiers.geometry
-        self._announced_spill = False
-        self._exhausted: set[torch.device] = set()
-        """Devices with nothing left to give, so that hooks need not plan again."""
-
-    @property
-    def policy(self) -> Policy:
-        return self.planner.policy
-
-    @property
-    def paged_devices(self) -> set[torch.device]:
-        return self.planner.paged_devices
+        self._carried_out_at: int | None = None
+        """The ledger's generation at which everything was where the plan wants it."""
+        self._held: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
+        """What the plan had to leave in place."""
+        self._unplaced_bytes: Bytes = Counter()
+        self._paged_in_pass: Mapping[torch.device, set[Kind]] = {}
+        self._paged_in_peak: Mapping[torch.device, set[Kind]] = {}
+        self._has_announced_disk = False
+        self.configure(policy)
+        store.controller = weakref.ref(self)
 
     @property
     def is_adaptive(self) -> bool:
         return self.policy.placement == "adaptive"
 
-    def _announce_spill(self, plan: Plan) -> None:
-        frozen_bytes = sum(
-            split.nvme
-            for storage, split in plan.storages.items()
-            if storage.kind == Kind.PARAMETER and not any(owner.requires_grad for owner in storage.owners())
+    @property
+    def is_saving_ram(self) -> bool:
+        """Whether tensors that the CPU computes with are on disk."""
+        return HOST in self.plan.streaming and self.plan.managed[HOST] > 0
+
+    def configure(self, policy: Policy) -> None:
+        """Check the policy against this machine and model, and only then adopt it."""
+        disk_budget, kinds = DiskBudget(policy.nvme, self._headroom.node), self._inventory.kinds_of(policy)
+        if policy.placement != "adaptive" and policy.placement.gpu:
+            has_gpu = any(param.device != HOST for param in self._inventory.all_params())
+            has_gpu |= len(self._headroom.devices) > 1
+            if not has_gpu or (policy.update_on == "cpu" and kinds == {Kind.OPTIMIZER}):
+                raise PolicyError(
+                    "placement.gpu: the optimizer computes on the CPU, so none of its state can live on a "
+                    "GPU; move the model first, or give that share to cpu"
+                )
+        if policy.update_on == "cpu" and any(
+            g.get("capturable") for g in self._inventory.optimizer.param_groups
+        ):
+            raise PolicyError(
+                "update_on: cpu cannot step an optimizer with capturable=True; drop one of them"
+            )
+        self._headroom.configure(policy)
+        self.policy, self.disk_budget, self._inventory.movable_kinds = policy, disk_budget, kinds
+        self._store.tiers.disk.configure(disk_budget.folders, policy.nvme.engine)
+        self._forecast.forget_rooms()
+        self.tune_malloc()
+        self.invalidate()
+
+    def invalidate(self) -> None:
+        """Have the next step look at every tensor again."""
+        self.generation += 1
+        self._carried_out_at = None
+
+    def tune_malloc(self) -> None:
+        """From any thread."""
+        # An engine frees large buffers at each step, which should not stay resident.
+        keeps_top = self.is_saving_ram and not (self.paged_devices or self._inventory.engine.has_tensors)
+        wish = Thresholds.KEEP_TOP if keeps_top else Thresholds.DEFAULT
+        self._headroom.heap.set_thresholds(Thresholds.UNMAP_FREED if self._headroom.has_met_rlimit else wish)
+
+    def _situation(self, device: torch.device, workspaces: Workspaces, extra_bytes: int = 0) -> Situation:
+        room = self._forecast.room(device).less(self._unplaced_bytes[device])
+        backward_bytes = 0 if room.is_measured else self._inventory.backward_bytes(device)
+        workspace, paged_kinds = workspaces.get(device, _NO_WORKSPACE), self._paged_in_peak.get(device, ())
+        return Situation(room, workspace, extra_bytes, paged_kinds, backward_bytes)
+
+    def _plan_for(
+        self, items: Sequence[Item], workspaces: Workspaces, extra: Bytes, disk_room_bytes: int = UNLIMITED
+    ) -> Plan:
+        situations = {d: self._situation(d, workspaces, extra[d]) for d in self._headroom.devices}
+        placement, kinds = self.policy.placement, self._inventory.movable_kinds
+        shares = None if placement == "adaptive" else (placement, kinds)
+        return make_plan(
+            items, situations, self._geometry, disk_room_bytes, shares, self._headroom.has_unified_memory
+        )
+
+    def _read_disk(self, items: Sequence[Item]) -> DiskGauge:
+        """Also tells the disk tier how to share the room out among its folders."""
+        state_bytes = sum(item.nbytes for item in items if item.kind == Kind.OPTIMIZER)
+        checkpoint_bytes = bytes_by_device(self._inventory.all_params()).total() + state_bytes
+        disk = self.disk_budget.read(self._store.tiers.disk.bytes_by_folder(), checkpoint_bytes)
+        self._store.tiers.disk.allow(disk.allowance)
+        return disk
+
+    def _make_plan(
+        self, survey: Survey, workspaces: Workspaces, extra: Bytes, disk_is_full: bool = False
+    ) -> Plan:
+        # Such as the old state in a state dict that the user has kept.
+        placed = bytes_on(list(self._store.storages)) + self.gradients.idle_bytes()
+        self._unplaced_bytes = (
+            Counter({d: self._ledger.held_bytes(d, Kind) for d in self._headroom.devices}) - placed
+        )
+        plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
+        # A model's own views are mostly autograd's, which come and go.
+        viewed = (s for s in survey.storages if s.kind == Kind.OPTIMIZER or s in survey.of_engine)
+        if (plan.streaming or plan.exhausted) and find_views(viewed):
+            plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
+        # The node's other ranks are asked to leave enough over that noise moves nothing.
+        ram_bytes = (plan.totals[HOST] + plan.disk_bytes * self.is_adaptive) * 9 // 8
+        ram_bytes += workspaces.get(HOST, _NO_WORKSPACE).temporary_bytes + self._geometry.ring_bytes(HOST)
+        if self._headroom.node.want_ram(ram_bytes):
+            return self._make_plan(survey, workspaces, extra, disk_is_full)
+        self.disk_budget.want(plan.disk_bytes)
+        if plan.disk_bytes:
+            room_bytes = self._read_disk(plan.items).room_bytes
+            if disk_is_full:
+                room_bytes = min(room_bytes, sum(split_of(storage).nvme for storage in survey.storages))
+            if plan.disk_bytes > room_bytes:
+                return self._plan_for(plan.items, workspaces, extra, room_bytes)
+        return plan
+
+    def refusal(self, plan: Plan, extra: Bytes) -> CapacityError:
+        for device, missing_bytes in plan.missing_bytes.items():
+            return self._lack_of_memory(device, missing_bytes, plan.totals[device], extra[device])
+        return shortfall.of_disk(plan, self._read_disk(plan.items), self.policy, self._headroom.read(HOST))
+
+    def _lack_of_memory(
+        self, device: torch.device, missing_bytes: int, held_bytes: int, extra_bytes: int = 0
+    ) -> CapacityError:
+        usage = shortfall.Usage.measure(device, self._inventory, self._store)
+        missing_bytes = max(missing_bytes, held_bytes - self._forecast.worst_lately(device).hard_room_bytes)
+        return shortfall.of_memory(usage, missing_bytes, held_bytes, extra_bytes, self.policy)
+
+    def check(self, survey: Survey, workspaces: Workspaces | None = None, extra: Bytes | None = None) -> Plan:
+        """A plan that fits, or a CapacityError. Moves nothing."""
+        workspaces, extra = workspaces or {}, extra or Counter()
+        if not (plan := self._make_plan(survey, workspaces, extra)).fits:
+            self._headroom.release_caches()  # Memory that is only cached must not end a run.
+            if not (plan := self._make_plan(survey, workspaces, extra)).fits:
+                raise self.refusal(plan, extra)
+        return plan
+
+    def replan(
+        self, reason: Reason, survey: Survey, workspaces: Workspaces | None = None, extra: Bytes | None = None
+    ) -> Plan:
+        """Plan, and move the tensors. The `extra` bytes are about to be allocated by someone else."""
+        workspaces, extra, must_fit = workspaces or {}, extra or Counter(), reason is Reason.ALLOCATING
+        plan = (self.check if must_fit else self._make_plan)(survey, workspaces, extra)
+        try:
+            self._carry_out(plan, survey, reason)
+        except (CapacityError, DiskRefused) as error:
+            # The disk has filled up or broken since it was measured: see if the other tiers can do without it.
+            plan = self._make_plan(survey, workspaces, extra, disk_is_full=True)
+            if plan.overfills_disk and reason is not Reason.PRESSURE:
+                raise
+            if must_fit and not plan.fits:
+                raise self.refusal(plan, extra) from error
+            self._carry_out(plan, survey, reason)
+        return plan
+
+    def _carry_out(self, plan: Plan, survey: Survey, reason: Reason) -> None:
+        if plan.overfills_disk:
+            self.plan = replace(self.plan, exhausted=plan.exhausted)
+            return
+        store, promotes, splits = self._store, reason is not Reason.PRESSURE, survey.splits(plan.splits)
+        targets = {
+            s: split for s, split in splits.items() if isinstance(s, ManagedStorage) and not s.is_fetched
+        }
+        self._adopt(plan, promotes, targets)
+        gradients = ((key, splits[g], g.device) for g, key in survey.gradient_params.items())
+        self.gradients.place(
+            {key: split for key, split, home in gradients if split != at_home(home, sum(split))}
+        )
+        pending = store.mover.pending({s: split for s, split in targets.items() if not store.is_suspect(s)})
+        coming_bytes = sum(max(split.nvme - split_of(s).nvme, 0) for s, split in pending.items())
+        store.tiers.disk.expect(coming_bytes + sum(splits[tensor].nvme for tensor in survey.planned_state))
+        if pending:
+            self._move(pending, promotes)
+        for storage in targets:
+            # Unguarded, a parameter could not leave in the middle of a pass that has used it.
+            if storage.kind == Kind.PARAMETER and storage.device in plan.paging and self.is_adaptive:
+                start_guarding(storage)
+            elif promotes and (storage.guarded or storage in pending):
+                stop_guarding(storage)
+        items = zip(survey.storages, plan.items, strict=False)
+        self._held = weakref.WeakSet(
+            s for s, item in items if s.kind in self._inventory.movable_kinds and not item.movable
+        )
+        is_done = len(targets) == len(survey.storages) and not store.mover.pending(targets if pending else {})
+        if is_done and (promotes or not any(storage.guarded for storage in targets)):
+            self._carried_out_at = self._ledger.generation
+
+    def _adopt(self, plan: Plan, promotes: bool, targets: Mapping[ManagedStorage, Split]) -> None:
+        if plan.disk_bytes and not self._has_announced_disk:
+            self._announce_disk(plan, targets)
+        if plan.paging and not self.paged_devices and Kind.PARAMETER in self._inventory.movable_kinds:
+            forget_unguarded_graphs()
+        self.generation += plan.splits != self.plan.splits and bool(plan.streaming or self.plan.streaming)
+        self.plan, self._carried_out_at, self._ledger.gradient_quota = plan, None, plan.gradient_totals
+        self.paged_devices = set(plan.paging) | (set() if promotes else self.paged_devices)
+        reserves = (self._headroom.latest[d].reserve_bytes for d in self.paged_devices or plan.managed)
+        self._store.pager.fit_window(min(reserves, default=0))
+
+    def _announce_disk(self, plan: Plan, targets: Mapping[ManagedStorage, Split]) -> None:
+        weights = (storage for storage in targets if storage.kind == Kind.PARAMETER)
+        frozen = (
+            storage for storage in weights if not any(owner.requires_grad for owner in storage.owners())
         )
         _logger.log(
             logging.INFO if self.policy.nvme.path else logging.WARNING,
             "offloadctl is keeping %s in %s, and writes %s there at every step. "
             "Choose the folder with nvme.path.",
             format_bytes(plan.disk_bytes),
-            ", ".join(map(str, self.planner.disk_budget.folders)),
-            format_bytes(plan.disk_bytes - frozen_bytes),
+            ", ".join(map(str, self.disk_budget.folders)),
+            format_bytes(plan.disk_bytes - sum(targets[storage].nvme for storage in frozen)),
         )
-        self._announced_spill = True
+        self._has_announced_disk = True
 
-    def carry_out(self, plan: Plan, promote: bool = True) -> None:
-        if plan.overfills_disk:
-            return
-        tiers, mover = self._store.tiers, self._store.mover
-        if plan.disk_bytes and not self._announced_spill:
-            self._announce_spill(plan)
-        self.managed_bytes, self._headroom.gradient_quota = plan.managed, plan.gradient_totals
-        if plan.paging and not self.paged_devices and Kind.PARAMETER in self._inventory.movable_kinds:
-            forget_unguarded_graphs()
-        self.planner.paged_devices = plan.paging if promote else plan.paging | self.paged_devices
-        self.is_saving_ram = HOST in plan.streaming and plan.managed[HOST] > 0
-        self.gradients.place(plan.gradients)
-        reserves = (
-            self._headroom.read(device).reserve_bytes for device in self.paged_devices or plan.managed
-        )
-        self._store.pager.fit(min(reserves, default=0))
-        sound = {s: split for s, split in plan.storages.items() if not self._store.is_suspect(s)}
-        if pending := mover.pending(sound):
-            before = self._headroom.recount()
-            with tiers.stopwatch.timing("moving"):
-                mover.demote(pending)
+    def _move(self, targets: Mapping[ManagedStorage, Split], promotes: bool) -> None:
+        before = {device: self._ledger.held_bytes(device, Kind) for device in self._headroom.devices}
+        with self._store.tiers.stopwatch.timing("moving"):
+            self._store.mover.demote(targets)
             self._headroom.heap.forget_peak()
-            for device, held_bytes in self._headroom.recount().items():
-                if held_bytes - tiers.staging_bytes(device) < before[device]:
+            for device, held_bytes in before.items():
+                if self._ledger.held_bytes(device, Kind) < held_bytes:
                     self._headroom.release_caches(device)
-            if promote:
-                with tiers.stopwatch.timing("moving"):
-                    mover.promote(pending)
-        if promote:
-            self._exhausted.clear()
-        for storage in plan.storages:
-            # Unguarded, a parameter could not leave in the middle of a pass that has used it.
-            if storage.kind == Kind.PARAMETER and storage.device in plan.paging and self.is_adaptive:
-                storage.start_guarding()
-            elif promote and (storage.guarded or storage in pending):
-                storage.stop_guarding()
+            if promotes:
+                self._store.mover.promote(targets)
 
-    def rebalance(self, survey: Survey, workspaces: Mapping[torch.device, Workspace] | None = None) -> Plan:
-        plan = self.planner.plan(survey, workspaces)
-        if plan.shortfall:
-            # Memory that is only cached must not end a run.
-            self.release_caches()
-            plan = self.planner.plan(survey, workspaces)
-        _require_fit(plan)
-        try:
-            self.carry_out(plan)
-        except (CapacityError, DiskRefused):
-            # The disk filled up or broke since it was measured: see if the other tiers can do without it.
-            plan = _require_fit(self.planner.plan(survey, workspaces, disk_is_full=True))
-            self.carry_out(plan)
-        return plan
+    def plan_holds(self, workspaces: Workspaces) -> bool:
+        """Whether everything is where the plan wants it, and planning again would give the same."""
+        if self._carried_out_at is None or self.paged_devices:
+            return False
+        if self.is_adaptive and not self.plan.streaming:
+            # Tensors that have come or gone since then count as the program's, which is safe.
+            return all(
+                self._ledger.held_bytes(device, Kind)
+                - self._unplaced_bytes[device]
+                + self._ledger.promised_bytes(device)
+                <= budgets(device, self._situation(device, workspaces), self._geometry).target.resident_bytes
+                for device in self._headroom.devices
+            )
+        if self._carried_out_at != self._ledger.generation or any(s.can_move() for s in self._held):
+            return False
+        again = self._plan_for(self.plan.items, workspaces, Counter())
+        return again.fits and again.splits == self.plan.splits
 
-    def release_caches(self) -> None:
-        for device in self._headroom.devices:
-            self._headroom.release_caches(device)
+    def own_step_fits(self, workspaces: Workspaces) -> bool:
+        """Whether nothing is offloaded, and the optimizer's undivided step has room for its temporaries."""
+        rooms = ((d, self._forecast.room(d, self._headroom.latest[d])) for d in self._headroom.devices)
+        return not self.plan.streaming and all(
+            self.plan.totals[d]
+            <= min(room.peak_bytes, room.step_bytes - workspaces.get(d, _NO_WORKSPACE).own_step_bytes)
+            for d, room in rooms
+        )
 
-    def rest_rings(self, plan: Plan) -> None:
+    def begin_step(self, continues_iteration: bool) -> None:
+        if continues_iteration:
+            self._forecast.continue_step()
+        else:
+            self._paged_in_peak = self._paged_in_pass
+            self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.is_adaptive)
+
+    def end_step(self) -> None:
+        self._paged_in_pass = self.plan.paging
+        self.tune_malloc()
+        self.free_staging()
+
+    def free_staging(self) -> None:
         """Between steps, keep the host's ring only while it is in use and there is room for it."""
+        tiers, plan = self._store.tiers, self.plan
         for device in self._headroom.devices:
             is_used = device == HOST and (HOST in plan.streaming or self.policy.update_on == "cpu")
             needed_bytes = plan.totals[device] + 2 * self._geometry.ring_bytes(device)
-            if not is_used or self.outlook.of(device).hard_at_peak_bytes < needed_bytes:
-                self._store.tiers.drop_ring(device)
+            if not is_used or self._forecast.room(device).hard_peak_bytes < needed_bytes:
+                tiers.drop_ring(device)
         if not plan.disk_bytes:
-            self._store.tiers.disk.rest()
+            tiers.disk.rest()
 
-    def _demote(self, extra_bytes: Mapping[torch.device, int]) -> bool:
-        """Between steps: evict so that these bytes fit too, and say whether anything left."""
-        self.release_caches()
-        if not self.is_adaptive:
-            return False
-        survey, before = self._inventory.survey(), self._store.mover.moved_bytes
-        plan = self.planner.plan(survey, extra_bytes=extra_bytes)
-        try:
-            self.carry_out(plan, promote=False)
-        except (CapacityError, DiskRefused):
-            plan = self.planner.plan(survey, extra_bytes=extra_bytes, disk_is_full=True)
-            self.carry_out(plan, promote=False)
-        self.rest_rings(plan)
-        return self._store.mover.moved_bytes > before
+    def create(
+        self,
+        tensors: Sequence[PlannedTensor],
+        workspaces: Workspaces | None = None,
+        spared: Bytes | None = None,
+    ) -> dict[PlannedTensor, Tensor]:
+        """Unfilled state tensors, each in the tier that has room. It leaves `spared` bytes free if it can."""
+        self._headroom.release_caches()
+        survey = self._inventory.survey(also=tensors)
+        if spared and not self._make_plan(survey, workspaces or {}, spared).fits:
+            spared = None
+        splits = survey.splits(self.replan(Reason.ALLOCATING, survey, workspaces, spared).splits)
+        return {tensor: self._store.empty(tensor.like, tensor.device, splits[tensor]) for tensor in tensors}
 
-    def make_room(self, needed: Counter[torch.device]) -> None:
-        """Before tensors are fetched for someone who touched them."""
-        # A step has set room aside for its own visitors, and its plan must hold until it ends.
-        if not (needed.keys() <= self._exhausted or self._headroom.is_paused):
-            with self._store.working():
-                self._demote(needed)
-                self._exhausted.update(
-                    device for device in needed if self._headroom.read(device).spare_bytes < 0
+    def admit(self, storage: ManagedStorage) -> None:
+        """Place one weight that has just got its memory, at a time when readings miss the others."""
+        if (placement := self.policy.placement) == "adaptive":
+            # The next weight is resident twice for a moment, and may need the ring.
+            stays = self._headroom.read(HOST).spare_bytes >= 2 * storage.nbytes + self._geometry.ring_bytes(
+                HOST
+            )
+        else:
+            stays = not placement.nvme
+        if not stays and self.disk_budget.folders:
+            self._store.mover.demote({storage: Split(0, 0, storage.nbytes)})
+            self._headroom.heap.trim_if_grown(self._geometry.slot_bytes)
+
+    def _short_of(self, needed: Bytes) -> dict[torch.device, int]:
+        """The devices whose reserve these bytes would touch, each with that reserve."""
+        return {d: g.reserve_bytes for d, g in self._headroom.read_all().items() if g.spare_bytes < needed[d]}
+
+    def reserve(self, needed: Bytes) -> bool:
+        """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
+        has_moved = False
+        if not self._short_of(needed).keys() <= self.plan.exhausted:
+            with self._store.exclusive():
+                self._headroom.release_caches()  # What only caches took is no reason to evict.
+                # The plan keeps room for promised gradients by itself. A little more than is missing goes,
+                # or the very next layer would have to stop again.
+                extra = Counter(
+                    {
+                        device: max(needed[device] - self._ledger.promised_bytes(device), 0)
+                        + reserve_bytes // 4
+                        for device, reserve_bytes in self._short_of(needed).items()
+                    }
                 )
-
-    def relieve(self, expected_bytes: Mapping[torch.device, int]) -> bool:
-        """In the middle of an iteration: get the reserve back, after `expected_bytes` more are taken."""
-        gauges = self._headroom.sample()
-        short = {d for d, gauge in gauges.items() if gauge.spare_bytes < expected_bytes.get(d, 0)}
-        if short <= self._exhausted and all(gauge.hard_bytes >= 0 for gauge in gauges.values()):
-            return False
-        with self._store.working():
-            # The plan keeps room for promised gradients by itself.
-            self._headroom.recount()
-            promised = self._headroom.promised_bytes
-            extra_bytes = {d: max(expected_bytes.get(d, 0) - promised[d], 0) for d in short}
-            # What only caches took is no reason to evict.
-            self.release_caches()
-            lacking = {d for d in short if self._headroom.read(d).spare_bytes < expected_bytes.get(d, 0)}
-            # Free a little more than is missing, or the very next layer would have to stop again.
-            has_moved = self._demote({d: extra_bytes[d] + gauges[d].reserve_bytes // 4 for d in lacking})
-            for device in short:
-                if has_moved:
-                    self.outlook.hold_down(device, self._placed_bytes(device))
-                is_empty = self._placed_bytes(device) <= self._store.tiers.staging_bytes(device)
-                if is_empty or self._headroom.read(device).spare_bytes < 0:
-                    self._exhausted.add(device)
-            self._require_within_limits()
+                has_moved = bool(extra) and self._evict(extra)
+                for device in extra if has_moved else ():
+                    self._forecast.cap(device, self._ledger.committed_bytes(device))
+        for device, gauge in list(self._headroom.latest.items()):
+            if gauge.hard_bytes < 0:
+                self._store.tiers.drop_ring(device)
+                self.require_room(device, 0)
         return has_moved
 
-    def _placed_bytes(self, device: torch.device) -> int:
-        return self._headroom.recount()[device] + self._headroom.promised_bytes[device]
+    def require_room(self, device: torch.device, nbytes: int) -> None:
+        """Under the store's lock: refuse to go on if the program's next bytes would break a limit."""
+        if self._headroom.latest[device].hard_bytes < nbytes:
+            self._headroom.release_caches(device)
+            if (missing_bytes := nbytes - self._headroom.read(device).hard_bytes) > 0:
+                raise self._lack_of_memory(device, missing_bytes, self._ledger.held_bytes(device, Kind))
 
-    def _require_within_limits(self) -> None:
-        for device in self._headroom.devices:
-            if self._headroom.read(device).hard_bytes < 0:
-                self._store.tiers.drop_ring(device)
-                if (hard_bytes := self._headroom.read(device).hard_bytes) < 0:
-                    raise self.planner.shortfall(device, -hard_bytes, self._headroom.recount()[device])
+    def _evict(self, extra: Bytes) -> bool:
+        before = self._store.mover.moved_bytes
+        if self.is_adaptive:
+            self.replan(Reason.PRESSURE, self._inventory.survey(), extra=extra)
+            self.free_staging()
+        return self._store.mover.moved_bytes > before
 
     def shed(self, devices: list[torch.device], share: float) -> bool:
-        """After running out of memory: move this share of what the devices hold, and say if anything left."""
-        with self._store.working():
-            self._inventory.survey()
-            before = [self._placed_bytes(device) for device in devices]
-            for device, placed_bytes in zip(devices, before, strict=True):
-                self.outlook.hold_down(device, int(placed_bytes * (1 - share)))
-            self._demote({})
-            return any(self._placed_bytes(d) < was for d, was in zip(devices, before, strict=True))
+        """After running out of memory: evict this share of what the devices hold, and say if anything left."""
+        self._headroom.release_caches()
+        self._inventory.survey()
+        before = {device: self._ledger.committed_bytes(device) for device in devices}
+        for device, committed_bytes in before.items():
+            self._forecast.cap(device, int(committed_bytes * (1 - share)))
+        self._evict(Counter())
+        return any(self._ledger.committed_bytes(device) < was for device, was in before.items())
 
     def spill(self) -> None:
-        """On the monitor's thread: move extents from RAM to disk. Resident storages are not its to touch."""
+        """On the monitor's thread, under the lock: move blocks from RAM to disk, but no resident storage."""
         self._store.tiers.overlap.land_writes()
-        pager, gauge = self._store.pager, self._headroom.read(HOST)
-        splits = {s: split_of(s) for s in list(self._store.storages) if s.evicted and not pager.is_moving(s)}
-        if not self.is_adaptive or not any(split.cpu for split in splits.values()):
+        splits = {s: split_of(s) for s in list(self._store.storages) if s.state is State.OFFLOADED}
+        in_ram = [
+            Item(split.cpu, str(storage.device), True, storage.kind) for storage, split in splits.items()
+        ]
+        if not (self.is_adaptive and (ram_bytes := sum(item.nbytes for item in in_ram))):
             return
-        disk = self.planner.read_disk(self.managed_bytes.total())
-        disk_bytes = disk.room_bytes - sum(self._store.tiers.disk.bytes_by_folder().values())
-        left_bytes, targets = min(gauge.reserve_bytes // 2 - gauge.spare_bytes, disk_bytes), {}
-        for storage in sorted(splits, key=lambda storage: (storage.kind, storage.nbytes), reverse=True):
-            split = splits[storage]
-            stays = round_up(max(split.cpu - left_bytes, 0), self._geometry.extent_bytes)
-            if stays < split.cpu:
-                targets[storage] = Split(split.gpu, stays, split.nvme + split.cpu - stays)
-                left_bytes -= split.cpu - stays
-        if targets:
-            with self._headroom.paused(), self._store.tiers.stopwatch.timing("moving"):
-                self._store.mover.demote(targets)
-
-
-def _require_fit(plan: Plan) -> Plan:
-    if plan.shortfall:
-        raise plan.shortfall
-    return plan
+        gauge, used_bytes = self._headroom.read(HOST), sum(self._store.tiers.disk.bytes_by_folder().values())
+        free_bytes = self._read_disk(self.plan.items).room_bytes - used_bytes - self._geometry.extent_bytes
+        quota = ram_bytes - min(gauge.reserve_bytes // 2 - gauge.spare_bytes, free_bytes)
+        kept = keep_within([item.nbytes for item in in_ram], in_ram, quota, self._geometry.extent_bytes)
+        targets = {
+            storage: Split(split.gpu, stays, split.nvme + split.cpu - stays)
+            for (storage, split), stays in zip(splits.items(), kept, strict=True)
+            if stays < split.cpu
+        }
+        with self._forecast.paused(), self._store.tiers.stopwatch.timing("moving"):
+            self._store.mover.demote(targets)

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from offloadctl.errors import CapacityError
+from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Split
+from offloadctl.tensors.eviction import start_guarding
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
-from offloadctl.transfer.mover import split_of_blocks
+from offloadctl.transfer.mover import bytes_in, split_of_blocks
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
 
@@ -23,6 +25,10 @@ class _Home:
     blocks: list[Block] = field(default_factory=list)
     """Kept from one gradient to the next, since reserving and pinning are slow."""
     tenant: weakref.ref[ManagedStorage] | None = None
+
+    @property
+    def is_free(self) -> bool:
+        return self.tenant is not None and self.tenant() is None
 
     def suits(self, storage: ManagedStorage, param: Tensor) -> bool:
         """Under a scaler, an fp16 gradient is made in one size, and is twice that by the step."""
@@ -44,35 +50,39 @@ class Gradients:
 
     def place(self, splits: Mapping[int, Split]) -> None:
         """`splits` has the id of each parameter whose gradients do not stay on its device."""
-        homes = {key: self._homes.get(key) for key in splits}
-        self._homes = {
-            key: home if home and home.split == splits[key] else _Home(splits[key])
-            for key, home in homes.items()
-        }
+        kept = {key: home for key, home in self._homes.items() if home.split == splits.get(key)}
+        self._homes = {key: kept.get(key) or _Home(split) for key, split in splits.items()}
+
+    def idle_bytes(self) -> Bytes:
+        """The memory that waits for the next gradients."""
+        return bytes_in(block for home in self._homes.values() if home.is_free for block in home.blocks)
 
     def note(self, param: Tensor | None) -> None:
         """Autograd still holds an alias of the gradient it has just made, so that one leaves a turn later."""
-        self._dismiss_arrived()
+        self._offload_arrived()
         if param is not None and id(param) in self._homes:
             self._arrived[id(param)] = param
 
-    def _dismiss_arrived(self) -> None:
+    def _offload_arrived(self) -> None:
         with self._store.paging():
             for key, param in list(self._arrived.items()):
                 storage, home = self._inventory.gradient_storage(param), self._homes.get(key)
                 if storage is None or home is None or storage.blocks or not home.suits(storage, param):
                     del self._arrived[key]
-                elif storage.start_guarding():
+                elif start_guarding(storage):
                     del self._arrived[key]
                     # It stays on a full disk, and the step finds it a place or raises before it begins.
                     with suppress(CapacityError):
-                        self._store.pager.dismiss(storage, self._blocks(home, storage))
-            self._store.pager.push()
+                        self._store.pager.offload(storage, self._blocks(home, storage))
+            self._store.scheduler.poll()
 
     def _blocks(self, home: _Home, storage: ManagedStorage) -> list[Block]:
         mover, split = self._store.mover, home.split_for(storage)
-        is_free = home.tenant is not None and home.tenant() is None
-        if not is_free or split_of_blocks(home.blocks) != split or any(map(mover.is_misplaced, home.blocks)):
-            home.blocks = list(mover.new_blocks(storage.device, split, storage.itemsize))
+        if (
+            not home.is_free
+            or split_of_blocks(home.blocks) != split
+            or any(map(mover.is_misplaced, home.blocks))
+        ):
+            home.blocks = list(mover.new_blocks(storage.device, split, storage.itemsize, storage.kind))
         home.tenant = weakref.ref(storage)
         return home.blocks

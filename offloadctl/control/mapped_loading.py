@@ -9,8 +9,8 @@ from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_map_only
 
 from offloadctl import _native
-from offloadctl.memory.headroom import Headroom
-from offloadctl.tensors.storage import is_manageable
+from offloadctl.control.session import Session
+from offloadctl.tensors.predicates import is_manageable
 
 _SWEEP_SECONDS = 0.005
 
@@ -21,8 +21,8 @@ class MappedLoading:
     The loaded tensors are only to be copied from, since a change to one would be dropped with its page.
     """
 
-    def __init__(self, headroom: Headroom) -> None:
-        self._headroom = headroom
+    def __init__(self, session: Session) -> None:
+        self._forecast = session.store.forecast
         self._mapped: list[UntypedStorage] = []
         self._is_over = threading.Event()
         self._sweeper = threading.Thread(target=self._sweep, name="offloadctl-loading", daemon=True)
@@ -36,7 +36,7 @@ class MappedLoading:
         if not is_manageable(tensor) or tensor.numel() == 1:
             return tensor.clone()
         self._mapped.append(tensor.untyped_storage())
-        self._headroom.overlook(self._mapped[-1])
+        self._forecast.overlook(self._mapped[-1])
         return tensor
 
     def _sweep(self) -> None:

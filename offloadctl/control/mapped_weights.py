@@ -13,11 +13,12 @@ from functools import cached_property
 from torch import Tensor, UntypedStorage
 
 from offloadctl import _native
-from offloadctl.control.planner import Planner
-from offloadctl.policy.placement import Split
+from offloadctl.control.controller import Controller
 from offloadctl.sensors.process import mapped_files
 from offloadctl.tensors.aliases import has_no_tensor, storage_of
-from offloadctl.tensors.storage import ManagedStorage, is_manageable
+from offloadctl.tensors.eviction import take_own_memory
+from offloadctl.tensors.predicates import is_manageable
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 from offloadctl.units import MiB
@@ -42,10 +43,10 @@ def _mapped(params: Iterable[Tensor]) -> list[Tensor]:
 class MappedWeights:
     """Keeps the mappings alive, so it should not outlive the loading."""
 
-    def __init__(self, inventory: Inventory, store: Store, planner: Planner) -> None:
+    def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
         self._inventory = inventory
         self._store = store
-        self._planner = planner
+        self._controller = controller
         self._retiring: list[UntypedStorage] = []
         self._abandoned: list[tuple[int, UntypedStorage]] = []
 
@@ -56,7 +57,10 @@ class MappedWeights:
             if storage := self._inventory.parameter_storage(param):
                 storage.is_borrowed = self._is_numpys(storage)
             if storage is not None and storage.can_move():
-                self._move(storage)
+                mapping = storage.storage
+                take_own_memory(storage)
+                self._abandon(mapping)
+                self._controller.admit(storage)
             else:
                 left.append(param)
         for mapping in [mapping for mapping in self._retiring if has_no_tensor(mapping)]:
@@ -84,20 +88,6 @@ class MappedWeights:
     def retire(self, param: Tensor) -> None:
         """For a parameter that is about to get memory on another device."""
         self._retiring += map(storage_of, _mapped([param]))
-
-    def _move(self, storage: ManagedStorage) -> None:
-        mapping, placement = storage.storage, self._planner.policy.placement
-        storage.take_own_memory()
-        self._abandon(mapping)
-        if placement == "adaptive":
-            # The next weight is resident twice for a moment, and may need the ring.
-            needed_bytes = 2 * storage.nbytes + self._store.tiers.geometry.ring_bytes(HOST)
-            stays = self._store.headroom.read(HOST).spare_bytes >= needed_bytes
-        else:
-            stays = not placement.nvme
-        if not stays and self._planner.disk_budget.folders:
-            self._store.mover.demote({storage: Split(0, 0, storage.nbytes)})
-            self._store.headroom.heap.trim_if_grown(self._store.tiers.geometry.slot_bytes)
 
     def _abandon(self, mapping: UntypedStorage) -> None:
         start = mapping.data_ptr()

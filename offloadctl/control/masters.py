@@ -1,5 +1,6 @@
 """Creates an engine's masters block by block, in the tier that has room."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -7,10 +8,8 @@ from torch import Tensor
 
 from offloadctl.control.session import Session
 from offloadctl.tensors.aliases import unobserved
-from offloadctl.tensors.storage import empty_offloaded
 from offloadctl.transfer.contents import filling_from
-from offloadctl.transfer.mover import at_home
-from offloadctl.update.inventory import PlannedTensor
+from offloadctl.update.inventory import PlannedTensor, is_paged
 
 
 def create_masters(
@@ -21,29 +20,15 @@ def create_masters(
     spared_bytes: Mapping[torch.device, int],
 ) -> list[Tensor]:
     """A flat master for each run of flat, resident weights. Where it can, it leaves `spared_bytes` free."""
-    store, controller = session.store, session.controller
     likes = [torch.empty(sum(map(len, parts)), dtype=dtype, device="meta") for parts in weights]
-    planned = [PlannedTensor(like, None, like, device) for like in likes]
-    with store.working(), unobserved():
-        store.headroom.watch(device)
-        controller.release_caches()
-        survey = session.inventory.survey()
-        survey.planned += planned
-        plan = controller.planner.plan(survey, extra_bytes=spared_bytes)
-        if plan.shortfall:
-            plan = controller.rebalance(survey)
-        else:
-            controller.carry_out(plan)
-        masters = []
-        for master, parts in zip(planned, weights, strict=True):
-            like, split = master.like, plan.planned[master]
-            if split == at_home(device, like.nbytes):
-                masters.append(torch.empty_like(like, device=device))
-                copy_into(masters[-1], parts)
+    with session.store.logging_errors(), session.store.exclusive(), unobserved():
+        planned = [PlannedTensor(like, None, like, device) for like in likes]
+        masters = list(session.controller.create(planned, spared=Counter(spared_bytes)).values())
+        for master, parts in zip(masters, weights, strict=True):
+            if is_paged(master):
+                session.store.write_bytes([master], filling_from(parts, dtype))
             else:
-                blocks = list(store.mover.new_blocks(device, split, like.itemsize))
-                masters.append(empty_offloaded(like, device, blocks, store))
-                store.write_bytes(masters[-1:], filling_from(parts, dtype))
+                copy_into(master, parts)
     return masters
 
 

@@ -8,8 +8,8 @@ from itertools import combinations
 import torch
 
 from offloadctl.memory.headroom import Gauge
+from offloadctl.memory.ledger import home_tier
 from offloadctl.policy.placement import TIERS, Tier
-from offloadctl.transfer.mover import home_tier
 
 Traffic = Counter[tuple[Tier, Tier]]
 """Bytes by the tier that they left and the tier that they went to."""

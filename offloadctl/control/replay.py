@@ -1,6 +1,5 @@
 """Remembers what a forward and backward pass changes, so that one that failed can be run again."""
 
-import functools
 import gc
 import random
 import sys
@@ -37,13 +36,16 @@ class _RandomState:
             restore()
 
 
-@functools.cache
-def _all_modules() -> "weakref.WeakSet[nn.Module]":
+class AllModules:
     """A pass may run any module, also compiled or past its hooks, and train another optimizer's weights."""
-    modules = weakref.WeakSet(found for found in gc.get_objects() if issubclass(type(found), nn.Module))
-    register_module_buffer_registration_hook(lambda module, *_: modules.add(module))
-    register_module_parameter_registration_hook(lambda module, *_: modules.add(module))
-    return modules
+
+    def __init__(self) -> None:
+        self.found = found = weakref.WeakSet(o for o in gc.get_objects() if issubclass(type(o), nn.Module))
+        for register in (
+            register_module_buffer_registration_hook,
+            register_module_parameter_registration_hook,
+        ):
+            weakref.finalize(self, register(lambda module, *_: found.add(module)).remove).atexit = False
 
 
 class _Buffers:
@@ -67,9 +69,15 @@ class _Buffers:
 
 
 class Replay:
-    def __init__(self, params: Iterable[Tensor], zeroed: "Zeroed", model: nn.Module | None) -> None:
+    def __init__(
+        self,
+        params: Iterable[Tensor],
+        zeroed: "Zeroed",
+        model: nn.Module | None,
+        all_modules: Iterable[nn.Module],
+    ) -> None:
         own_params, own_modules = list(params), set(() if model is None else model.modules())
-        modules = own_modules.union(_all_modules())
+        modules = own_modules.union(all_modules)
         others = (
             p for module in modules for p in vars(module).get("_parameters", {}).values() if p is not None
         )

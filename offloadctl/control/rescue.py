@@ -1,14 +1,14 @@
 """Survives running out of memory where that is possible, and explains it where it is not."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 import torch
 
 from offloadctl.control import shortfall
 from offloadctl.control.controller import Controller
-from offloadctl.control.replay import Replay
+from offloadctl.control.replay import AllModules, Replay, Zeroed
 from offloadctl.errors import CapacityError, IncompleteStepError, StorageError
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.status import HALFWAY_ADVICE
@@ -43,6 +43,8 @@ def invites_a_retry(error: BaseException) -> bool:
 class Rescuer:
     def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
         self.retries = 0
+        self.zeroed = Zeroed()
+        self._modules: AllModules | None = None
         self._inventory = inventory
         self._store = store
         self._controller = controller
@@ -53,14 +55,23 @@ class Rescuer:
 
     def explain(self, error: BaseException, outcome: str) -> OutOfMemoryError:
         with self._store.lock:
-            self._store.headroom.sample()
+            self._store.headroom.read_all()
             usages = [
-                shortfall.Usage.measure(device, self._inventory, self._store, self._controller.outlook)
+                shortfall.Usage.measure(device, self._inventory, self._store)
                 for device in self._exhausted_devices(error)
             ]
         fullest = min(usages, key=lambda usage: usage.gauge.spare_bytes - usage.peak_depth_bytes)
         quote = f" Torch said: {error}" if str(error) else ""
         return OutOfMemoryError(f"{shortfall.out_of_memory(fullest)} {outcome}{quote}")
+
+    @contextmanager
+    def explaining(self, outcome: str, unless: Callable[[], bool] = bool) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error) and not unless():
+                raise self.explain(error, outcome) from error
+            raise
 
     def incomplete_step(self, error: BaseException) -> IncompleteStepError:
         """What to raise in place of an error that invites a retry, once the step has changed something."""
@@ -72,7 +83,11 @@ class Rescuer:
                 reason = str(self.explain(error, IN_THE_STEP))
         return IncompleteStepError(f"{reason} {HALFWAY_ADVICE}")
 
-    def run(self, function: Callable[[], T], replay: Replay, count_steps: Callable[[], int]) -> T:
+    def run(
+        self, function: Callable[[], T], model: torch.nn.Module | None, count_steps: Callable[[], int]
+    ) -> T:
+        self._modules = self._modules or AllModules()
+        replay = Replay(self._inventory.trainable(), self.zeroed, model, self._modules.found)
         shares, steps = iter(_SHARES_TO_FREE), count_steps()
         while True:
             try:
@@ -93,6 +108,10 @@ class Rescuer:
                 )
                 failure = self.explain(error, why)
             replay.rewind()
-            if not any(self._controller.shed(devices, share) for share in shares):
-                raise failure
+            with self._store.exclusive():
+                if not any(self._controller.shed(devices, share) for share in shares):
+                    raise failure
             self.retries += 1
+
+    def close(self) -> None:
+        self._modules = None

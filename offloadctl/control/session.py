@@ -1,35 +1,37 @@
 """Everything that one wrapped optimizer owns, from wrapping to `close()`."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
 from offloadctl.control import closing, module_hooks
-from offloadctl.control.controller import Controller
+from offloadctl.control.controller import Controller, Reason
+from offloadctl.control.job_store import job_id
 from offloadctl.control.mapped_weights import MappedWeights
 from offloadctl.control.pressure import Pressure
-from offloadctl.control.replay import Replay, Zeroed
-from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry, is_out_of_memory
-from offloadctl.control.state_loader import Loader
+from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry
+from offloadctl.control.state_loader import StateLoader
 from offloadctl.control.stats import Reporter
 from offloadctl.control.stepper import Stepper
 from offloadctl.errors import OffloadError, PolicyError
-from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.patches import patch_grad_scaler
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.compute_threads import stop_threads
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.status import interrupts_deferred
 from offloadctl.transfer.store_setup import adopt_orphans, new_store, orphaned_store
 from offloadctl.update import fused_sgd, loss_scaling
 from offloadctl.update.config import UpdateConfig
-from offloadctl.update.inventory import Inventory, Tensors, bytes_by_device, leaves
+from offloadctl.update.engine import Tensors, drop_abandoned_state
+from offloadctl.update.inner import replaced
+from offloadctl.update.inventory import Inventory, bytes_by_device, leaves
 from offloadctl.update.units import unit_of
 
 T = TypeVar("T")
@@ -42,30 +44,38 @@ def _config(policy: Policy) -> UpdateConfig:
 
 
 class Session:
+    """The wrapper, checkpoints and integrations all come in through here."""
+
     def __init__(self, optimizer: Optimizer, policy: Policy, model: torch.nn.Module | None) -> None:
         fused_sgd.refuse_in_advance(optimizer, optimizer.param_groups, _config(policy))
         patch_grad_scaler()
         self.model = model
+        self.earlier_steps = 0
+        """Turns this wrapper's count of steps into that of the run whose checkpoint it loaded."""
+        self.job_id = job_id()
+        """Asked for now, since the rank that serves it may have ended by the first save."""
         model_params = [] if model is None else list(model.parameters())
         sizes = bytes_by_device(
             [*model_params, *(p for group in optimizer.param_groups for p in group["params"])]
         )
         self.store = orphaned_store(model_params) or new_store(policy, sizes, sizes.total())
         self.status = self.store.status
-        self.inventory = Inventory(
-            optimizer, None if model is None else model.parameters, self.store, _config(policy)
-        )
+        self.inventory = Inventory(optimizer, model, self.store, _config(policy))
         self.controller = Controller(self.inventory, self.store, policy)
-        self.loader = Loader(self.inventory, self.store, self.controller)
+        self.loader = StateLoader(self.inventory, self.store, self.controller)
         self.stepper = Stepper(self.inventory, self.store, self.controller)
-        self._rescuer = Rescuer(self.inventory, self.store, self.controller)
-        self.reporter = Reporter(self.inventory, self.store, self.controller, self.stepper, self._rescuer)
-        self._zeroed = Zeroed()
+        self.rescuer = Rescuer(self.inventory, self.store, self.controller)
+        self.reporter = Reporter(self.inventory, self.store, self.controller, self.stepper, self.rescuer)
         self._is_model_hooked: bool | None = None
-        self._foresee_first_step()
         self.reporter.log_to(Reporter.open_log(policy.log))
-        self.store.control(self.controller.make_room)
-        self._pressure = Pressure(self.inventory, self.store, self.controller, self.reporter.record_relief)
+        try:
+            with self.store.logging_errors():
+                self._place_at_start()
+        except BaseException:
+            self.store.controller = lambda: None
+            self.reporter.log_to(None)
+            raise
+        self._pressure = Pressure(self.inventory, self.store, self.controller, self.reporter.record_eviction)
         self._hook_model()
         weakref.finalize(self, stop_threads).atexit = False
 
@@ -73,49 +83,51 @@ class Session:
     def policy(self) -> Policy:
         return self.controller.policy
 
-    def _foresee_first_step(self) -> None:
+    @property
+    def is_paging(self) -> bool:
+        return bool(self.controller.paged_devices) and not self.status.is_closed
+
+    def _place_at_start(self) -> None:
+        """Also refuses a job whose first step is sure not to fit."""
         inventory, controller = self.inventory, self.controller
-        gradient_bytes = bytes_by_device(param for param in inventory.trainable() if param.grad is None)
-        extra_bytes = {} if Kind.GRADIENT in inventory.movable_kinds else gradient_bytes
         # An engine may yet shard the model, and a sparse gradient takes next to nothing.
         is_alone = not has_process_group()
         is_dense = unit_of(inventory.optimizer) != "everything" and not isinstance(
             inventory.optimizer, _TAKES_SPARSE_GRADIENTS
         )
-        with self.store.working():
+        with self.store.exclusive():
             adopt_orphans(self.store, inventory.model_params())
             self.loader.conform()
-            controller.release_caches()
-            mapped = MappedWeights(inventory, self.store, controller.planner)
+            self.store.headroom.release_caches()
+            mapped = MappedWeights(inventory, self.store, controller)
             mapped.unshare(mapped.take_out(inventory.all_params()))
             del mapped
             survey = inventory.survey_all() if is_alone else inventory.survey()
             self.store.end_loans()
-            plan = controller.planner.plan(survey, extra_bytes=extra_bytes)
-            if plan.shortfall and is_alone and is_dense:
-                raise plan.shortfall
-            controller.carry_out(plan)
-            controller.rest_rings(plan)
-            # Until the survey, managed tensors passed for the program's own memory.
-            self.store.headroom.take_lows({})
-        controller.outlook.expect_swing(extra_bytes)
+            extra = inventory.unplanned_gradient_bytes()
+            if is_alone and is_dense:
+                controller.check(survey, extra=extra)
+            controller.replan(Reason.WRAPPING, survey, extra=extra)
+            controller.end_step()
+            self.store.forecast.restart_iteration()
+        self.reporter.note_moves("when wrapping")
 
     def _hook_model(self) -> None:
-        is_paging = bool(self.controller.paged_devices) and not self.status.is_closed
-        if self.model is not None and is_paging != self._is_model_hooked:
-            (module_hooks.add_hooks if is_paging else module_hooks.remove_hooks)(self.model.modules())
-            self._is_model_hooked = is_paging
+        if self.model is not None and self.is_paging != self._is_model_hooked:
+            (module_hooks.add_hooks if self.is_paging else module_hooks.remove_hooks)(self.model.modules())
+            self._is_model_hooked = self.is_paging
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         """Around a step and its hooks. Only a step that has changed nothing may invite a retry."""
         self.status.has_step_begun = False
-        try:
-            yield
-        except Exception as error:
-            if self.status.has_step_begun and invites_a_retry(error):
-                raise self._rescuer.incomplete_step(error) from error
-            raise
+        with self.store.logging_errors():
+            try:
+                yield
+            except Exception as error:
+                if self.status.has_step_begun and invites_a_retry(error):
+                    raise self.rescuer.incomplete_step(error) from error
+                raise
 
     @contextmanager
     def unscaling(self) -> Iterator[None]:
@@ -139,7 +151,9 @@ class Session:
             if loss_scaling.needs_widening(param, self.inventory.config):
                 self.status.require_usable()
                 self.status.require_own_process()
-                self._pressure.before_allocating(param.device, local(param).numel() * torch.float32.itemsize)
+                self._pressure.reserve(
+                    Counter({param.device: local(param).numel() * torch.float32.itemsize}), "in backward"
+                )
                 loss_scaling.widen_gradient(param)
                 self._pressure.after_gradient(param)
 
@@ -157,58 +171,30 @@ class Session:
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         self.status.require_usable()
         self.status.require_own_process()
+        inventory, config = self.inventory, self.inventory.config
         if not self.stepper.steps:
-            self.drop_abandoned_state()
-        is_divisible = unit_of(self.inventory.optimizer) != "everything"
+            drop_abandoned_state(inventory.optimizer)
+        is_divisible = unit_of(inventory.optimizer) != "everything"
         with torch.enable_grad():
             loss = closure() if closure is not None and is_divisible else None
-        fused_sgd.refuse_at_step(self.inventory.optimizer, self.inventory.config)
-        with interrupts_deferred(), self._dividing_gradients(kwargs):
-            result = self._step(is_divisible, None if is_divisible else closure, kwargs)
+        fused_sgd.refuse_at_step(inventory.optimizer, config)
+        with (
+            interrupts_deferred(),
+            inventory.engine.scaling(config, inventory.grouped(), kwargs) as scaled,
+            replaced(inventory, config=scaled),
+        ):
+            self.reporter.begin_step()
+            if config.on_cpu and self._has_state_on_a_gpu():
+                # Lightning moves loaded state to the model's device.
+                with self.store.exclusive():
+                    self.loader.conform()
+                    self.controller.invalidate()
+            with self.rescuer.explaining(IN_THE_STEP, unless=lambda: self.status.has_step_begun):
+                result = self.stepper.step(None if is_divisible else closure, kwargs, is_divisible)
+            self._pressure.after_step()
+            self._hook_model()
+            self.reporter.record_step()
         return result if loss is None else loss
-
-    def drop_abandoned_state(self) -> None:
-        """Adagrad is born with state for the model's parameters, which ZeRO then takes out of its groups."""
-        if isinstance(optimizer := self.inventory.optimizer, torch.optim.Adagrad):
-            for param in optimizer.state.keys() - set(self.inventory.grouped()):
-                if isinstance(param, torch.nn.Parameter) and not optimizer.state[param].get("step"):
-                    del optimizer.state[param]
-
-    @contextmanager
-    def _dividing_gradients(self, kwargs: dict[str, Any]) -> Iterator[None]:
-        """Gemini's `div_scale` carries the loss scale, so it has to apply in the masters' precision."""
-        config, undivided = self.inventory.config, []
-        if config.master_weights and (divisor := float(kwargs.pop("div_scale", -1))) > 0:
-            for _, param in self.inventory.with_gradients():
-                if param.grad is not None and not config.has_master(param):
-                    # Not in place, or a step that is refused and repeated would divide twice.
-                    undivided.append((param, param.grad))
-                    param.grad = param.grad / divisor
-            self.inventory.config = replace(config, gradient_divisor=divisor)
-        try:
-            yield
-        finally:
-            self.inventory.config = config
-            for param, grad in undivided:
-                param.grad = grad
-
-    def _step(self, is_divisible: bool, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-        self.reporter.begin_step()
-        if self.inventory.config.on_cpu and self._has_state_on_a_gpu():
-            # Lightning moves loaded state to the model's device.
-            with self.store.working():
-                self.loader.conform()
-                self.stepper.unsettle()
-        try:
-            result = self.stepper.step(closure, kwargs, is_divisible)
-        except (RuntimeError, MemoryError) as error:
-            if is_out_of_memory(error) and not self.status.has_step_begun:
-                raise self._rescuer.explain(error, IN_THE_STEP) from error
-            raise
-        self._pressure.after_step()
-        self._hook_model()
-        self.reporter.record_step()
-        return result
 
     def _has_state_on_a_gpu(self) -> bool:
         states = self.inventory.optimizer.state.values() if len(self.store.headroom.devices) > 1 else ()
@@ -217,15 +203,33 @@ class Session:
     def run(self, function: Callable[[], T]) -> T:
         self.status.require_usable()
         self.status.require_own_process()
-        replay = Replay(self.inventory.trainable(), self._zeroed, self.model)
-        retries = self._rescuer.retries
-        result = self._rescuer.run(function, replay, lambda: self.stepper.steps)
-        if self._rescuer.retries > retries:
-            self.reporter.record_relief("retried after running out of memory")
+        retries = self.rescuer.retries
+        with self.store.logging_errors():
+            result = self.rescuer.run(function, self.model, lambda: self.stepper.steps)
+        if self.rescuer.retries > retries:
+            self.reporter.record_retry()
         return result
 
-    def after_zero_grad(self) -> None:
-        self._zeroed.note(self.inventory.grouped())
+    @contextmanager
+    def explaining_passes(self) -> Iterator[None]:
+        """For trainers: running out of memory in this block says what has filled it."""
+        with self.store.logging_errors(), self.rescuer.explaining("It happened in forward or backward."):
+            yield
+
+    def reserve(self, needed: Mapping[torch.device, int]) -> None:
+        """For an engine that is about to allocate these bytes."""
+        self.status.require_usable()
+        with self.store.logging_errors():
+            self._pressure.reserve(Counter(needed), "before the engine's step")
+
+    def flush(self) -> None:
+        self.status.require_own_process()
+        self.store.drain()
+
+    def release_freed_ram(self) -> None:
+        """For an engine that has just freed large buffers. It is worth the page faults only if RAM is short."""
+        if self.store.tiers.disk.engine_in_use:
+            self.store.headroom.release_caches(HOST)
 
     def before_inner_step(self) -> None:
         """The user steps the inner optimizer directly, whose kernels may take bare addresses."""
@@ -246,51 +250,51 @@ class Session:
                 "optimizer has state; set them when wrapping, and leave them out here"
             )
         log = Reporter.open_log(policy.log)
-        with self.store.working():
-            self.controller.planner.configure(policy)
+        with self.store.exclusive():
+            self.store.forecast.forget_spikes()
+            self.controller.configure(policy)
             self.inventory.config = _config(policy)
-            self.store.headroom.recount_after(self.inventory.survey)
-            self.stepper.unsettle()
+            self.inventory.survey()
+            self.store.forecast.restart_iteration()
         self.reporter.log_to(log)
 
-    def hold(self, masters: Tensors | None = None, parameters: Tensors | None = None) -> None:
-        """Place an engine's own tensors too: its masters as state, and its parameters as a model's weights.
-
-        The callables are asked at every survey. They should yield whole buffers, and not views of them.
-        """
-        self.inventory.engine_masters, self.inventory.engine_params = masters, parameters
+    def hold(self, masters: Tensors | None, parameters: Tensors | None) -> None:
+        """Place an engine's own tensors too: its masters as state, and its parameters as a model's weights."""
+        self.inventory.engine.masters, self.inventory.engine.parameters = masters, parameters
         self.set_policy(self.policy)
 
     def before_load(self, state_dict: dict[str, Any]) -> dict[str, Any] | None:
         self.status.require_own_process()
-        self.stepper.unsettle()
-        with self.store.working():
+        self.controller.invalidate()
+        with self.store.logging_errors(), self.store.exclusive():
             return self.loader.before_load(state_dict)
 
     def after_load(self) -> None:
-        with self.store.working():
+        with self.store.exclusive():
             self.loader.after_load()
         self.place_arrivals()
 
     def place_arrivals(self) -> None:
         """After tensors have come outside a step. They may have filled a GPU that the next pass needs."""
-        with self.store.working():
+        with self.store.exclusive():
             self.loader.place_loaded()
+            self.store.forecast.restart_iteration()
         self._pressure.after_step()
 
     def close(self, discard: bool) -> None:
         if self.status.is_closed or self.status.is_forked:
             return
         if not discard:
-            with self.store.working():
+            with self.store.logging_errors(), self.store.exclusive():
                 closing.require_room_for_weights(self.inventory, self.store)
         self.status.is_closed = True
         self._pressure.stop()
         self._hook_model()
         self.reporter.log_to(None)
-        with self.store.working():
+        with self.store.exclusive():
             self.controller.gradients.place({})
             closing.release(self.inventory, self.store, discard)
         stop_threads()
-        self.controller.release_caches()
+        self.rescuer.close()
+        self.store.headroom.release_caches()
         self.store.headroom.close()

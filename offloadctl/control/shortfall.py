@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import torch
 
+from offloadctl.control.planner import Plan
 from offloadctl.errors import CapacityError
 from offloadctl.memory.disk_budget import DiskGauge
-from offloadctl.memory.forecast import Outlook
 from offloadctl.memory.headroom import Gauge
+from offloadctl.memory.ledger import NAMES, home_tier, in_use
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.readings import divided
 from offloadctl.policy.schema import Policy
-from offloadctl.transfer.mover import bytes_on, home_tier
 from offloadctl.transfer.store import Store
 from offloadctl.units import format_bytes
 from offloadctl.update.inventory import Inventory, bytes_by_device
@@ -32,18 +32,17 @@ class Usage:
     moves_the_model: bool
 
     @classmethod
-    def measure(cls, device: torch.device, inventory: Inventory, store: Store, outlook: Outlook) -> "Usage":
+    def measure(cls, device: torch.device, inventory: Inventory, store: Store) -> "Usage":
         gauge = store.headroom.read(device)
         parameter_bytes = bytes_by_device(inventory.all_params(), resident_only=True)[device]
         gradient_bytes = bytes_by_device(
             (param.grad for param in inventory.all_params()), resident_only=True
         )[device]
-        state = [storage for storage in list(store.storages) if storage.kind == Kind.OPTIMIZER]
-        held_bytes = store.tiers.staging_bytes(device) + bytes_on(state)[device]
+        held_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER, "staging"])
         other_bytes = max(gauge.binding.used_bytes - parameter_bytes - gradient_bytes - held_bytes, 0)
         return cls(
             *(device, gauge, parameter_bytes, gradient_bytes, held_bytes, other_bytes),
-            outlook.peak_depth_bytes(device),
+            store.forecast.peak_depth_bytes(device),
             store.headroom.others_bytes(device),
             Kind.PARAMETER in inventory.movable_kinds,
         )
@@ -57,10 +56,10 @@ class Usage:
             "more activations at the peak": self.peak_depth_bytes,
             "other processes and the CUDA context": self.outside_bytes,
         }
-        return "In use: " + ", ".join(f"{name} {format_bytes(n)}" for name, n in rows.items() if n) + "."
+        return in_use(rows)
 
 
-def _raise_the_limit(gauge: Gauge) -> str:
+def raise_the_limit(gauge: Gauge) -> str:
     source = gauge.binding.source.removesuffix(divided("", gauge.binding.ranks))
     return "free other memory" if source.startswith(("system memory", "GPU memory")) else f"raise {source}"
 
@@ -78,7 +77,7 @@ def of_memory(
         str(usage),
     ]
     each = " for each rank" if binding.ranks > 1 else ""
-    remedies = [f"{_raise_the_limit(usage.gauge)} by at least {with_reserve}{each} {_LOWER_BOUND}"]
+    remedies = [f"{raise_the_limit(usage.gauge)} by at least {with_reserve}{each} {_LOWER_BOUND}"]
     if gradient_bytes:
         lines.append(f"The first backward pass adds {format_bytes(gradient_bytes)} of gradients.")
         remedies.append("freeze parameters that need no gradient")
@@ -127,7 +126,7 @@ def _free_the_state(policy: Policy) -> str:
     return "give nvme more space, and drop any views, arrays or CUDA graphs that hold tensors in place"
 
 
-def of_disk(needed_bytes: int, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:
+def of_disk(plan: Plan, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:
     reserve = f" after a reserve of {format_bytes(disk.reserve_bytes)}" if disk.reserve_bytes else ""
     source = disk.source.removesuffix(divided("", disk.ranks))
     remedies = [f"raise {source}" if source.startswith("nvme.") else "name a folder with room in nvme.path"]
@@ -139,22 +138,14 @@ def of_disk(needed_bytes: int, disk: DiskGauge, policy: Policy, ram: Gauge) -> C
         cause = (
             f"does not fit in RAM, where {ram.binding.source} allows {format_bytes(ram.binding.limit_bytes)}"
         )
-        remedies.append(_raise_the_limit(ram))
+        remedies.append(raise_the_limit(ram))
     else:
         cause = "is placed on disk"
         remedies.append("give nvme a smaller share")
+    placed = list(zip(plan.items, plan.splits, strict=True))
+    contents = {NAMES[kind]: sum(split.nvme for item, split in placed if item.kind == kind) for kind in Kind}
     return CapacityError(
-        f"nvme: {format_bytes(needed_bytes)} {cause}, but only "
-        f"{format_bytes(disk.room_bytes)} is free{reserve} ({disk.source}). To fit: {'; or '.join(remedies)}."
-    )
-
-
-def of_undivided_step(
-    name: str, tier: str, needed_bytes: int, free_bytes: int, gauge: Gauge
-) -> CapacityError:
-    return CapacityError(
-        f"{tier}: {name} steps with all of its state resident, which takes {format_bytes(needed_bytes)}, "
-        f"but only {format_bytes(max(free_bytes, 0))} is free under {gauge.binding.source}. To fit: "
-        f"{_raise_the_limit(gauge)}; or, if it treats parameters independently, declare that with "
-        "offloadctl.register_optimizer."
+        f"nvme: {format_bytes(plan.disk_bytes)} {cause}, but only "
+        f"{format_bytes(disk.room_bytes)} is free{reserve} ({disk.source}). {in_use(contents)} "
+        f"To fit: {'; or '.join(remedies)}."
     )

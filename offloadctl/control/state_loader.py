@@ -16,22 +16,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from offloadctl.control.controller import Controller
-from offloadctl.control.job_store import job_id
+from offloadctl.control.controller import Controller, Reason
 from offloadctl.errors import CapacityError
 from offloadctl.policy.placement import Kind
 from offloadctl.sensors.process import mapped_files
 from offloadctl.tensors import aliases
+from offloadctl.tensors.predicates import is_in_plain_memory, is_manageable
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
-from offloadctl.tensors.storage import empty_offloaded, is_in_plain_memory, is_manageable
 from offloadctl.tensors.views import meta_view, view_on, whole_storage
 from offloadctl.tiers.disk import DiskRefused
-from offloadctl.transfer.mover import at_home
+from offloadctl.tiers.pipeline import batched
 from offloadctl.transfer.store import Store
 from offloadctl.update.config import MASTER
 from offloadctl.update.inner import State
-from offloadctl.update.inventory import Inventory, PlannedTensor, Survey, bytes_by_device
+from offloadctl.update.inventory import Inventory, PlannedTensor
 from offloadctl.update.plan import Workspace
 
 
@@ -66,56 +65,32 @@ def _storage_key(tensor: Tensor) -> Hashable:
     return aliases.storage_id(tensor) if is_plain else ("object", id(tensor))
 
 
-class Loader:
+class StateLoader:
     def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
-        self.earlier_steps = 0
-        """Turns this wrapper's count of steps into that of the run whose checkpoint it loaded."""
-        self.job_id = job_id()
-        """Asked for now, since the rank that serves it may have ended by the first save."""
         self._inventory = inventory
         self._store = store
         self._controller = controller
         self._withheld: list[tuple[Tensor, State]] = []
         self._final: set[int] | None = None
 
-    def _survey_for(
-        self, planned: Sequence[PlannedTensor], replacing: bool
-    ) -> tuple[Survey, dict[torch.device, Workspace]]:
-        """As if `planned` had come, beside the present state or in its place."""
-        survey, outlook = self._inventory.survey(), self._controller.outlook
-        if replacing:
-            lasting = {s for s in survey.storages if s.kind != Kind.OPTIMIZER} | survey.of_engine
-            survey.storages = {s: device for s, device in survey.storages.items() if s in lasting}
-        survey.planned += planned
-        for device in {tensor.device for tensor in planned}:
-            self._store.headroom.watch(device)
-        # Before the first iteration, no measured peak keeps room for the gradients.
-        stay = Kind.GRADIENT not in self._inventory.movable_kinds
-        coming = bytes_by_device(p for p in self._inventory.trainable() if stay and p.grad is None)
-        unmeasured = [d for d in self._store.headroom.devices if not outlook.of(d).is_measured]
-        self._controller.release_caches()
-        return survey, {device: Workspace(temporary_bytes=coming[device]) for device in unmeasured}
+    def _workspaces(self) -> dict[torch.device, Workspace]:
+        """Before the first iteration, no measured peak keeps room for the gradients."""
+        coming, forecast = self._inventory.unplanned_gradient_bytes(), self._store.forecast
+        unmeasured = [d for d in self._store.headroom.devices if not forecast.room(d).is_measured]
+        return {device: Workspace(temporary_bytes=coming[device]) for device in unmeasured}
 
     def require_room(self, planned: Sequence[PlannedTensor]) -> None:
-        if shortfall := self._controller.planner.plan(*self._survey_for(planned, replacing=True)).shortfall:
-            raise shortfall
+        """For this state in place of the present one."""
+        survey = self._inventory.survey(also=planned)
+        lasting = {s for s in survey.storages if s.kind != Kind.OPTIMIZER} | survey.of_engine
+        survey.storages = {s: device for s, device in survey.storages.items() if s in lasting}
+        self._controller.check(survey, self._workspaces())
 
     def replace_state(self, planned: Sequence[PlannedTensor]) -> dict[PlannedTensor, Tensor]:
         """Drop the present state, and return unfilled tensors in its room, placed by the policy."""
         # A state dict shares the inner dicts, so those are dropped and not emptied.
         self._inventory.optimizer.state.clear()
-        return self._create(planned)
-
-    def _create(self, planned: Sequence[PlannedTensor]) -> dict[PlannedTensor, Tensor]:
-        plan, tensors = self._controller.rebalance(*self._survey_for(planned, replacing=False)), {}
-        for tensor in planned:
-            like, device, split = tensor.like, tensor.device, plan.planned[tensor]
-            if split == at_home(device, like.nbytes):
-                tensors[tensor] = torch.empty_like(like, device=device)
-            else:
-                blocks = list(self._store.mover.new_blocks(device, split, like.itemsize))
-                tensors[tensor] = empty_offloaded(like, device, blocks, self._store)
-        return tensors
+        return self._controller.create(planned, self._workspaces())
 
     @contextmanager
     def leaving_alone(self, tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -179,10 +154,9 @@ class Loader:
 
     def place_loaded(self) -> None:
         """State that was kept as it came is still where it came."""
-        self._store.headroom.recount_after(self._inventory.survey)
-        survey, workspaces = self._survey_for((), replacing=False)
+        self._store.headroom.release_caches()
         with suppress(CapacityError, DiskRefused):  # The next step raises it, if it lasts.
-            self._controller.carry_out(self._controller.planner.plan(survey, workspaces), promote=False)
+            self._controller.replan(Reason.PRESSURE, self._inventory.survey(), self._workspaces())
 
     def conform(self) -> None:
         """Give existing state the precision and device that `master_weights` and `update_on` ask for."""
@@ -264,7 +238,7 @@ class Loader:
         if not homes:
             return
         try:
-            tensors = self._create(list(homes))
+            tensors = self._controller.create(list(homes), self._workspaces())
         except CapacityError:
             if not copy:
                 raise
@@ -274,19 +248,25 @@ class Loader:
             self.require_room(list(homes))
             self._store.status.damage = "loading stopped halfway"
             tensors = self.replace_state(list(homes))
-        for planned, each in homes.items():
-            self._fill(tensors[planned], local(each.source))
-            each.hand_out(tensors[planned])
+        slot_bytes = self._store.tiers.geometry.slot_bytes
+        for batch in batched(
+            homes, lambda planned: planned.like.nbytes, slot_bytes, lambda planned: planned.device
+        ):
+            self._fill([(tensors[planned], local(homes[planned].source)) for planned in batch])
+            for planned in batch:
+                homes[planned].hand_out(tensors[planned])
 
-    def _fill(self, target: Tensor, source: Tensor) -> None:
-        if (storage := managed_storage(target)) is None:
-            target.copy_(source)
-            return
-        is_ours_to_read = managed_storage(source) is None and source.stride() == target.stride()
-        if not (is_ours_to_read and source.dtype == target.dtype):
-            like = torch.empty_strided(
-                target.shape, target.stride(), dtype=target.dtype, device=source.device
-            )
-            source = like.copy_(source)
-        data = aliases.memory_order(source).view(torch.uint8)
-        storage.blocks = self._store.mover.write_out(data, storage.blocks)
+    def _fill(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """Each first tensor from the second."""
+        sources = {}
+        for target, source in pairs:
+            if not ((storage := managed_storage(target)) and storage.blocks):
+                target.copy_(source)
+                continue
+            if managed_storage(source) or (source.dtype, source.stride()) != (target.dtype, target.stride()):
+                like = torch.empty_strided(
+                    target.shape, target.stride(), dtype=target.dtype, device=source.device
+                )
+                source = like.copy_(source)
+            sources[storage] = aliases.memory_order(source).view(torch.uint8)
+        self._store.mover.fill(sources)

@@ -5,8 +5,10 @@ import logging
 import os
 import socket
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -17,12 +19,13 @@ from offloadctl.control.controller import Controller
 from offloadctl.control.moves import Move, Traffic, explained
 from offloadctl.control.rescue import Rescuer
 from offloadctl.control.stepper import Stepper
-from offloadctl.errors import PolicyError
+from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.memory.headroom import Gauge
+from offloadctl.memory.ledger import home_tier
 from offloadctl.policy.placement import TIERS
 from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tiers.stopwatch import Stopwatch
-from offloadctl.transfer.mover import at_home, home_tier, split_of
+from offloadctl.transfer.mover import at_home, split_of
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
 from offloadctl.update.units import unit_of
@@ -127,6 +130,7 @@ class Reporter:
         """Those since the last record."""
         self._policy = controller.policy
         """As of the last step."""
+        store.error_log = weakref.WeakMethod(self._record_error)
 
     def stats(self) -> Stats:
         self._store.status.require_own_process()
@@ -138,11 +142,11 @@ class Reporter:
                 split = split_of(storage) if storage.evicted else at_home(storage.device, storage.nbytes)
                 totals.update(split._asdict())
                 at_work_bytes += getattr(split, home_tier(computes_on))
-            gauges = self._store.headroom.sample()
+            gauges = self._store.headroom.read_all()
             return Stats(
                 bytes=dict(totals),
                 offload_fraction=1 - at_work_bytes / totals.total() if totals.total() else 0.0,
-                staging_bytes=sum(tiers.all_staging_bytes().values()),
+                staging_bytes=sum(self._store.ledger.held_bytes(device, ["staging"]) for device in gauges),
                 held_in_place_bytes=sum(s.nbytes for s in survey.storages if not s.can_move()),
                 limits={str(device): self._device_stats(device, gauge) for device, gauge in gauges.items()},
                 steps=self._stepper.steps,
@@ -156,7 +160,7 @@ class Reporter:
             )
 
     def _device_stats(self, device: torch.device, gauge: Gauge) -> DeviceStats:
-        binding, room_bytes = gauge.binding, self._controller.outlook.of(device).at_peak_bytes
+        binding, room_bytes = gauge.binding, self._store.forecast.room(device, gauge).peak_bytes
         return DeviceStats(
             binding.source, binding.limit_bytes, binding.used_bytes, gauge.reserve_bytes, room_bytes
         )
@@ -180,11 +184,11 @@ class Reporter:
             self._traffic = self._store.mover.traffic.copy()
             self._store.headroom.least_free_bytes = {}
         self._log = log
-        self._note_moves("between steps" if self._stepper.steps else "when wrapping")
+        self.note_moves("between steps")
 
     def begin_step(self) -> None:
         self._before_call = self._lap.take()
-        self._note_moves("between steps")
+        self.note_moves("between steps")
 
     def record_step(self) -> None:
         step, between = self._lap.take(), self._before_call
@@ -192,16 +196,25 @@ class Reporter:
             step, between = _added(self._step, step), _added(self._between_steps, between)
         self._step, self._between_steps = step, between
         if self._log is not None:
-            self._note_moves("in the step", self._reason_at_step())
+            self.note_moves("in the step", self._reason_at_step())
             between = {phase: between[phase] for phase in ("moving", "waiting", "other")}
-            self._record("step", f"{self._stepper.last_mode} step", between_steps=between)
+            self._record("step", f"{self._stepper.last_path} step", between_steps=between)
         self._policy = self._controller.policy
 
-    def record_relief(self, decision: str) -> None:
-        if self._log is not None:
-            is_retry = decision.startswith("retried")
-            self._note_moves(*(("before a retry", "ran out of memory") if is_retry else (decision,)))
-            self._record("pressure", decision)
+    def record_eviction(self, when: str) -> None:
+        self.note_moves(when)
+        self._record("pressure", when)
+
+    def record_retry(self) -> None:
+        self.note_moves("before a retry", "ran out of memory")
+        self._record("pressure", "retried after running out of memory")
+
+    def _record_error(self, error: OffloadError) -> None:
+        # It may pass several of offloadctl's calls on its way out, and measuring may fail as well.
+        if not vars(error).get("is_logged"):
+            vars(error)["is_logged"] = True
+            with suppress(OffloadError, MemoryError, OSError, RuntimeError):
+                self._record("error", str(error))
 
     def _reason_at_step(self) -> str | None:
         if self._controller.policy != self._policy:
@@ -210,7 +223,7 @@ class Reporter:
             return "parked until the next step, which needs all of it"
         return None
 
-    def _note_moves(self, when: str, reason: str | None = None) -> None:
+    def note_moves(self, when: str, reason: str | None = None) -> None:
         if self._log is None:
             return
         with self._store.lock:
@@ -219,7 +232,8 @@ class Reporter:
             self._moves += explained(self._traffic - traffic, when, reason, self._store.headroom.latest)
 
     def _record(self, event: str, decision: str, **more: object) -> None:
-        assert self._log is not None
+        if self._log is None:
+            return
         record = {"event": event, "time": time.time(), "pid": os.getpid(), "decision": decision}
         record |= {"rank": _rank(), "host": socket.gethostname(), "started": self._started}
         stats, headroom = asdict(self.stats()), self._store.headroom

@@ -1,136 +1,110 @@
-"""One optimizer step: as the optimizer's own where that fits, and streamed where it does not."""
+"""One optimizer step, on one of three paths.
+
+- The optimizer's own, while everything is resident and its temporaries fit.
+- Streamed: divided into work items, whose state passes through the staging ring.
+- Whole, for an optimizer that cannot be divided: all state is fetched, and parked again afterwards.
+"""
 
 import logging
-import time
-from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections import ChainMap, Counter, deque
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
-import torch
-
-from offloadctl.control import shortfall
 from offloadctl.control.captures import Captures
-from offloadctl.control.controller import Controller
-from offloadctl.control.planner import Plan
-from offloadctl.control.precedents import Precedents, Routine, Settled
-from offloadctl.control.pressure import seconds_until_near
+from offloadctl.control.controller import Controller, Reason, Workspaces
 from offloadctl.control.rescue import is_out_of_memory
+from offloadctl.control.shortfall import raise_the_limit
 from offloadctl.errors import CapacityError, OffloadError, StorageError
-from offloadctl.memory.headroom import Gauge
+from offloadctl.memory.ledger import Bytes
+from offloadctl.policy.placement import Split
 from offloadctl.tensors import cuda_graphs
+from offloadctl.tensors.eviction import stop_guarding
 from offloadctl.tensors.registry import managed_storage, managed_storages
 from offloadctl.tensors.shards import local
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import home_tier
 from offloadctl.transfer.store import Store
 from offloadctl.update.inner import own_step
-from offloadctl.update.inventory import Inventory, Survey
-from offloadctl.update.plan import Shortcuts, StreamedUpdate, Workspace
-from offloadctl.update.resident_adam import resident_step
+from offloadctl.update.inventory import Inventory, PlannedTensor, Survey
+from offloadctl.update.plan import StepCache, UpdatePlan
 from offloadctl.update.units import may_communicate
 from offloadctl.update.whole import step_everything
 
 _logger = logging.getLogger("offloadctl")
-# Memory that the program has freed shows as room only once malloc has given it back.
-_CACHE_RELEASE_STEPS = 4
+# A model that routes its input may never give the same parameters gradients again.
+_CACHED_ITERATIONS = 4
 
 
 class Stepper:
     def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
         self.steps = 0
-        self.last_mode = "own"
+        self.last_path = "own"
         self.continues_iteration = False
         self._inventory = inventory
         self._store = store
-        self._headroom = store.headroom
         self._controller = controller
-        self._workspaces: dict[torch.device, Workspace] = {}
-        self._precedents = Precedents(inventory, store.mover, controller)
         self._captures = Captures(inventory, store)
+        self._caches: deque[dict[Hashable, StepCache]] = deque([{}], maxlen=_CACHED_ITERATIONS)
+        """The latest iteration's first."""
         self._has_warned = False
-
-    def unsettle(self) -> None:
-        """Have the next step look at every tensor again."""
-        self._precedents.forget()
-
-    def _observe(self, gauges: Mapping[torch.device, Gauge]) -> None:
-        outlook = self._controller.outlook
-        (outlook.step_continued if self.continues_iteration else outlook.step_began)(gauges)
-
-    def _own_step_fits(self, totals: dict[torch.device, int]) -> bool:
-        for device in self._headroom.devices:
-            outlook = self._controller.outlook.of(device)
-            step_bytes = outlook.at_step_bytes - self._workspaces.get(device, Workspace()).own_step_bytes
-            if totals.get(device, 0) > min(outlook.at_peak_bytes, step_bytes):
-                return False
-        return True
-
-    def _safe_seconds(self, gauges: Mapping[torch.device, Gauge]) -> float:
-        if len(gauges) > 1:  # A GPU can fill at once.
-            return 0
-        spare_bytes = gauges[HOST].lowest_spare_bytes - self._workspaces.get(HOST, Workspace()).own_step_bytes
-        return seconds_until_near(gauges[HOST], spare_bytes)
 
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
         self._captures.before_step()
-        self.continues_iteration = self._precedents.begin_call()
+        self.continues_iteration = self._inventory.engine.continues_iteration(list(self._inventory.grouped()))
         self._store.status.has_step_begun = self.continues_iteration
+        if not self.continues_iteration:
+            self._caches.appendleft({})
+        self.last_path = "own"
         if is_divisible and not may_communicate(self._inventory.optimizer):
-            result = self._step_divisible(kwargs)
+            with self._store.exclusive():
+                self._controller.begin_step(self.continues_iteration)
+                result = self._step_divisible(kwargs)
+                self._controller.end_step()
         else:
-            result = self._step_indivisible(closure, kwargs)
+            with self._store.forecast.paused():
+                result = self._step_whole(closure, kwargs)
         self.steps += not self.continues_iteration
         return result
 
-    def _step_divisible(self, kwargs: dict[str, Any]) -> Any:
-        with self._store.lock:
-            settled, step = self._precedents.settled.get(self._precedents.signature()), None
-            if settled is not None:
-                self._workspaces, self.last_mode = settled.workspaces, "own"
-                own = partial(own_step, self._inventory.optimizer, **kwargs)
-                step = resident_step(self._inventory) if settled.is_native else own
-                if step and time.monotonic() < settled.trusted_until:
-                    return self._undivided(step)
-            with self._headroom.paused(recount=False) as gauges:
-                self._observe(gauges)
-                if settled and step and self._own_step_fits(self._headroom.held_bytes):
-                    settled.trusted_until = time.monotonic() + self._safe_seconds(gauges)
-                    return self._undivided(step)
-                del step
-                with self._store.working():
-                    return None if self._repeat(kwargs) else self._plan_and_step(kwargs)
+    def _key(self) -> Hashable:
+        """The same for calls that step the same parameters in the same way, under the same plan."""
+        optimizer, config = self._inventory.optimizer, self._inventory.config
+        groups = [tuple([id(p) for p in g["params"] if p.grad is not None]) for g in optimizer.param_groups]
+        has_proxies = config.master_weights or config.on_cpu
+        forms = tuple([(p.dtype, p.is_cpu) for p in self._inventory.grouped()]) if has_proxies else ()
+        return self._controller.generation, len(optimizer.state), forms, *groups
 
-    def _repeat(self, kwargs: dict[str, Any]) -> bool:
-        """Step by the routine, if there is one and it still holds."""
-        if (routine := self._precedents.take_routine()) is None:
-            return False
-        self._clear_the_way()
-        if routine.disk_bytes != self._store.tiers.disk.bytes_by_folder():
-            return False
+    def _cached(self) -> StepCache | None:
+        cache = ChainMap(*self._caches).get(key := self._key())
+        if cache is not None:
+            self._caches[0][key] = cache
+        return cache
+
+    def _step_divisible(self, kwargs: dict[str, Any]) -> Any:
+        controller, own = self._controller, partial(own_step, self._inventory.optimizer, **kwargs)
         if not self.continues_iteration:
             self._store.tiers.read_ahead()  # Where no hook of backward did, as for an engine's masters.
-        stepping = self._inventory.with_gradients()
-        update = StreamedUpdate(self._inventory, self._store, stepping, (), kwargs, routine.shortcuts)
-        if update.has_surprises or not self._controller.planner.still_holds(routine.plan, routine.workspaces):
-            return False
-        self._workspaces = routine.workspaces
-        self._stream(update, routine.plan)
-        self._after(routine.plan)
-        routine.uses_left -= 1
-        self._precedents.keep_routine(routine)
-        return True
-
-    def _stream(self, update: StreamedUpdate, plan: Plan) -> None:
-        self.last_mode = "streamed"
-        self._prepare_rings(plan.streaming & update.devices_of_slices - {HOST})
-        with self._store.tiers.stopwatch.timing("computing"):
-            update.run(plan.planned)
-        self._store.status.has_step_begun = True
-        if not self.continues_iteration:
-            self._store.tiers.overlap.expect(update.first_layouts)
+        if (cache := self._cached()) and controller.plan_holds(cache.workspaces):
+            if cache.is_optimizers_own and controller.own_step_fits(cache.workspaces):
+                return self._undivided(own)
+            self._clear_the_way()
+            if not (update := UpdatePlan(self._inventory, self._store, (), kwargs, cache)).needs_a_survey:
+                return self._stream(update, {})
+        survey = self._survey(kwargs)
+        update = UpdatePlan(self._inventory, self._store, survey.planned_state, kwargs)
+        plan = controller.replan(Reason.ALLOCATING, survey, workspaces := update.workspaces())
+        survey.tensors.clear()  # State that the optimizer replaces must be free to go.
+        cache = update.to_cache(workspaces, bool(plan.streaming))
+        if is_own := cache.is_optimizers_own and controller.own_step_fits(workspaces):
+            self._store.tiers.overlap.expect([])
+        result = self._undivided(own) if is_own else self._stream(update, survey.splits(plan.splits))
+        if survey.planned_state or (update.steps_whole_parameters and not is_own):
+            self._place_new_state(workspaces)
+        else:
+            self._caches[0][self._key()] = cache
+        return result
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
         self._inventory.expect_these_gradients()
@@ -141,45 +115,6 @@ class Stepper:
     def _clear_the_way(self) -> None:
         self._store.end_loans()
         self._store.prepare_writes(managed_storages(local(p) for _, p in self._inventory.with_gradients()))
-
-    def _plan_and_step(self, kwargs: dict[str, Any]) -> Any:
-        self._precedents.settled.pop(self._precedents.signature(), None)
-        survey = self._survey(kwargs)
-        stepping = self._inventory.with_gradients()
-        update = StreamedUpdate(
-            self._inventory, self._store, stepping, survey.planned_state, kwargs, Shortcuts()
-        )
-        self._workspaces = update.workspaces()
-        plan = self._controller.rebalance(survey, self._workspaces)
-        # State that the optimizer replaces must be free to go.
-        survey.tensors.clear()
-        all_fits = not plan.streaming and self._own_step_fits(plan.totals)
-        is_own, result = all_fits and update.is_optimizers_own, None
-        if is_own:
-            self.last_mode = "own"
-            self._store.tiers.overlap.expect([])
-            result = self._undivided(lambda: own_step(self._inventory.optimizer, **kwargs))
-        else:
-            self._stream(update, plan)
-        is_untidy = survey.planned_state or (update.steps_whole_parameters and not is_own)
-        if is_untidy:
-            plan = self._tidy()
-        self._after(plan)
-        # Under fixed shares, what is held in place has to leave as soon as it can.
-        is_lasting = self._controller.is_adaptive or all(item.movable for item in plan.items)
-        if is_lasting and (is_own or (all_fits and update.is_all_native)):
-            self._precedents.settle(Settled(self._workspaces, is_native=not is_own))
-        if not (
-            is_own or is_untidy or plan.paging or any(storage.is_visiting for storage in survey.storages)
-        ):
-            self._remember(plan, update)
-        return result
-
-    def _remember(self, plan: Plan, update: StreamedUpdate) -> None:
-        disk_bytes = self._store.tiers.disk.bytes_by_folder()
-        # Without its storages, whose blocks it must not keep alive.
-        plan = replace(plan, storages={})
-        self._precedents.keep_routine(Routine(plan, self._workspaces, update.shortcuts(), disk_bytes))
 
     def _undivided(self, step: Callable[[], Any]) -> Any:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
@@ -193,80 +128,75 @@ class Stepper:
         self._store.status.has_step_begun = True
         return result
 
-    def _prepare_rings(self, gpus: set[torch.device]) -> None:
+    def _stream(self, update: UpdatePlan, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> None:
+        tiers, gpus = self._store.tiers, self._controller.plan.streaming & update.devices_of_slices - {HOST}
+        self.last_path = "streamed"
         if cuda_graphs.is_capturing(gpus):
             raise cuda_graphs.refusal()
-        for device in gpus:
-            self._store.tiers.prepare_ring(device)
+        for gpu in gpus:
+            tiers.prepare_ring(gpu)
+        with tiers.stopwatch.timing("computing"):
+            update.run(splits)
+        self._store.status.has_step_begun = True
+        if not self.continues_iteration:
+            tiers.overlap.expect(update.first_layouts)
 
-    def _tidy(self) -> Plan:
-        """Place whatever state the step created unforeseen."""
+    def _place_new_state(self, workspaces: Workspaces) -> None:
+        """The step is made, and an error would have the user make it again."""
         self._store.end_loans()
-        survey = self._inventory.survey()
-        plan = self._controller.planner.plan(survey, self._workspaces)
         try:
-            self._controller.carry_out(plan, promote=False)
+            self._controller.replan(Reason.PRESSURE, self._inventory.survey(), workspaces)
         except DataLost:
             raise
         except (CapacityError, StorageError) as error:
-            # The step is made, and an error would have the user make it again.
             if not self._has_warned:
                 _logger.warning("The optimizer's state stays in memory for now: %s", str(error))
             self._has_warned = True
-        return plan
 
-    def _after(self, plan: Plan) -> None:
-        self._controller.rest_rings(plan)
-        if plan.streaming:
-            self._precedents.settled.clear()
-        if plan.streaming and self._controller.is_adaptive and self.steps % _CACHE_RELEASE_STEPS == 0:
-            self._headroom.release_caches(HOST)
-
-    def _step_indivisible(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-        """For optimizers that need all their state at once. It is parked between steps."""
-        self.last_mode, self._workspaces = "own", {}
-        is_settled = self._precedents.signature() in self._precedents.settled
-        if is_settled and self._own_step_fits(self._headroom.held_bytes):
-            with self._headroom.paused(recount=False) as gauges:
-                self._observe(gauges)
-                return self._undivided(lambda: step_everything(self._inventory, closure, kwargs))
-        with self._headroom.paused() as gauges:
-            with self._store.working():
-                self._observe(gauges)
-                if shortfall_error := self._controller.planner.plan(self._survey(kwargs)).shortfall:
-                    raise shortfall_error
+    def _step_whole(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+        controller = self._controller
+        with self._store.exclusive():
+            controller.begin_step(self.continues_iteration)
+            is_resident = bool(self._cached()) and not controller.plan.streaming and controller.plan_holds({})
+            if not is_resident:
+                controller.check(self._survey(kwargs))
                 self.fetch_everything()
-            # Without the lock: a closure's backward pass may run on another thread.
-            result = self._undivided(lambda: step_everything(self._inventory, closure, kwargs))
-            with self._store.working():
-                self._after(plan := self._tidy())
-                if not plan.streaming:
-                    self._precedents.settle(Settled(self._workspaces))
+        # Without the lock: a closure's backward pass may run on another thread.
+        result = self._undivided(partial(step_everything, self._inventory, closure, kwargs))
+        with self._store.exclusive():
+            if not is_resident:
+                self._place_new_state({})
+                self._caches[0][self._key()] = StepCache({}, is_optimizers_own=False)
+            controller.end_step()
         return result
 
     def fetch_everything(self) -> None:
+        """Make all that a step touches resident and unguarded, or refuse."""
         self._captures.before_step()
-        with self._store.working():
-            self.unsettle()
-            survey = self._inventory.survey(self._inventory.with_gradients())
+        store, config = self._store, self._inventory.config
+        with store.exclusive():
+            self._controller.invalidate()
+            survey = self._inventory.survey(stepping := self._inventory.with_gradients())
             frozen = {managed_storage(p) for p in self._inventory.model_params() if not p.requires_grad}
             storages = [storage for storage in survey.storages if storage not in frozen]
-            self._headroom.recount()
-            needed: Counter[torch.device] = Counter()
+            needed: Bytes = Counter()
             for storage in storages:
                 needed[storage.device] += storage.nbytes
             for tensor in survey.planned_state:
                 needed[tensor.device] += tensor.like.nbytes
-            config = self._inventory.config
-            for _, param in self._inventory.with_gradients():
-                if config.needs_proxy(param):
-                    # Its gradient in the update's precision.
-                    needed[config.device(param)] += local(param).numel() * config.dtype(param).itemsize
+            for param in filter(config.needs_proxy, (param for _, param in stepping)):
+                needed[config.device(param)] += (
+                    local(param).numel() * config.dtype(param).itemsize
+                )  # its gradient
             for device, nbytes in needed.items():
-                if nbytes > (room_bytes := self._controller.outlook.of(device).hard_now_bytes):
-                    name, gauge = type(self._inventory.optimizer).__name__, self._headroom.read(device)
-                    raise shortfall.of_undivided_step(name, home_tier(device), nbytes, room_bytes, gauge)
-            self._store.require_readable(storages)
-            self._store.mover.fetch([storage for storage in storages if storage.evicted])
+                store.ledger.require_room(
+                    device,
+                    nbytes - store.ledger.held_bytes(device),
+                    f"{type(self._inventory.optimizer).__name__} steps with all of its state resident, which",
+                    f"To fit: {raise_the_limit(store.headroom.latest[device])}; or, if it treats parameters "
+                    "independently, declare that with offloadctl.register_optimizer.",
+                )
+            store.require_readable(storages)
+            store.mover.fetch([storage for storage in storages if storage.evicted])
             for storage in storages:
-                storage.stop_guarding()
+                stop_guarding(storage)

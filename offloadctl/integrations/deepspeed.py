@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any, cast
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -163,7 +162,7 @@ def _large_tensors_deferred() -> Iterator[None]:
         return method(zero, *args, **kwargs)
 
     def on_meta(method: Callable[..., Any], zero: Any, *args: Any, **kwargs: Any) -> Any:
-        with patch.object(zero, "device", "meta"):
+        with replaced(zero, device="meta"):
             return method(zero, *args, **kwargs)
 
     def no_flat_buffer(_: object, parts: Sequence[Tensor]) -> Tensor:
@@ -180,7 +179,8 @@ def _large_tensors_deferred() -> Iterator[None]:
     }
     with ExitStack() as patches:
         for name, around in arounds.items():
-            patches.enter_context(patch(f"deepspeed.{name}", _surrounded(_seam(name), around)))
+            owner, _, member = name.rpartition(".")
+            patches.enter_context(replaced(_seam(owner), **{member: _surrounded(_seam(name), around)}))
         yield
 
 
@@ -293,7 +293,7 @@ def _order_gathers(opt: AdaptiveOffload, coordinator: object, partitions: list[T
     """
     if (own_stream := _member(coordinator, _GATHER_STREAM)) is None:
         return
-    accelerator, controller = deepspeed.get_accelerator(), opt._session.controller
+    accelerator, session = deepspeed.get_accelerator(), opt._session
     some_are_away = False
 
     def after_step(*_: object) -> None:
@@ -302,7 +302,7 @@ def _order_gathers(opt: AdaptiveOffload, coordinator: object, partitions: list[T
         own_stream.wait_stream(accelerator.current_stream())  # For those that have just come home.
 
     def stream(_: object) -> Any:
-        return accelerator.current_stream() if some_are_away or controller.paged_devices else own_stream
+        return accelerator.current_stream() if some_are_away or session.is_paging else own_stream
 
     opt.register_step_post_hook(after_step)
     cls = type(coordinator)
@@ -357,12 +357,9 @@ def _step(
     opt: AdaptiveOffload, step: Callable[..., Any], needed: dict[torch.device, int], *args: Any, **kwargs: Any
 ) -> Any:
     """ZeRO allocates before it calls the optimizer, and writes the weights afterwards."""
-    session = opt._session
-    session.status.require_usable()
-    with session.store.lock:
-        session.controller.relieve(needed)
+    opt._session.reserve(needed)
     result = step(*args, **kwargs)
-    session.store.drain()
+    opt.flush()
     return result
 
 
@@ -403,8 +400,8 @@ def _load_mapped(
         return mapped.load(path) if zipfile.is_zipfile(path) else read_whole(path, **options)
 
     with (
-        MappedLoading(opt._session.store.headroom) as mapped,
-        patch.object(engine.checkpoint_engine, "load", read),
+        MappedLoading(opt._session) as mapped,
+        replaced(engine.checkpoint_engine, load=read),
     ):
         return load(*args, **kwargs)
 

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import transformers
@@ -16,6 +15,7 @@ from transformers import masking_utils
 from transformers.models.auto import modeling_auto
 
 from offloadctl.errors import OffloadError
+from offloadctl.update.inner import replaced
 
 # In transformers' own order of preference.
 _WEIGHT_FILES = (
@@ -94,7 +94,7 @@ class LanguageModel(nn.Module):
         """The loss. transformers shifts the labels itself, so the token that is over is dropped."""
         tokens = tokens[:, :-1].contiguous()
         # Unable to read a fake tensor, transformers would take the batch for packed, and build masks for it.
-        with _quiet(), patch.object(masking_utils, "find_packed_sequence_indices", return_value=None):
+        with _quiet(), replaced(masking_utils, find_packed_sequence_indices=lambda *_, **__: None):
             return self.model(input_ids=tokens, labels=tokens).loss
 
 

@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
@@ -20,6 +19,7 @@ from offloadctl.integrations.trainers import (
     weights_read_once,
 )
 from offloadctl.optimizer import AdaptiveOffload
+from offloadctl.update.inner import replaced
 
 try:
     from lightning.pytorch import Callback
@@ -108,7 +108,7 @@ def _load_optimizer_state_dict(load: Callable[..., None], strategy: Any, saved: 
         if isinstance(opt, AdaptiveOffload):
             load_mapped_state(opt, state_dict)
         else:
-            with patch.object(strategy, "_optimizers", [opt]):
+            with replaced(strategy, _optimizers=[opt]):
                 load(strategy, {"optimizer_states": [state_dict]})
 
 
@@ -116,7 +116,7 @@ def _teardown(teardown: Callable[..., None], strategy: Any) -> None:
     """Lightning would move all state and weights to RAM."""
     others = [opt for opt in strategy.optimizers if not isinstance(opt, AdaptiveOffload)]
     module = strategy.lightning_module
-    with patch.object(strategy, "_optimizers", others), ExitStack() as patches:
+    with replaced(strategy, _optimizers=others), ExitStack() as patches:
         if module is not None and has_offloaded_weights(module):
-            patches.enter_context(patch.object(module, "cpu", lambda: module))
+            patches.enter_context(replaced(module, cpu=lambda: module))
         teardown(strategy)

@@ -36,7 +36,7 @@ def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
     large = {storage_id(tensor): tensor for tensor in in_file if tensor.numel() > 1}
     # The optimizer keeps its counters as they come. One deep copy of all leaves those that were tied so.
     counters = copy.deepcopy({id(tensor): tensor for tensor in in_file if storage_id(tensor) not in large})
-    with MappedLoading(opt._session.store.headroom) as mapped:
+    with MappedLoading(opt._session) as mapped:
         for tensor in large.values():
             mapped.take(tensor)
         opt.load_state_dict(

@@ -117,6 +117,10 @@ class OffloadTrainer(transformers.Trainer):
             )
         return opt
 
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._require_offload()._session.explaining_passes():
+            return super().training_step(*args, **kwargs)
+
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
         # With a disk for each node, Trainer takes whatever is the latest on each.
         if (peers := job.all_ranks()).are_all_here:

@@ -1,141 +1,249 @@
-"""Turns each iteration's readings into the room that the next one is planned with."""
+"""Forecasts the room that the rest of the program will leave, from the readings less the ledger.
+
+*Room* is what offloadctl may hold on a device: the limit, less the reserve, less what others use.
+
+Note [Spikes are remembered]
+    Room falls at once, and rises only as a `Trend` allows. That is right for memory that is held and then
+    freed for good, but a long batch may come again at any time. So the highest rise of an iteration over
+    what the program holds at its steps is kept free for good.
+"""
 
 import sys
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from offloadctl.memory.headroom import Gauge, Headroom, Low
-from offloadctl.policy.schema import Policy
-from offloadctl.policy.trend import Hold, Trend
-from offloadctl.tiers.tiers import Geometry
+from offloadctl.memory.headroom import Gauge, Headroom
+from offloadctl.memory.ledger import Ledger
+from offloadctl.policy.placement import Kind
+from offloadctl.policy.trend import FIRST_PATIENCE_STEPS, Trend
+from offloadctl.tiers.tiers import HOST
 
 
-@dataclass(frozen=True)
-class DeviceOutlook:
-    """What offloadctl may hold on a device. The `hard` figures include the reserve."""
+class Room(NamedTuple):
+    """On one device, in each phase of the next iteration. The `hard` figures use up the reserve."""
 
     now_bytes: int
-    at_step_bytes: int
-    at_peak_bytes: int
+    step_bytes: int
+    peak_bytes: int
     hard_now_bytes: int
-    hard_at_peak_bytes: int
-    is_measured: bool
+    hard_peak_bytes: int
+    reserve_bytes: int
+    is_measured: bool = True
     """Whether an iteration has been seen under this policy."""
+
+    def less(self, nbytes: int) -> "Room":
+        now, step, peak, hard_now, hard_peak = (figure - nbytes for figure in self[:5])
+        return Room(now, step, peak, hard_now, hard_peak, self.reserve_bytes, self.is_measured)
+
+
+class _Moment(NamedTuple):
+    """One reading, or the worst of several."""
+
+    room_bytes: int = sys.maxsize
+    hard_room_bytes: int = sys.maxsize
+    program_bytes: int = -sys.maxsize
+
+    def worst(self, other: "_Moment") -> "_Moment":
+        return _Moment(min(self[0], other[0]), min(self[1], other[1]), max(self[2], other[2]))
 
 
 @dataclass
 class _History:
-    at_peak: Trend
-    at_step: Trend
-    last_low: Low
-    recurring_hard_bytes: int
-    """The better of the last two lows: one spike, which the process survived, must not end a run."""
-    later_call_bytes: int = sys.maxsize
-    """The least room at the iteration's further calls of `step`."""
+    """Of one device."""
+
+    peak: _Moment = field(default_factory=_Moment)
+    """Since the last step."""
+    peaks: deque[_Moment] = field(default_factory=lambda: deque(maxlen=2))
+    """Of the last iterations. One spike that the process has survived must not end the run."""
+    cap_bytes: int = sys.maxsize
+    peak_trend: Trend | None = None
+    step_trend: Trend | None = None
+    start_room_bytes: int | None = None
+    swings: deque[int] = field(default_factory=lambda: deque(maxlen=2))
+    """How far room fell between the start of each of those iterations and its peak."""
+    level_bytes: int = -sys.maxsize
+    """What the program used at the last step."""
+    baseline_bytes: int = -sys.maxsize
+    hole_bytes: int = 0
+    """The parts of that level which are in use, and which malloc had only kept, when last told apart."""
+    spike_bytes: int = 0
+    """See Note [Spikes are remembered]."""
 
 
-class Outlook:
-    def __init__(self, headroom: Headroom, geometry: Geometry) -> None:
-        self._swing_bytes: dict[torch.device, int] = {}
-        """Without the gradients' quota, which the next plan may change."""
+class Forecast:
+    def __init__(self, headroom: Headroom, ledger: Ledger, extent_bytes: int) -> None:
         self._headroom = headroom
-        self._extent_bytes = geometry.extent_bytes
+        self._ledger = ledger
+        self._extent_bytes = extent_bytes
         self._histories: dict[torch.device, _History] = {}
-        self._start_bytes: dict[torch.device, int] = {}
-        self._holds: dict[torch.device, Hold] = {}
+        self._steps = 0
+        self._pauses = 0
+        self._mapped_files: weakref.WeakSet[object] = weakref.WeakSet()
+        self._had_mapped_files = False
+        headroom.observer = weakref.WeakMethod(self._observe)
 
-    def configure(self, policy: Policy) -> None:
-        """Room under the old limits says nothing about the new ones, but the depth of the peak does."""
-        self._headroom.configure(policy, {device: past.last_low for device, past in self._histories.items()})
-        self._histories.clear()
-        self._start_bytes.clear()
-        self._holds.clear()
+    def _history(self, device: torch.device) -> _History:
+        return self._histories.get(device) or self._histories.setdefault(device, _History())
+
+    def _moment(self, device: torch.device, gauge: Gauge, missed_bytes: int = 0) -> _Moment:
+        own_bytes = self._ledger.committed_bytes(device)
+        return _Moment(
+            gauge.spare_bytes + own_bytes - missed_bytes,
+            gauge.hard_bytes + own_bytes - missed_bytes * gauge.is_resident_size,
+            gauge.used_bytes - own_bytes + missed_bytes,
+        )
+
+    def _observe(self, device: torch.device, gauge: Gauge) -> None:
+        is_swollen = device == HOST and self._had_mapped_files
+        if device == HOST:
+            self._had_mapped_files = bool(self._mapped_files)
+        if not (self._pauses or is_swollen):
+            past = self._history(device)
+            past.peak = past.peak.worst(self._moment(device, gauge, gauge.missed_bytes))
+            if device == HOST:
+                self._headroom.node.note(self._ledger.committed_bytes(HOST))
 
     @property
-    def has_seen_a_step(self) -> bool:
-        """Under this policy."""
-        return bool(self._histories)
+    def is_paused(self) -> bool:
+        return self._pauses > 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Leave a step's or a move's temporaries, which plans account for, out of the program's peak."""
+        with self._headroom.lock:
+            if not self._pauses:
+                self._headroom.read_all()
+            self._pauses += 1
+        try:
+            yield
+        finally:
+            with self._headroom.lock:
+                try:
+                    if self._pauses == 1:
+                        self._headroom.read_all()
+                finally:
+                    self._pauses -= 1
+
+    def overlook(self, mapped_file: object) -> None:
+        """Ignore RAM while this lives: its pages swell the resident size, but the kernel can drop them."""
+        self._mapped_files.add(mapped_file)
+        self._had_mapped_files = True
+
+    def restart_iteration(self) -> None:
+        """Drop the peak so far, which came from setting up or loading, and will not come again."""
+        for device, gauge in self._headroom.read_all().items():
+            past = self._history(device)
+            past.peak, past.start_room_bytes = _Moment(), None
+            past.level_bytes = past.baseline_bytes = self._moment(device, gauge).program_bytes
+        self._headroom.node.forget_peaks(self._ledger.committed_bytes(HOST))
+
+    def forget_rooms(self) -> None:
+        """Limits have changed, so only the heights of earlier peaks still hold."""
+        self._histories = {
+            d: _History(swings=h.swings, spike_bytes=h.spike_bytes) for d, h in self._histories.items()
+        }
+
+    def forget_spikes(self) -> None:
+        """All but the latest iteration's."""
+        for device, gauge in self._headroom.read_all().items():
+            past, now = self._history(device), self._moment(device, gauge)
+            heights = [past.peak.program_bytes - max(now.program_bytes, past.level_bytes)]
+            heights += [peak.program_bytes - past.level_bytes for peak in list(past.peaks)[-1:]]
+            past.spike_bytes = max(0, *heights)
+
+    def begin_iteration(self, device: torch.device, gradient_bytes: int) -> list[int]:
+        """At the first module, with these gradients resident. Returns what the last iterations took more."""
+        past, ledger = self._history(device), self._ledger
+        spare_bytes = self._headroom.read(device).spare_bytes
+        held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
+        past.start_room_bytes = spare_bytes + held_bytes + gradient_bytes
+        return [max(swing + ledger.gradient_quota[device] - gradient_bytes, 0) for swing in past.swings]
 
     def swing_bytes(self, device: torch.device) -> int:
-        """How far an iteration's peak lies above its start without gradients."""
-        if device not in self._swing_bytes:
-            return 0
-        return self._swing_bytes[device] + self._headroom.gradient_quota[device]
+        """How far the last iteration's peak lay above its start without gradients."""
+        return sum(list(self._history(device).swings)[-1:]) + self._ledger.gradient_quota[device]
 
-    def expect_swing(self, other_bytes: Mapping[torch.device, int]) -> None:
-        """The gradients and these bytes, until an iteration has been seen."""
-        self._swing_bytes = {**dict.fromkeys(self._headroom.gradient_quota, 0), **other_bytes}
+    def begin_step(self, wanted_ram_bytes: int) -> None:
+        """Learn from the iteration that has ended. offloadctl would like to hold `wanted_ram_bytes`."""
+        self._steps += 1
+        for device, gauge in list(self._headroom.latest.items()):
+            past, now = self._history(device), self._moment(device, gauge)
+            peak, past.peak = past.peak.worst(now), _Moment()
+            noise_bytes = max(gauge.reserve_bytes // 4, self._extent_bytes)
+            if past.start_room_bytes is not None:
+                past.swings.append(max(past.start_room_bytes - peak.room_bytes, 0))
+                past.start_room_bytes = None
+            # Only a trim tells freed memory from used. It costs page faults, so RAM has to be short.
+            is_short = device == HOST and min(peak.room_bytes, _room_at_spike(past, now)) < wanted_ram_bytes
+            is_news = peak.program_bytes > past.baseline_bytes + past.spike_bytes + noise_bytes
+            trims = is_short and (is_news or self._steps % FIRST_PATIENCE_STEPS == 0)
+            self._note_spike(past, peak, now, self._after_trimming() if trims else None)
+            past.peaks.append(peak if past.peaks else peak._replace(hard_room_bytes=now.hard_room_bytes))
+            room_bytes = min(peak.room_bytes, _room_at_spike(past, now), past.cap_bytes)
+            past.cap_bytes = sys.maxsize
+            past.peak_trend = Trend.following(past.peak_trend, room_bytes, noise_bytes)
+            past.step_trend = Trend.following(past.step_trend, now.room_bytes, noise_bytes)
+        self._headroom.node.step_began()
 
-    def hold_down(self, device: torch.device, room_bytes: int) -> None:
-        """Keep the next steps from bringing back at once what was just evicted in haste."""
-        self._holds[device] = self._holds.get(device, Hold()).renewed(room_bytes)
+    def _after_trimming(self) -> _Moment:
+        self._headroom.release_caches(HOST)
+        return self._moment(HOST, self._headroom.read(HOST))
 
-    def _room_bytes(self, device: torch.device, gauge: Gauge) -> int:
-        return gauge.spare_bytes + self._headroom.held_bytes.get(device, 0)
+    def _note_spike(self, past: _History, peak: _Moment, now: _Moment, trimmed: _Moment | None) -> None:
+        """A spike is measured from the higher of its two ends, since what stays is no spike."""
+        level_bytes = now.program_bytes
+        if trimmed is None:
+            base_bytes = max(past.level_bytes, level_bytes)
+            past.baseline_bytes = min(max(past.baseline_bytes, level_bytes - past.hole_bytes), level_bytes)
+        else:
+            base_bytes = max(past.baseline_bytes, trimmed.program_bytes)
+            past.baseline_bytes = trimmed.program_bytes
+            past.hole_bytes = max(level_bytes - trimmed.program_bytes, 0)
+        past.spike_bytes, past.level_bytes = (
+            max(past.spike_bytes, peak.program_bytes - base_bytes),
+            level_bytes,
+        )
 
-    def iteration_began(self, gradient_bytes: Counter[torch.device]) -> dict[torch.device, int]:
-        """Returns how much more the iteration is expected to take."""
-        counted, quota = self._headroom.promised_bytes + gradient_bytes, self._headroom.gradient_quota
-        self._start_bytes = {
-            d: self._room_bytes(d, gauge) + counted[d] - quota[d]
-            for d, gauge in self._headroom.sample().items()
-        }
-        return {d: max(self.swing_bytes(d) - gradient_bytes[d], 0) for d in self._swing_bytes}
+    def continue_step(self) -> None:
+        """At an engine's further call of `step`. No pass has run, so its absence is no sign of room."""
+        for device, gauge in list(self._headroom.latest.items()):
+            past = self._history(device)
+            if past.step_trend and past.peak_trend:
+                past.step_trend = past.step_trend.at_most(self._moment(device, gauge).room_bytes)
+                past.peak_trend = past.peak_trend.at_most(past.peak.room_bytes)
 
-    def step_began(self, gauges: Mapping[torch.device, Gauge]) -> None:
-        for device, low in self._headroom.take_lows(gauges).items():
-            promised_bytes = self._headroom.promised_bytes[device]
-            now_bytes = self._room_bytes(device, gauges[device]) + promised_bytes
-            noise_bytes = max(gauges[device].reserve_bytes // 4, self._extent_bytes)
-            if hold := self._holds.get(device):
-                self._holds[device] = hold.after_step(low.room_bytes, gauges[device].reserve_bytes)
-            if device in self._start_bytes:
-                self._swing_bytes[device] = max(self._start_bytes.pop(device) - low.room_bytes, 0)
-            if past := self._histories.get(device):
-                self._histories[device] = _History(
-                    past.at_peak.after_step(low.room_bytes, noise_bytes),
-                    past.at_step.after_step(min(now_bytes, past.later_call_bytes), noise_bytes),
-                    low,
-                    max(low.hard_room_bytes, past.last_low.hard_room_bytes),
-                )
-            else:
-                hard_bytes = now_bytes - gauges[device].spare_bytes + gauges[device].hard_bytes
-                self._histories[device] = _History(Trend(low.room_bytes), Trend(now_bytes), low, hard_bytes)
-
-    def step_continued(self, gauges: Mapping[torch.device, Gauge]) -> None:
-        """No pass has run since the last call, so its absence is no sign of more room."""
-        for device, past in self._histories.items():
-            now_bytes = self._room_bytes(device, gauges[device]) + self._headroom.promised_bytes[device]
-            past.later_call_bytes = min(past.later_call_bytes, now_bytes)
-            past.at_step = replace(past.at_step, room_bytes=min(past.at_step.room_bytes, now_bytes))
-            if (low := self._headroom.low(device)) and low.room_bytes < past.at_peak.room_bytes:
-                past.at_peak = replace(past.at_peak, room_bytes=low.room_bytes)
+    def cap(self, device: torch.device, room_bytes: int) -> None:
+        """After an eviction in a pass: count this as the iteration's room, so that nothing returns at once."""
+        self._history(device).cap_bytes = room_bytes
 
     def peak_depth_bytes(self, device: torch.device) -> int:
         """How much more the program used at its latest peak than it does now."""
-        now_bytes, past = self.of(device).now_bytes, self._histories.get(device)
-        lows = (self._headroom.low(device), past and past.last_low)
-        return max(
-            (now_bytes - low.room_bytes for low in lows if low and low.room_bytes < now_bytes), default=0
+        return max(self.room(device).now_bytes - self.worst_lately(device).room_bytes, 0)
+
+    def worst_lately(self, device: torch.device) -> _Moment:
+        past = self._history(device)
+        return past.peak.worst(past.peaks[-1]) if past.peaks else past.peak
+
+    def room(self, device: torch.device, gauge: Gauge | None = None) -> Room:
+        gauge, past = gauge or self._headroom.read(device), self._history(device)
+        held_bytes = self._ledger.held_bytes(device)
+        now_bytes, hard_bytes = gauge.spare_bytes + held_bytes, gauge.hard_bytes + held_bytes
+        return Room(
+            now_bytes,
+            past.step_trend.room_bytes if past.step_trend else now_bytes,
+            min(past.peak_trend.room_bytes if past.peak_trend else now_bytes, past.cap_bytes),
+            hard_bytes,
+            max((peak.hard_room_bytes for peak in past.peaks), default=hard_bytes),
+            gauge.reserve_bytes,
+            is_measured=bool(past.peaks),
         )
 
-    def least_hard_room_bytes(self, device: torch.device) -> int:
-        past = self._histories.get(device)
-        lows = (self._headroom.low(device), past and past.last_low)
-        return min([self.of(device).hard_now_bytes, *(low.hard_room_bytes for low in lows if low)])
 
-    def of(self, device: torch.device) -> DeviceOutlook:
-        gauge = self._headroom.read(device)
-        at_step_bytes = at_peak_bytes = now_bytes = self._room_bytes(device, gauge)
-        hard_at_peak_bytes = hard_bytes = now_bytes - gauge.spare_bytes + gauge.hard_bytes
-        if past := self._histories.get(device):
-            at_step_bytes, at_peak_bytes = past.at_step.room_bytes, past.at_peak.room_bytes
-            hard_at_peak_bytes = past.recurring_hard_bytes
-        if (hold := self._holds.get(device)) and hold.is_on:
-            at_peak_bytes = min(at_peak_bytes, hold.room_bytes)
-        return DeviceOutlook(
-            now_bytes, at_step_bytes, at_peak_bytes, hard_bytes, hard_at_peak_bytes, past is not None
-        )
+def _room_at_spike(past: _History, now: _Moment) -> int:
+    return now.room_bytes + max(now.program_bytes - past.baseline_bytes, 0) - past.spike_bytes

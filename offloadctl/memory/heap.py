@@ -5,15 +5,28 @@ Trimming gives the holes back, and they cost page faults when they are used agai
 
 import mmap
 import os
+import weakref
+from enum import Enum
 from functools import cache
 
 from offloadctl import _native
 from offloadctl.sensors.process import read_process_memory
 from offloadctl.sensors.procfs import read_file
-from offloadctl.units import MiB
+from offloadctl.units import GiB, KiB, MiB
 
 # However it is aligned, such a range holds a whole huge page.
 _TWO_HUGE_PAGES_BYTES = 4 * MiB
+
+
+class Thresholds(Enum):
+    """malloc's `M_MMAP_THRESHOLD` and `M_TRIM_THRESHOLD`. If wrappers disagree, the first one here wins."""
+
+    UNMAP_FREED = 128 * KiB, 256 * KiB
+    """Under an rlimit, a tensor freed into the heap would go on counting."""
+    KEEP_TOP = 32 * MiB, 2 * GiB - 1
+    """Resident state lies above the gradients. Without it, each `zero_grad` would shrink the heap."""
+    DEFAULT = 32 * MiB, 64 * MiB
+    """What glibc raises them to by itself once tensors are freed. It adjusts none that was set."""
 
 
 def _resident_bytes() -> int:
@@ -33,10 +46,12 @@ def _heap_start() -> int:
 
 
 class Heap:
+    _wishes: "weakref.WeakKeyDictionary[Heap, Thresholds]" = weakref.WeakKeyDictionary()
+    _in_force = Thresholds.DEFAULT
+
     def __init__(self) -> None:
         self._least_bytes = 0
         self._trimmed_peak_bytes = 0
-        self._holds_top = False
         self._has_huge_pages = False
         # Otherwise advice would change nothing, or taking it back would undo somebody's choice.
         is_by_advice = b"[madvise]" in read_file("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -57,11 +72,17 @@ class Heap:
             _advise_heap(mmap.MADV_NOHUGEPAGE)
             self._has_huge_pages = False
 
-    def hold_top(self, holds: bool) -> None:
-        """Resident state lies above the gradients. Without it, each `zero_grad` would shrink the heap."""
-        if holds != self._holds_top:
-            _native.hold_heap_top(holds)
-            self._holds_top = holds
+    def set_thresholds(self, wish: Thresholds) -> None:
+        Heap._wishes[self] = wish
+        wishes = list(Heap._wishes.values())
+        if (chosen := next(each for each in Thresholds if each in wishes)) is not Heap._in_force:
+            _native.set_malloc_thresholds(*chosen.value)
+            Heap._in_force = chosen
+
+    def restore(self) -> None:
+        """Undo this wrapper's changes to malloc."""
+        self.set_thresholds(Thresholds.DEFAULT)
+        self.expect_no_more()
 
     def trim(self) -> None:
         _native.trim_heap()

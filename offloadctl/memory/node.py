@@ -72,6 +72,7 @@ class Node:
         self._own_process: list[Needs] = []
         """Those of its other optimizers."""
         self._floors = deque([0], maxlen=_REMEMBERED_STEPS)
+        self._peak_bytes = 0
         self._steps = 0
         self._look_due = float("-inf")
 
@@ -112,10 +113,10 @@ class Node:
             return 0
         return max(self._job.local_ranks - 1 - len(sharing), 0)
 
-    def note(self, peak_bytes: int, held_bytes: int) -> None:
-        """The resident size reached `peak_bytes` while offloadctl held `held_bytes` of it."""
+    def note(self, held_bytes: int) -> None:
+        """offloadctl held this much of the resident size that `divide_ram` last saw."""
         self._needs.held_bytes = held_bytes
-        self._floors[-1] = max(self._floors[-1], peak_bytes - held_bytes)
+        self._floors[-1] = max(self._floors[-1], self._peak_bytes - held_bytes)
         self._needs.floor_bytes = max(self._needs.floor_bytes, self._floors[-1])
 
     def step_began(self) -> None:
@@ -124,10 +125,10 @@ class Node:
         self._needs.floor_bytes = max(self._floors)
         self._floors.append(0)
 
-    def forget_peaks(self, resident_bytes: int, held_bytes: int) -> None:
+    def forget_peaks(self, held_bytes: int) -> None:
         self._floors = deque([0], maxlen=_REMEMBERED_STEPS)
         self._needs.floor_bytes = 0
-        self.note(resident_bytes, held_bytes)
+        self.note(held_bytes)
 
     def want_ram(self, nbytes: int) -> bool:
         """Returns whether it asks other ranks for more than before, and so must read its part again."""
@@ -141,6 +142,7 @@ class Node:
     def divide_ram(self, readings: Sequence[Reading], reserve: Amount) -> list[tuple[Reading, int]]:
         """This rank's part of each limit on the node's resident memory, and of that limit's reserve."""
         with self._lock:
+            self._peak_bytes = readings[0].used_bytes + readings[0].missed_peak_bytes
             if self._needs.limits != (limits := [reading.source for reading in readings]):
                 self._needs.limits = limits
                 self._post()

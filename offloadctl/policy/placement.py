@@ -1,7 +1,6 @@
 """Where each storage's bytes belong: a pure function of sizes and room."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
@@ -15,6 +14,10 @@ class Kind(IntEnum):
     PARAMETER = 0
     GRADIENT = 1
     OPTIMIZER = 2
+
+
+Use = Kind | Literal["staging", "fetched"]
+"""What offloadctl holds memory for. "fetched" is an offloaded tensor's memory while it is in use."""
 
 
 class Item(NamedTuple):
@@ -44,7 +47,10 @@ class Budget(NamedTuple):
     streaming_bytes: int
     """If something does, which takes staging memory."""
     paging_bytes: int = 0
-    """What that shrinks by if parameters or gradients leave, since they must visit while the model runs."""
+    """What that shrinks by if parameters or gradients leave, since they are fetched while the model runs."""
+
+    def of(self, is_streaming: bool) -> int:
+        return self.streaming_bytes if is_streaming else self.resident_bytes
 
     def quota(self, wanted_bytes: int, model_bytes: int) -> int:
         """`model_bytes` is the part of `wanted_bytes` that is parameters and gradients."""
@@ -62,15 +68,14 @@ class Budget(NamedTuple):
         return self.streaming_bytes - (self.paging_bytes if model_bytes > self.streaming_bytes else 0)
 
 
-@dataclass(frozen=True)
-class Room:
+class Budgets(NamedTuple):
     target: Budget
     """Keeps the reserve free."""
     ceiling: Budget
     """Uses the reserve up, which happens only when the tiers below are full."""
 
 
-def _fill(sizes: Sequence[int], items: Sequence[Item], quota: int, extent_bytes: int) -> list[int]:
+def keep_within(sizes: Sequence[int], items: Sequence[Item], quota: int, extent_bytes: int) -> list[int]:
     """How much of each size a tier keeps. More quota only ever lengthens the same prefix."""
     kept = [0 if item.movable else size for size, item in zip(sizes, items, strict=True)]
     quota -= sum(kept)
@@ -89,13 +94,13 @@ def _on_gpus(items: Sequence[Item], quotas: Mapping[str, int], extent_bytes: int
     kept = [0] * len(items)
     for gpu, quota in quotas.items():
         sizes = [item.nbytes if item.home == gpu else 0 for item in items]
-        kept = [a + b for a, b in zip(kept, _fill(sizes, items, quota, extent_bytes), strict=True)]
+        kept = [a + b for a, b in zip(kept, keep_within(sizes, items, quota, extent_bytes), strict=True)]
     return kept
 
 
 def _below_gpus(items: Sequence[Item], on_gpus: list[int], cpu_quota: int, extent_bytes: int) -> list[Split]:
     rest = [item.nbytes - kept for item, kept in zip(items, on_gpus, strict=True)]
-    in_ram = _fill(rest, items, cpu_quota, extent_bytes)
+    in_ram = keep_within(rest, items, cpu_quota, extent_bytes)
     return [Split(gpu, cpu, left - cpu) for gpu, cpu, left in zip(on_gpus, in_ram, rest, strict=True)]
 
 
@@ -112,7 +117,7 @@ def _model_bytes(items: Sequence[Item], home: str) -> int:
 
 
 def place(
-    items: Sequence[Item], rooms: Mapping[str, Room], disk_bytes: int, extent_bytes: int
+    items: Sequence[Item], rooms: Mapping[str, Budgets], disk_bytes: int, extent_bytes: int
 ) -> list[Split]:
     """Fill each GPU, then RAM, then the disk. What fits nowhere goes to the disk, beyond `disk_bytes`."""
     totals = _bytes_by_gpu(items)

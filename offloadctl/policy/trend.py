@@ -20,6 +20,15 @@ class Trend:
     hopeful: bool = False
     """Whether the last change was a rise."""
 
+    @staticmethod
+    def following(trend: "Trend | None", room_bytes: int, noise_bytes: int) -> "Trend":
+        return trend.after_step(room_bytes, noise_bytes) if trend else Trend(room_bytes)
+
+    def at_most(self, room_bytes: int) -> "Trend":
+        """With one more observation of the same step, which also has to last before room is believed."""
+        calm_room_bytes = min(self.calm_room_bytes, room_bytes)
+        return replace(self, room_bytes=min(self.room_bytes, room_bytes), calm_room_bytes=calm_room_bytes)
+
     def after_step(self, room_bytes: int, noise_bytes: int) -> "Trend":
         if room_bytes > self.room_bytes + noise_bytes:
             return self._after_calm_step(room_bytes)
@@ -40,30 +49,3 @@ class Trend:
                 self, tight_steps=0, calm_steps=self.calm_steps + 1, calm_room_bytes=calm_room_bytes
             )
         return Trend(calm_room_bytes, self.patience_steps, hopeful=True)
-
-
-@dataclass(frozen=True, slots=True)
-class Hold:
-    """A cap on the room after an eviction in the middle of a pass, whose peak the forecast had missed."""
-
-    room_bytes: int = 0
-    patience_steps: int = 0
-    steps: int = 0
-
-    @property
-    def is_on(self) -> bool:
-        return 0 < self.patience_steps >= self.steps
-
-    def renewed(self, room_bytes: int) -> "Hold":
-        if self.is_on:
-            return Hold(room_bytes, self.patience_steps)
-        # What came back had to leave again soon, so the small gain is not worth trying for as often.
-        bounced = self.steps <= 2 * self.patience_steps + FIRST_PATIENCE_STEPS
-        patience_steps = min(4 * self.patience_steps * bounced, LONGEST_PATIENCE_STEPS)
-        return Hold(room_bytes, max(patience_steps, FIRST_PATIENCE_STEPS))
-
-    def after_step(self, room_bytes: int, reserve_bytes: int) -> "Hold":
-        """Room that is larger by a whole reserve is no noise, and the forecast can take it from there."""
-        if self.steps >= FIRST_PATIENCE_STEPS and room_bytes > self.room_bytes + reserve_bytes:
-            return Hold()
-        return replace(self, steps=self.steps + 1)

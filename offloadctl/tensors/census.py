@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from offloadctl.tensors.guarded_class import plain_class
+from offloadctl.tensors.predicates import plain_class
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import ManagedStorage
 
@@ -16,13 +16,13 @@ def _can_be_guarded(view: Tensor) -> bool:
     return not (is_tracked or view.is_conj() or view.is_neg() or view.is_nested)
 
 
-def find_views(storages: Iterable[ManagedStorage]) -> None:
-    """Walks every object of the process, so a storage is looked for again only once its users change."""
+def find_views(storages: Iterable[ManagedStorage]) -> bool:
+    """Returns whether it looked, which walks every object, and is done again only once the users change."""
     wanted = {
         s for s in storages if s.may_be_held_by_views() and s.unknown_references() != s.references_not_found
     }
     if not wanted:
-        return
+        return False
     for found in gc.get_objects():
         if issubclass(type(found), Tensor) and plain_class(type(found)) in (Tensor, nn.Parameter):
             storage = managed_storage(found)
@@ -30,3 +30,4 @@ def find_views(storages: Iterable[ManagedStorage]) -> None:
                 storage.add_view(found)
     for storage in wanted:
         storage.references_not_found = None if storage.can_move() else storage.unknown_references()
+    return True

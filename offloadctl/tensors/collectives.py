@@ -2,18 +2,17 @@
 
 import threading
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-if TYPE_CHECKING:
-    from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tensors.storage import ManagedStorage
 
-_running: list[tuple[Any, Sequence["ManagedStorage"]]] = []
+_running: list[tuple[Any, Sequence[ManagedStorage]]] = []
 _lock = threading.Lock()
 
 
-def hold_until_it_ends(result: object, storages: Sequence["ManagedStorage"]) -> bool:
+def hold_until_it_ends(result: object, storages: Sequence[ManagedStorage]) -> bool:
     """Returns False if the operator's result does not tell when that is."""
     # Nothing else does while no storage moves, and each entry keeps its collective's tensors alive.
     release_ended()

@@ -1,4 +1,4 @@
-"""The subclass that a guarded tensor wears, for the methods that reach memory without an operator."""
+"""The subclass of a guarded tensor, for the methods that reach memory without an operator."""
 
 import functools
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from offloadctl.errors import OffloadError
 from offloadctl.tensors import aliases, callers
+from offloadctl.tensors.predicates import plain_class
 from offloadctl.tensors.registry import managed_storage, resident
 
 _EXPORT = "_offloadctl_export"
@@ -252,10 +253,6 @@ class _CheckpointShard:
 @functools.cache
 def _checkpoint_shard_class() -> type[Tensor]:
     return type("OffloadedShard", (guard_class(Tensor),), dict(vars(_CheckpointShard)))
-
-
-def plain_class(cls: type[Tensor]) -> type[Tensor]:
-    return getattr(cls, "_plain", cls)
 
 
 def is_guarded(value: object) -> bool:

@@ -1,21 +1,20 @@
 """The operators that a large evicted storage can take part in without being fetched."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from offloadctl.policy.placement import Kind
-from offloadctl.tensors import aliases, guarded_class
+from offloadctl.tensors import aliases
+from offloadctl.tensors.predicates import plain_class
 from offloadctl.tensors.registry import managed_storage
-
-if TYPE_CHECKING:
-    from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tensors.storage import ManagedStorage
 
 CUTS = (torch.ops.aten.narrow.default, torch.ops.aten.slice.Tensor)
 
 
-def _large_and_evicted(tensor: Tensor) -> "ManagedStorage | None":
+def _large_and_evicted(tensor: Tensor) -> ManagedStorage | None:
     managed = managed_storage(tensor)
     return managed if managed and managed.evicted and managed.nbytes > 4 * managed.store.batch_bytes else None
 
@@ -35,7 +34,7 @@ def copy(target: Tensor, source: object) -> bool:
 def _is_a_plain_copy(target: Tensor, source: Tensor) -> bool:
     return (
         all(
-            guarded_class.plain_class(type(tensor)) in (Tensor, torch.nn.Parameter)
+            plain_class(type(tensor)) in (Tensor, torch.nn.Parameter)
             and tensor.layout == torch.strided
             and tensor.is_contiguous()
             and not (tensor.is_meta or tensor.is_quantized or tensor.is_conj() or tensor.is_neg())

@@ -15,8 +15,9 @@ from torch import Tensor, UntypedStorage
 from offloadctl.errors import StorageError
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import aliases
+from offloadctl.tensors.eviction import attach_guard, manage, vacate
 from offloadctl.tensors.registry import resident
-from offloadctl.tensors.storage import ManagedStorage, manage
+from offloadctl.tensors.storage import ManagedStorage
 
 
 class Recast:
@@ -30,7 +31,7 @@ class Recast:
         self._weight: Tensor | None = weight.detach()
         self._layout = copy.new_empty(0, device="meta").new_empty_strided(copy.shape, copy.stride())
         storage = manage(copy, self, Kind.PARAMETER)
-        storage.attach_guard()
+        attach_guard(storage)
         storage.is_dirty = False
         self._storage = weakref.ref(storage)
         of_weight.copies.add(self)
@@ -47,7 +48,7 @@ class Recast:
         with resident([self._weight]):
             storage.allocate()
             self._cast(self._weight, storage.bytes())
-        storage.refilled(stays=True)
+        storage.mark_clean(stays=True)
 
     def _cast(self, weight: Tensor, into: Tensor) -> Tensor:
         with aliases.unobserved():
@@ -65,7 +66,7 @@ class Recast:
     def empty(self) -> None:
         storage, may_change = self._storage(), self._of_weight.loan
         if storage and storage.store is self and not (storage.is_dirty or may_change) and storage.can_move():
-            storage.vacate([])
+            vacate(storage, [])
 
     def preserve(self) -> None:
         storage = self._storage()
@@ -113,6 +114,9 @@ class Recast:
 
     def place_host_copy(self, copy: Tensor, storage: ManagedStorage) -> Tensor:
         return copy
+
+    def record(self, storage: ManagedStorage) -> None:
+        """Like any activation, the copy counts as the program's own memory."""
 
     def prepare_overwrite(self, storage: ManagedStorage) -> None:
         """Its bytes are lost only with its weight's."""

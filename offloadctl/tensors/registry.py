@@ -3,42 +3,39 @@
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from offloadctl.tensors import aliases
 from offloadctl.tensors.operators import tensors_in
+from offloadctl.tensors.storage import BackingStore, ManagedStorage
 
-if TYPE_CHECKING:
-    from offloadctl.tensors.storage import BackingStore, ManagedStorage
-
-_managed: dict[int, tuple["weakref.ref[UntypedStorage]", "ManagedStorage"]] = {}
+_managed: dict[int, tuple["weakref.ref[UntypedStorage]", ManagedStorage]] = {}
 
 
-def register(storage: UntypedStorage, managed: "ManagedStorage") -> None:
+def register(managed: ManagedStorage) -> None:
     """For as long as the storage lives."""
-    key = storage._cdata
-    _managed[key] = (weakref.ref(storage, lambda _: _managed.pop(key, None)), managed)
+    key = managed.storage._cdata
+    _managed[key] = (weakref.ref(managed.storage, lambda _: _managed.pop(key, None)), managed)
 
 
-def unregister(storage_id: int) -> None:
-    del _managed[storage_id]
+def unregister(managed: ManagedStorage) -> None:
+    del _managed[managed.storage._cdata]
 
 
-def every_storage() -> list["ManagedStorage"]:
+def every_storage() -> list[ManagedStorage]:
     return [managed for _, managed in list(_managed.values())]
 
 
-def managed_storage(tensor: Tensor) -> "ManagedStorage | None":
+def managed_storage(tensor: Tensor) -> ManagedStorage | None:
     if not torch._C._has_storage(tensor):
         return None
     entry = _managed.get(aliases.storage_id(tensor))
     return entry[1] if entry else None
 
 
-def managed_storages(values: Iterable[object]) -> Iterator["ManagedStorage"]:
+def managed_storages(values: Iterable[object]) -> Iterator[ManagedStorage]:
     return filter(None, map(managed_storage, tensors_in(values)))
 
 
@@ -53,7 +50,7 @@ def resident(values: Iterable[object]) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def leased(storages: Iterable["ManagedStorage"]) -> Iterator[None]:
+def leased(storages: Iterable[ManagedStorage]) -> Iterator[None]:
     by_store: dict[BackingStore, list[ManagedStorage]] = {}
     for managed in storages:
         by_store.setdefault(managed.store, []).append(managed)

@@ -19,7 +19,8 @@ from offloadctl.tensors.self_check import unsupported_torch
 ACCESS_ERROR = (
     "offloadctl has offloaded this tensor, and compiled code has asked for its memory without an operator. "
     "Call tensor.data_ptr() first, which fetches it; or register the kernel with torch.library; or leave the "
-    "tensor's kind out of the policy's `offload`."
+    "tensor's kind out of the policy's `offload`. A forked child has no optimizer state: clone it before "
+    "forking."
 )
 shape_profilers: set[object] = set()
 """Those of torch's profilers that are recording shapes."""

@@ -1,11 +1,5 @@
 """A torch storage whose bytes can leave it and come back.
 
-Note [Eviction is safe only under a complete guard]
-    An evicted storage has no memory, so an access that nobody intercepts would fail. A storage is
-    therefore guarded only at a moment when all of its users are known. From then on every alias is
-    born guarded, the views that autograd saves included. Handing out raw memory ends that certainty:
-    the storage then stays in place until its users are all known again.
-
 Note [Sealed unless in use]
     C++ can take a tensor's address with no operator and no Python method. It would find no memory, or bytes
     that are still arriving, or write to a copy that is about to be dropped. So a storage that has blocks is
@@ -13,20 +7,20 @@ Note [Sealed unless in use]
 """
 
 import mmap
+import os
 import threading
 import weakref
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol, TypeGuard, cast
+from enum import Enum, auto
+from typing import Protocol
 
-import torch
 from torch import Tensor, UntypedStorage
 
 from offloadctl import _native
 from offloadctl.policy.placement import Kind
-from offloadctl.tensors import aliases, guard, registry
+from offloadctl.tensors import aliases
 from offloadctl.tensors.callers import Loan
-from offloadctl.tensors.guarded_class import plain_class
 from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.seal import new_seal, shape_profilers
 from offloadctl.tiers.blocks import Block
@@ -35,6 +29,22 @@ from offloadctl.units import MiB
 # From this size on, malloc always makes a mapping of its own, whose pages are all faulted in anew.
 _OWN_MAPPING_BYTES = 32 * MiB
 _sealing = threading.RLock()
+os.register_at_fork(
+    before=_sealing.acquire, after_in_parent=_sealing.release, after_in_child=_sealing.release
+)
+
+
+class State(Enum):
+    RESIDENT = auto()
+    """It has its own memory, and no blocks."""
+    OFFLOADED = auto()
+    """Its blocks have the bytes, and it has no memory."""
+    ARRIVING = auto()
+    """Its memory is being filled from its blocks."""
+    FETCHED = auto()
+    """It has memory for as long as it is in use, and keeps its blocks to go back to."""
+    LEAVING = auto()
+    """It was changed while fetched, and is being written back."""
 
 
 class BackingStore(Protocol):
@@ -49,6 +59,9 @@ class BackingStore(Protocol):
 
     def lease(self, storages: Sequence["ManagedStorage"]) -> AbstractContextManager[None]:
         """Make the storages resident, and keep them so for the duration."""
+
+    def record(self, storage: "ManagedStorage") -> None:
+        """Bring the ledger up to date with the storage's state."""
 
     @property
     def has_controller(self) -> bool: ...
@@ -94,7 +107,7 @@ class Copy(Protocol):
 
 
 class ManagedStorage:
-    """At home (no `blocks`), evicted into its blocks, or visiting: resident, with blocks to go back to."""
+    """One torch storage, its `State`, and everything that may hold it in place."""
 
     def __init__(self, tensor: Tensor, store: BackingStore, nbytes: int) -> None:
         self.store = store
@@ -105,7 +118,11 @@ class ManagedStorage:
         self.role: Hashable = id(self)
         """The same for a storage and its successors, such as the gradients of one parameter."""
         self.blocks: list[Block] = []
-        self.evicted = False
+        self.state = State.RESIDENT
+        self.reservations: dict[Hashable, object] = {}
+        """The ledger's entries for its memory, which end with it."""
+        self.has_our_memory = False
+        """Whether offloadctl allocated its memory, and not the program."""
         self.is_dirty = True
         """Whether its memory may differ from its blocks. The guard tells; `_version` would miss edits."""
         self.snapshot: weakref.ref[UntypedStorage] | None = None
@@ -117,7 +134,7 @@ class ManagedStorage:
         self.is_borrowed = False
         """Whether its memory is another library's too, which would not follow it."""
         self.was_lent = False
-        """During this visit. That makes it dirty, though a frozen weight's kernel has only read it."""
+        """Since it was fetched. That makes it dirty, though a frozen weight's kernel has only read it."""
         self.guarded = False
         self.references_not_found: int | None = None
         """How many unknown users were left when views were last looked for."""
@@ -126,14 +143,23 @@ class ManagedStorage:
         self._holders: list[weakref.ref[object]] = []
         self._is_size_fixed = False
         """While it is exported, since resizing would free the memory."""
-        self._follow(aliases.storage_of(tensor))
+        self.follow(aliases.storage_of(tensor))
 
-    def _follow(self, storage: UntypedStorage) -> None:
+    def follow(self, storage: UntypedStorage) -> None:
         self._id = storage._cdata
         self._storage = weakref.ref(storage)
         self._seal: _native.StorageSeal | None = None
         self.is_borrowed = aliases.is_borrowed(storage)
-        registry.register(storage, self)
+
+    def enter(self, state: State, blocks: list[Block]) -> None:
+        self.state, self.blocks = state, blocks
+        self.update_seal()
+        self.store.record(self)
+
+    @property
+    def evicted(self) -> bool:
+        """Whether only its blocks have its bytes."""
+        return self.state is State.OFFLOADED or self.state is State.ARRIVING
 
     def _own_seal(self) -> _native.StorageSeal:
         self._seal = self._seal or new_seal(self.storage)
@@ -199,8 +225,8 @@ class ManagedStorage:
             return storage.is_shared()
 
     @property
-    def is_visiting(self) -> bool:
-        return bool(self.blocks) and not self.evicted
+    def is_fetched(self) -> bool:
+        return self.state is State.FETCHED or self.state is State.LEAVING
 
     @property
     def storage(self) -> UntypedStorage:
@@ -222,7 +248,7 @@ class ManagedStorage:
         tensors = (reference() for reference in references)
         return [t for t in tensors if t is not None and aliases.storage_id(t) == self._id]
 
-    def _known_users(self) -> list[Tensor]:
+    def known_users(self) -> list[Tensor]:
         # What NumPy holds looks like any other view. It shows by making the storage's size fixed.
         if not (self._views and self.storage.resizable()):
             return self.owners()
@@ -233,7 +259,7 @@ class ManagedStorage:
         views[key] = weakref.ref(tensor, lambda _: views.pop(key, None))
 
     def unknown_references(self) -> int:
-        return aliases.other_users(self._known_users())
+        return aliases.other_users(self.known_users())
 
     def may_be_held_by_views(self) -> bool:
         is_idle = not (self.guarded or self.is_in_use or self.is_held)
@@ -251,38 +277,11 @@ class ManagedStorage:
             return False
         if self.guarded and self.storage.resizable():
             return True
-        return self._knows_all_users() and not (self.device.type == "cpu" and self.is_shared())
+        return self.knows_all_users() and not (self.device.type == "cpu" and self.is_shared())
 
-    def _knows_all_users(self) -> bool:
-        users = self._known_users()
+    def knows_all_users(self) -> bool:
+        users = self.known_users()
         return bool(users) and aliases.are_sole_users(users, holders=int(self.kind == Kind.GRADIENT))
-
-    def attach_guard(self) -> None:
-        """The caller knows that there are no other users than the known ones."""
-        for user in self._known_users():
-            guard.attach(user, self.storage)
-        self.guarded = True
-
-    def start_guarding(self) -> bool:
-        """Whether it may be evicted now. See Note [Eviction is safe only under a complete guard]."""
-        if not self.can_move():
-            return False
-        if not self.guarded:
-            self.attach_guard()
-            self.will_change()
-            # Another thread may have taken a view in between.
-            self.guarded = self._knows_all_users()
-        self.update_seal()
-        return self.guarded
-
-    def stop_guarding(self, for_good: bool = False) -> None:
-        """Make its tensors ordinary again. Unknown views put that off, so that it can still move."""
-        if self.blocks or self.leases or (self.guarded and not (for_good or self._knows_all_users())):
-            return
-        self.will_change()
-        self.guarded = False  # First, or an interrupt could leave it to be evicted unguarded.
-        for user in self._known_users():
-            guard.detach(user)
 
     def will_change(self) -> None:
         """With copies, this fetches and evicts, so a transfer must not be under way or being laid out."""
@@ -336,93 +335,31 @@ class ManagedStorage:
             return aliases.byte_view(storage[:])
 
     def allocate(self, spare: SpareMemory | None = None) -> None:
-        """Give an evicted storage memory to be refilled."""
-        with self.unsealed() as storage:
-            if spare and spare.give(storage, self.nbytes):
-                return
-            storage.resize_(self.nbytes)
-            if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
-                _native.advise_pages(storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
+        """Give an offloaded storage memory for its bytes to arrive in."""
+        self.enter(State.ARRIVING, self.blocks)
+        try:
+            with self.unsealed() as storage:
+                if not (spare and spare.give(storage, self.nbytes)):
+                    storage.resize_(self.nbytes)
+                    if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
+                        _native.advise_pages(storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
+        except BaseException:
+            self.enter(State.OFFLOADED, self.blocks)
+            raise
+        self.has_our_memory = True
 
-    def refilled(self, stays: bool) -> None:
-        self.evicted = self.is_dirty = self.was_lent = False
-        self.stay() if stays else self.update_seal()
+    def mark_clean(self, stays: bool) -> None:
+        """Its memory and its blocks have the same bytes. With `stays`, the blocks are given up."""
+        self.is_dirty = self.was_lent = False
+        self.stay() if stays else self.enter(State.FETCHED, self.blocks)
 
     def stay(self) -> None:
         """Give up its blocks. Its memory has the bytes."""
-        self.blocks = []
-        self.update_seal()
+        self.enter(State.RESIDENT, [])
 
-    def vacate(self, blocks: list[Block], spare: SpareMemory | None = None) -> None:
-        """Free the memory of a guarded storage whose bytes `blocks` now hold."""
-        # First, or an interrupt could leave it resident with no memory.
-        self.blocks, self.evicted = blocks, True
+    def drop_in_forked_child(self) -> None:
+        """Let go of the pages, which the parent would otherwise have to copy before it writes to them."""
         with self.unsealed() as storage:
-            if not storage.resizable():
-                self._move_house(UntypedStorage(0, device=self.device))
-            elif not (spare and spare.keep(storage)):
-                storage.resize_(0)
-
-    def take_own_memory(self) -> None:
-        """Copy the bytes out of memory that is not torch's own. Needs `can_move()`."""
-        self._move_house(cast(UntypedStorage, self.storage.clone()))
-        self.guarded = True
-        self.stop_guarding()
-
-    def _move_house(self, fresh: UntypedStorage) -> None:
-        """For a storage that was loaded from a file, or once lent to NumPy, and that only its owners use."""
-        owners = self.owners()
-        registry.unregister(self._id)
-        self._follow(fresh)
-        for owner in owners:
-            guard.attach(owner, fresh)
-
-
-def is_in_plain_memory(tensor: Tensor) -> bool:
-    """Whether its storage holds its values as they are. It may be of a simple subclass."""
-    return (
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-        and not torch.nn.parameter.is_lazy(tensor)
-        and tensor.layout == torch.strided
-        and not (
-            tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
-        )
-    )
-
-
-def is_dense_and_real(tensor: Tensor) -> bool:
-    """Whether it has more than a scalar's bytes, in plain memory."""
-    return is_in_plain_memory(tensor) and tensor.dim() > 0 and tensor.numel() > 0
-
-
-def is_ordinary(value: object) -> TypeGuard[Tensor]:
-    """Whether the value is a tensor of one of torch's own two classes, guarded or not."""
-    return isinstance(value, Tensor) and plain_class(type(value)) in (Tensor, torch.nn.Parameter)
-
-
-def is_manageable(value: object) -> bool:
-    """Whether the value is an ordinary tensor with bytes worth moving."""
-    return is_ordinary(value) and is_dense_and_real(value)
-
-
-def manage(tensor: Tensor, store: BackingStore, kind: Kind = Kind.OPTIMIZER) -> ManagedStorage:
-    managed = registry.managed_storage(tensor)
-    if managed is None:
-        managed = ManagedStorage(tensor, store, aliases.storage_of(tensor).nbytes())
-    elif not managed.evicted and managed.nbytes != managed.storage.nbytes():
-        managed.nbytes = managed.storage.nbytes()
-        managed.stay()
-    managed.add_owner(tensor)
-    managed.kind = min(managed.kind, kind)
-    return managed
-
-
-def empty_offloaded(like: Tensor, device: torch.device, blocks: list[Block], store: BackingStore) -> Tensor:
-    """A tensor laid out as `like` whose bytes are in `blocks`. Allocates nothing on its device."""
-    tensor = torch.empty(0, dtype=like.dtype, device=device)
-    guard.attach(tensor, aliases.storage_of(tensor), like)
-    managed = ManagedStorage(tensor, store, sum(block.nbytes for block in blocks))
-    managed.add_owner(tensor)
-    managed.guarded = True
-    managed.vacate(blocks)
-    return tensor
+            if storage.resizable() and not (self.is_held or storage.is_shared()):
+                self.state = State.OFFLOADED
+                _native.advise_pages(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)

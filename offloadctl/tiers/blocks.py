@@ -22,6 +22,8 @@ class MemoryBlock:
     nbytes: int
     slab: Slab | None = None
     """Set when `whole` starts a slab, which the disk and the GPU can reach without a copy."""
+    reservation: object = None
+    """The ledger's entry for `whole`, if that is offloadctl's own."""
 
     @classmethod
     def of(cls, whole: Tensor, extent: slice) -> "MemoryBlock":
@@ -46,7 +48,7 @@ class MemoryBlock:
 
     def window(self, offset: int, nbytes: int) -> "MemoryBlock":
         assert offset + nbytes <= self.nbytes, "native code trusts a block's range"
-        return MemoryBlock(self.whole, self.offset + offset, nbytes, self.slab)
+        return MemoryBlock(self.whole, self.offset + offset, nbytes, self.slab, self.reservation)
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)

@@ -9,7 +9,6 @@ Jobs advance in lock step, a stage a tick, so a fixed number of them hold a slot
 Actions run on the calling thread, in the order of the jobs.
 """
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,6 +18,7 @@ from typing import Literal, Protocol, TypeGuard, TypeVar
 import torch
 
 from offloadctl._native import ALIGNMENT
+from offloadctl.policy.placement import Kind
 from offloadctl.tiers import disk_io
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.gpu import GpuLink
@@ -212,7 +212,7 @@ class _Run:
     def _keep_in_ram(self, buffer: MemoryBlock) -> MemoryBlock | None:
         with suppress(MemoryError):
             if self._ram_can_take(buffer.nbytes):
-                block = self._tiers.allocate_memory(HOST, buffer.nbytes)
+                block = self._tiers.allocate_memory(HOST, buffer.nbytes, Kind.OPTIMIZER)
                 block.data.copy_(buffer.data)
                 return block
         return None
@@ -279,77 +279,68 @@ class _Run:
         self._finish()
 
 
-def stream(
-    jobs: Iterable[SlotJob], tiers: Tiers, ram_can_take: Callable[[int], bool], leaves_writes: bool = False
-) -> list[Layout]:
-    """Run the jobs to their end, or until only disk writes are left. Returns what the first ones wrote.
-
-    `ram_can_take` says whether RAM may keep what no disk will.
-    """
-    runs: dict[_Run, Stages] = {}
-    first_layouts: list[Layout] = []
-    waiting = iter(jobs)
-    try:
-        while (job := next(waiting, None)) is not None or runs:
-            if job is not None:
-                run = _Run(job, tiers, ram_can_take)
-                runs[run] = run.stages()
-                if len(first_layouts) < HOST_SLOTS and (layout := run.layout("target")):
-                    first_layouts.append(layout)
-            # Newest first: transfers are queued before this thread computes or waits.
-            for run in list(reversed(runs)):
-                if job is None and leaves_writes and run.writing is not None:
-                    run.leave_writing()
-                    runs.pop(run).close()
-                elif next(runs[run], StopIteration) is StopIteration:
-                    del runs[run]
-    finally:
-        for stages in runs.values():
-            stages.close()
-    return first_layouts
-
-
 class Transfer:
-    """Jobs without actions that go on in the background, while the caller does other work."""
+    """A sequence of jobs, of which some hold a slot. It moves only when its caller drives it."""
 
     def __init__(self, jobs: Iterable[SlotJob], tiers: Tiers, ram_can_take: Callable[[int], bool]) -> None:
-        self._waiting = deque(_Run(job, tiers, ram_can_take).stages() for job in jobs)
-        self._running: dict[Stages, _Pending | None] = {}
-        self.cargo: object = None
-        """Kept alive for as long as the flight is, even once its jobs have let go of it."""
+        """`ram_can_take` says whether RAM may keep what no disk will."""
+        self.first_layouts: list[Layout] = []
+        """What its first jobs write."""
+        self._waiting: Iterator[_Run] | None = (_Run(job, tiers, ram_can_take) for job in jobs)
+        self._running: dict[_Run, tuple[Stages, _Pending | None]] = {}
 
     @property
-    def running(self) -> int:
+    def slots_in_use(self) -> int:
         return len(self._running)
 
     @property
-    def has_landed(self) -> bool:
-        return not (self._waiting or self._running)
+    def has_ended(self) -> bool:
+        return self._waiting is None and not self._running
 
-    def _tick(self, run: Stages) -> None:
+    def _start_job(self, slots: int) -> bool:
+        if self._waiting is None or len(self._running) >= slots:
+            return False
+        if (run := next(self._waiting, None)) is None:
+            self._waiting = None
+            return False
+        self._running[run] = run.stages(), None
+        if len(self.first_layouts) < HOST_SLOTS and (layout := run.layout("target")):
+            self.first_layouts.append(layout)
+        return True
+
+    def _tick(self, run: _Run) -> None:
+        stages = self._running[run][0]
         try:
-            self._running[run] = next(run)
+            self._running[run] = stages, next(stages)
         except StopIteration:
             del self._running[run]
 
-    def push(self, most_running: int) -> None:
-        """Go as far as is possible without waiting."""
+    def run_in_order(self, slots: int, leaves_writes: bool) -> None:
+        """Tick in lock step to the end, or with `leaves_writes` until only disk writes are left."""
+        try:
+            while self._start_job(slots) or self._running:
+                # Newest first: transfers are queued before this thread computes or waits.
+                for run in list(reversed(self._running)):
+                    if self._waiting is None and leaves_writes and run.writing is not None:
+                        run.leave_writing()
+                        self._running.pop(run)[0].close()
+                    else:
+                        self._tick(run)
+        finally:
+            self.cancel()
+
+    def advance(self, slots: int, to_the_end: bool) -> None:
+        """Tick whichever job is ready, so only for jobs without actions. Waits only with `to_the_end`."""
         while True:
-            while self._waiting and len(self._running) < most_running:
-                self._running[self._waiting.popleft()] = None
-            ready = [run for run, pending in self._running.items() if pending is None or pending.done()]
-            if not ready:
+            while self._start_job(slots):
+                pass
+            ready = [run for run, (_, pending) in self._running.items() if pending is None or pending.done()]
+            if not (ready or (to_the_end and self._running)):
                 return
-            for run in ready:
+            for run in ready or [next(iter(self._running))]:
                 self._tick(run)
 
-    def land(self, most_running: int) -> None:
-        self.push(most_running)
-        while self._running:
-            self._tick(next(iter(self._running)))
-            self.push(most_running)
-
     def cancel(self) -> None:
-        self._waiting.clear()
-        while self._running:
-            self._running.popitem()[0].close()
+        self._waiting = None
+        for run in list(self._running):
+            self._running.pop(run)[0].close()

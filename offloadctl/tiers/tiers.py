@@ -1,11 +1,12 @@
 """The three tiers behind one allocator, with the staging rings that moves pass through."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from offloadctl import _native
-from offloadctl.policy.placement import Tier
+from offloadctl.policy.placement import Tier, Use
 from offloadctl.tiers.blocks import Block, MemoryBlock
 from offloadctl.tiers.disk import DiskTier
 from offloadctl.tiers.gpu import GpuLink
@@ -48,8 +49,10 @@ class Geometry:
 
 
 class Tiers:
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, reserve: Callable[[torch.device, Use, int], object]) -> None:
+        """`reserve` is the ledger's. What it returns lives as long as the memory does."""
         self.geometry = geometry
+        self._reserve = reserve
         self.disk = DiskTier(geometry.extent_bytes)
         self.stopwatch = self.disk.stopwatch
         self.overlap = Overlap(self.disk, self.return_slot)
@@ -57,16 +60,24 @@ class Tiers:
         self._links: dict[torch.device, GpuLink] = {}
         self._idle_slots: dict[torch.device, list[MemoryBlock]] = {}
 
-    def allocate(self, tier: Tier, nbytes: int, gpu: torch.device) -> Block:
+    def allocate(self, tier: Tier, nbytes: int, gpu: torch.device, use: Use) -> Block:
         if tier == "nvme":
             return self.disk.allocate(nbytes)
-        return self.allocate_memory(HOST if tier == "cpu" else gpu, nbytes)
+        return self.allocate_memory(HOST if tier == "cpu" else gpu, nbytes, use)
 
-    def allocate_memory(self, device: torch.device, nbytes: int) -> MemoryBlock:
+    def allocate_memory(self, device: torch.device, nbytes: int, use: Use) -> MemoryBlock:
+        reservation = self._reserve(device, use, nbytes)
         if device != HOST:
-            return MemoryBlock(torch.empty(nbytes, dtype=torch.uint8, device=device), 0, nbytes)
+            return MemoryBlock(
+                torch.empty(nbytes, dtype=torch.uint8, device=device), 0, nbytes, None, reservation
+            )
         slab = self._slabs.take(nbytes)
-        return MemoryBlock(torch.frombuffer(slab, dtype=torch.uint8, count=nbytes), 0, nbytes, slab)
+        return MemoryBlock(
+            torch.frombuffer(slab, dtype=torch.uint8, count=nbytes), 0, nbytes, slab, reservation
+        )
+
+    def _new_slot(self, device: torch.device) -> MemoryBlock:
+        return self.allocate_memory(device, self.geometry.slot_bytes, "staging")
 
     def link(self, gpu: torch.device) -> GpuLink:
         if gpu not in self._links:
@@ -77,7 +88,7 @@ class Tiers:
         if device == HOST and not self._idle_slots.get(HOST):
             self.overlap.drop_reads(most=1)
         idle = self._idle_slots.get(device)
-        return idle.pop() if idle else self.allocate_memory(device, self.geometry.slot_bytes)
+        return idle.pop() if idle else self._new_slot(device)
 
     def return_slot(self, slot: MemoryBlock) -> None:
         device = slot.device
@@ -98,14 +109,11 @@ class Tiers:
     def prepare_ring(self, device: torch.device) -> None:
         """Allocate the whole ring now, so that a step cannot fail for it halfway."""
         while self.staging_bytes(device) < self.geometry.ring_bytes(device):
-            self.return_slot(self.allocate_memory(device, self.geometry.slot_bytes))
+            self.return_slot(self._new_slot(device))
 
     def staging_bytes(self, device: torch.device) -> int:
         slots = len(self._idle_slots.get(device, ())) + (self.overlap.slots if device == HOST else 0)
         return slots * self.geometry.slot_bytes
-
-    def all_staging_bytes(self) -> dict[torch.device, int]:
-        return {device: self.staging_bytes(device) for device in {HOST, *self._idle_slots}}
 
     def drop_ring(self, device: torch.device) -> None:
         if device == HOST:

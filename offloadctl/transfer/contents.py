@@ -8,11 +8,12 @@ from torch import Tensor
 
 from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import managed_storage
-from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tensors.storage import BackingStore, ManagedStorage
 from offloadctl.tiers.blocks import MemoryBlock, with_ranges
 from offloadctl.tiers.pipeline import ExtentCopy, SlotJob
 from offloadctl.tiers.tiers import HOST, Geometry
-from offloadctl.transfer.mover import Mover
+from offloadctl.transfer.pager import Pager
+from offloadctl.transfer.scheduler import Scheduler
 
 Visit = Callable[[int, Tensor], None]
 """Gets a tensor's position in the sequence, and the next run of its bytes, in RAM and valid for the call."""
@@ -50,16 +51,19 @@ def _in_row_major_pieces(tensor: Tensor, most_bytes: int) -> Iterator[Tensor]:
 
 
 class Contents:
-    """Needs `Store.working()`. Bytes come in each tensor's row-major order, whatever its strides."""
+    """Needs `Store.exclusive()`. Bytes come in each tensor's row-major order, whatever its strides."""
 
-    def __init__(self, geometry: Geometry, mover: Mover, is_ours: Callable[[ManagedStorage], bool]) -> None:
+    def __init__(self, geometry: Geometry, scheduler: Scheduler, pager: Pager, store: BackingStore) -> None:
         self._geometry = geometry
-        self._mover = mover
-        self._is_ours = is_ours
+        self._scheduler = scheduler
+        self._pager = pager
+        self._store = store
 
     def _can_stream(self, tensor: Tensor) -> bool:
         storage = _blocks_holder(tensor)
-        return aliases.is_dense(tensor) and (storage is None or (storage.evicted and self._is_ours(storage)))
+        return aliases.is_dense(tensor) and (
+            storage is None or (storage.evicted and storage.store is self._store)
+        )
 
     def _copies(self, tensor: Tensor, writes: bool) -> Iterator[tuple[ExtentCopy, slice]]:
         """In the order of memory, each with the part of its bytes that is the tensor's."""
@@ -98,9 +102,9 @@ class Contents:
 
         if tensors:
             jobs = (
-                SlotJob(batch, HOST, partial(visit_all, batch)) for batch in self._mover.batches(copies())
+                SlotJob(batch, HOST, partial(visit_all, batch)) for batch in self._scheduler.batches(copies())
             )
-            self._mover.run(jobs, only_copies=writes)
+            self._scheduler.run(jobs, may_use_ram=writes)
 
     def _exchange(self, tensor: Tensor, mirror: Tensor, writes: bool) -> None:
         """Copy between a tensor and its like in RAM. A dense one needs no room on its device for that."""
@@ -129,9 +133,10 @@ class Contents:
         if writes and not is_in_ram:
             self._exchange(tensor, mirror, writes)
 
-    def _each(self, tensors: Iterable[Tensor], visit: Visit, writes: bool, drain: Callable[[], None]) -> None:
+    def visit(self, tensors: Iterable[Tensor], visit: Visit, writes: bool) -> None:
+        """Show `visit` every byte of the dense tensors in order, to read or else to overwrite."""
         run: list[tuple[int, Tensor]] = []
-        drain()
+        self._pager.drain()
         for position, tensor in enumerate(tensors):
             if not tensor.numel():
                 continue
@@ -145,11 +150,5 @@ class Contents:
             if not streams:
                 with aliases.unobserved():
                     self._reorder(position, tensor.detach(), visit, writes)
-                drain()
+                self._pager.drain()
         self._stream(run, visit, writes)
-
-    def read(self, tensors: Iterable[Tensor], consume: Visit, drain: Callable[[], None]) -> None:
-        self._each(tensors, consume, False, drain)
-
-    def write(self, tensors: Iterable[Tensor], fill: Visit, drain: Callable[[], None]) -> None:
-        self._each(tensors, fill, True, drain)

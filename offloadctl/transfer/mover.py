@@ -1,27 +1,21 @@
-"""Brings storages to the splits that placement chose for them."""
+"""Brings storages to the splits that a plan chose for them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from offloadctl.errors import CapacityError
-from offloadctl.memory.headroom import Headroom
+from offloadctl.memory.ledger import Bytes, Ledger, home_tier
 from offloadctl.policy.placement import TIERS, Kind, Split, Tier
-from offloadctl.tensors.aliases import unobserved
+from offloadctl.tensors.eviction import start_guarding, vacate
 from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock, with_ranges
-from offloadctl.tiers.overlap import Layout
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer, batched, gpu_of, stream
+from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
-from offloadctl.units import format_bytes
-
-
-def home_tier(device: torch.device) -> Tier:
-    return "cpu" if device == HOST else "gpu"
+from offloadctl.transfer.scheduler import Scheduler
 
 
 def at_home(device: torch.device, nbytes: int) -> Split:
@@ -36,30 +30,33 @@ def split_of_blocks(blocks: Iterable[Block]) -> Split:
 
 
 def split_of(storage: ManagedStorage) -> Split:
-    """Where it is placed, which for a visitor is where it will go back to."""
+    """Where it is placed, which for a fetched storage is where it will go back to."""
     return split_of_blocks(storage.blocks) if storage.blocks else at_home(storage.device, storage.nbytes)
 
 
-def bytes_on(storages: Iterable[ManagedStorage]) -> Counter[torch.device]:
-    """Visitors are left out, so that they are measured as part of the program's peak."""
-    totals: Counter[torch.device] = Counter()
-    for storage in storages:
-        if not storage.blocks:
-            totals[storage.device] += storage.nbytes
-        for block in storage.blocks:
-            if isinstance(block, MemoryBlock):
-                totals[block.device] += block.nbytes
+def bytes_in(blocks: Iterable[Block]) -> Bytes:
+    totals: Bytes = Counter()
+    for block in blocks:
+        if isinstance(block, MemoryBlock):
+            totals[block.device] += block.nbytes
     return totals
 
 
-def allocate_resident(storage: ManagedStorage, spare: SpareMemory | None = None) -> None:
+def bytes_on(storages: Collection[ManagedStorage]) -> Bytes:
+    """The memory that they are placed in."""
+    totals = bytes_in(block for storage in storages for block in storage.blocks)
+    for storage in storages:
+        totals[storage.device] += 0 if storage.blocks else storage.nbytes
+    return totals
+
+
+def allocate_resident(storage: ManagedStorage, ledger: Ledger, spare: SpareMemory | None = None) -> None:
     try:
         storage.allocate(spare)
     except RuntimeError as error:
-        tier = home_tier(storage.device)
-        raise CapacityError(
-            f"{tier}: no room on {storage.device} for an offloaded tensor of "
-            f"{format_bytes(storage.nbytes)}. Free other memory, or raise {tier}.reserve."
+        remedy = f"The allocator refused. Free other memory, or raise {home_tier(storage.device)}.reserve."
+        raise ledger.refusal(
+            storage.device, storage.nbytes, "fetching an offloaded tensor", remedy
         ) from error
 
 
@@ -68,14 +65,16 @@ def copies_in(storage: ManagedStorage) -> list[ExtentCopy]:
     return [ExtentCopy(block, MemoryBlock.of(data, extent)) for block, extent in with_ranges(storage.blocks)]
 
 
-def copies_back(storage: ManagedStorage) -> list[ExtentCopy]:
-    """From a visitor to its own blocks."""
-    data, blocks = storage.bytes(), storage.blocks
-    may_be_there = storage.was_lent and storage.kind == Kind.PARAMETER
+def _copies_into(data: Tensor, blocks: list[Block], may_be_there: bool = False) -> list[ExtentCopy]:
     return [
         ExtentCopy(MemoryBlock.of(data, extent), block, partial(blocks.__setitem__, index), may_be_there)
         for index, (block, extent) in enumerate(with_ranges(blocks))
     ]
+
+
+def copies_back(storage: ManagedStorage) -> list[ExtentCopy]:
+    """From a fetched storage to its own blocks."""
+    return _copies_into(storage.bytes(), storage.blocks, storage.was_lent and storage.kind == Kind.PARAMETER)
 
 
 def _copies_out(
@@ -95,64 +94,38 @@ def _copies_out(
 class Mover:
     """A source is let go only once its copy is confirmed, so a move that fails loses nothing."""
 
-    def __init__(self, tiers: Tiers, headroom: Headroom) -> None:
-        self.moved_bytes = 0
+    def __init__(self, tiers: Tiers, ledger: Ledger, scheduler: Scheduler) -> None:
         self.traffic: Counter[tuple[Tier, Tier]] = Counter()
-        """The same bytes, by the tier that they left and the one that they went to."""
+        """The bytes moved so far, by the tier that they left and the one that they went to."""
         self._tiers = tiers
-        self._headroom = headroom
+        self._ledger = ledger
+        self._copy = scheduler.copy
 
-    def run(
-        self, jobs: Iterable[SlotJob], only_copies: bool = False, leaves_writes: bool = False
-    ) -> list[Layout]:
-        """With `only_copies`, a write that no disk takes falls back on RAM. See `stream` for the rest."""
+    @property
+    def moved_bytes(self) -> int:
+        return self.traffic.total()
 
-        def ram_can_take(nbytes: int) -> bool:
-            return only_copies and self._headroom.can_take(HOST, nbytes)
-
-        missing_bytes = self._tiers.geometry.ring_bytes(HOST) - self._tiers.staging_bytes(HOST)
-        with unobserved():
-            if missing_bytes <= 0 or self._headroom.read(HOST).hard_bytes >= 2 * missing_bytes:
-                return stream(jobs, self._tiers, ram_can_take, leaves_writes)
-            for job in jobs:
-                stream([job], self._tiers, ram_can_take)
-        return []
-
-    def batches(self, copies: Iterable[ExtentCopy]) -> Iterator[list[ExtentCopy]]:
-        return batched(copies, lambda copy: copy.slot_bytes, self._tiers.geometry.slot_bytes, gpu_of)
-
-    def _copy(self, copies: Iterable[ExtentCopy], only_copies: bool = False) -> None:
-        self.run(map(SlotJob, self.batches(copies)), only_copies)
-
-    def flight(self, copies: Iterable[ExtentCopy]) -> Transfer:
-        return Transfer(
-            map(SlotJob, self.batches(copies)), self._tiers, partial(self._headroom.can_take, HOST)
-        )
-
-    def new_blocks(self, device: torch.device, split: Split, itemsize: int) -> Iterator[Block]:
+    def new_blocks(self, device: torch.device, split: Split, itemsize: int, kind: Kind) -> Iterator[Block]:
         for extent in self._tiers.geometry.extents(sum(split), itemsize):
-            yield self._tiers.allocate(split.tier_at(extent.start), extent.stop - extent.start, device)
+            yield self._tiers.allocate(split.tier_at(extent.start), extent.stop - extent.start, device, kind)
 
-    def write_out(self, data: Tensor, targets: Iterable[Block]) -> list[Block]:
-        """Copy bytes into blocks, and return the blocks that took them."""
-        blocks: list[Block] = []
-        self._copy(_copies_out(data, targets, blocks.extend))
-        return blocks
+    def fill(self, sources: Mapping[ManagedStorage, Tensor]) -> None:
+        """Overwrite offloaded storages with flat bytes."""
+        self._copy(copy for storage, data in sources.items() for copy in _copies_into(data, storage.blocks))
 
-    def evict(self, homes: Mapping[ManagedStorage, Iterable[Block]], only_copies: bool = False) -> None:
+    def evict(self, homes: Mapping[ManagedStorage, Iterable[Block]], may_use_ram: bool = False) -> None:
         def copies() -> Iterator[ExtentCopy]:
             for storage, targets in homes.items():
-                if storage.start_guarding():
-                    yield from _copies_out(storage.bytes(), targets, storage.vacate)
+                if start_guarding(storage):
+                    yield from _copies_out(storage.bytes(), targets, partial(vacate, storage))
 
-        self._copy(copies(), only_copies)
+        self._copy(copies(), may_use_ram)
 
     def _evict_to(self, splits: Mapping[ManagedStorage, Split]) -> None:
         # Another stream may still be using them, as ZeRO-3's does to gather its partitions.
         for gpu in {storage.device for storage in splits} - {HOST}:
             torch.get_device_module(gpu).synchronize(gpu)
-        self.evict({s: self.new_blocks(s.device, split, s.itemsize) for s, split in splits.items()})
-        self.moved_bytes += sum(storage.nbytes for storage in splits)
+        self.evict({s: self.new_blocks(s.device, split, s.itemsize, s.kind) for s, split in splits.items()})
         for storage in splits:
             for block in storage.blocks:
                 self.traffic[home_tier(storage.device), block.tier] += block.nbytes
@@ -162,10 +135,10 @@ class Mover:
         begun: list[ManagedStorage] = []
 
         def copies(storage: ManagedStorage) -> list[ExtentCopy]:
-            allocate_resident(storage)
+            allocate_resident(storage, self._ledger)
             begun.append(storage)
             inbound = copies_in(storage)
-            inbound[-1].done = lambda _: storage.refilled(stays=True)
+            inbound[-1].done = lambda _: storage.mark_clean(stays=True)
             return inbound
 
         try:
@@ -173,7 +146,7 @@ class Mover:
         finally:
             for storage in begun:
                 if storage.evicted:
-                    storage.vacate(storage.blocks)
+                    vacate(storage, storage.blocks)
 
     def _shift(
         self, targets: Mapping[ManagedStorage, Split], to: Tier, moves: Callable[[Block], bool]
@@ -182,9 +155,8 @@ class Mover:
             for storage, split in targets.items():
                 for index, (block, extent) in enumerate(with_ranges(storage.blocks)):
                     if split.tier_at(extent.start) == to and moves(block):
-                        self.moved_bytes += block.nbytes
                         self.traffic[block.tier, to] += block.nbytes
-                        target = self._tiers.allocate(to, block.nbytes, storage.device)
+                        target = self._tiers.allocate(to, block.nbytes, storage.device, storage.kind)
                         yield ExtentCopy(block, target, partial(storage.blocks.__setitem__, index))
 
         self._copy(copies())
@@ -215,7 +187,7 @@ class Mover:
     def _stopover(self, split: Split) -> Split:
         """Where a storage goes first, when the share that stays cannot be copied beside it."""
         in_memory = split.gpu + split.cpu
-        if self._headroom.can_take(HOST, in_memory):
+        if self._ledger.has_room(HOST, in_memory):
             return Split(0, in_memory, split.nvme)
         return Split(0, split.cpu, split.gpu + split.nvme) if split.gpu else Split(0, 0, sum(split))
 
@@ -233,7 +205,7 @@ class Mover:
         partly_home = dict.fromkeys(s for s in homeward if getattr(split_of(s), tier))
         self._bring_home([s for s in homeward if s not in partly_home])
         for storage in partly_home:
-            if self._headroom.can_take(storage.device, storage.nbytes):
+            if self._ledger.has_room(storage.device, storage.nbytes):
                 self._bring_home([storage])
         self._shift(targets, tier, is_below)
 
@@ -242,4 +214,3 @@ class Mover:
             for block in storage.blocks:
                 self.traffic[block.tier, home_tier(storage.device)] += block.nbytes
         self.fetch(storages)
-        self.moved_bytes += sum(storage.nbytes for storage in storages)

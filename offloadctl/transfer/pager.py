@@ -1,118 +1,108 @@
-"""Lets offloaded tensors visit their device while they are used: fetched ahead, and written behind.
-
-There is no thread here. Transfers run by themselves, and are taken further at each access.
-"""
+"""Fetches offloaded tensors while they are used: prefetched in the usual order, and written back after."""
 
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-import torch
-
-from offloadctl.errors import CapacityError, StorageError
-from offloadctl.memory.headroom import Headroom
+from offloadctl.errors import CapacityError
+from offloadctl.memory.heap import Heap
+from offloadctl.memory.ledger import Bytes, Ledger
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors.callers import Loan
+from offloadctl.tensors.eviction import start_guarding, vacate
 from offloadctl.tensors.recycling import SpareMemory
-from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.blocks import Block
-from offloadctl.tiers.pipeline import ExtentCopy, Transfer
-from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Geometry
-from offloadctl.transfer.mover import Mover, allocate_resident, copies_back, copies_in
+from offloadctl.tiers.tiers import HOST, Geometry
+from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
+from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.transfer.timeline import Timeline
 
 
-def window_bytes(geometry: Geometry, reserve_bytes: int) -> int:
-    """How much may be on its way in, and how much on its way out. Such swings must fit the reserve."""
-    return max(min(geometry.ring_bytes(HOST), reserve_bytes // 2), geometry.slot_bytes)
+def window_bytes(geometry: Geometry, reserve_bytes: int) -> tuple[int, int]:
+    """How much travels in the background in each direction: as a rule, and at most.
 
-
-def paging_bytes(window_bytes: int, largest_bytes: int) -> int:
-    """About what visitors take: one in use, and a window in each direction."""
-    return largest_bytes + 2 * window_bytes
+    That adds to the peak at unforeseen moments, so the reserve must hold it. A larger storage is fetched
+    only when it is needed, and has left before the program goes on.
+    """
+    usual_bytes = max(min(geometry.ring_bytes(HOST), reserve_bytes // 2), geometry.slot_bytes)
+    return usual_bytes, max(reserve_bytes // 2, usual_bytes)
 
 
 class Pager:
-    def __init__(self, geometry: Geometry, headroom: Headroom, mover: Mover) -> None:
-        self.looks_ahead = True
-        self._headroom = headroom
-        self._mover = mover
-        self._window_bytes = self._largest_swing_bytes = geometry.ring_bytes(HOST)
+    def __init__(self, geometry: Geometry, ledger: Ledger, heap: Heap, scheduler: Scheduler) -> None:
+        self.prefetches = True
         self._geometry = geometry
+        self._ledger = ledger
+        self._heap = heap
+        self._scheduler = scheduler
+        self._window_bytes = self._most_window_bytes = geometry.ring_bytes(HOST)
         self._spare = SpareMemory(self._window_bytes)
         self._timeline = Timeline()
-        self._visitors: weakref.WeakKeyDictionary[ManagedStorage, None] = weakref.WeakKeyDictionary()
+        self._fetched: weakref.WeakKeyDictionary[ManagedStorage, None] = weakref.WeakKeyDictionary()
         """The least recently used first."""
-        self._arriving: dict[ManagedStorage, Transfer] = {}
-        self._leaving: dict[ManagedStorage, Transfer] = {}
         self._last_used: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
 
-    def fit(self, reserve_bytes: int) -> None:
-        """What travels in the background adds to the peak at unforeseen moments, so the reserve must hold it.
+    @property
+    def fetched(self) -> list[ManagedStorage]:
+        return list(self._fetched)
 
-        A larger storage is fetched only when it is needed, and has left before the program goes on.
-        """
-        self._window_bytes = self._spare.most_bytes = window_bytes(self._geometry, reserve_bytes)
-        self._largest_swing_bytes = max(reserve_bytes // 2, self._window_bytes)
+    def fit_window(self, reserve_bytes: int) -> None:
+        self._window_bytes, self._most_window_bytes = window_bytes(self._geometry, reserve_bytes)
+        self._spare.most_bytes = self._window_bytes
 
-    def receive(
-        self, storages: Sequence[ManagedStorage], make_room: Callable[[Counter[torch.device]], None]
-    ) -> None:
-        """Make these leased storages resident."""
+    def fetch(self, storages: Sequence[ManagedStorage], make_room: Callable[[Bytes], None]) -> None:
+        """Bring these leased storages onto their devices, and prefetch those that usually follow."""
         for storage in storages:
-            if storage.kind != Kind.OPTIMIZER and self.looks_ahead:
+            if storage.kind != Kind.OPTIMIZER and self.prefetches:
                 self._timeline.note(storage)
-            if storage in self._leaving:
-                self._drive(self._leaving, storage, to_the_end=True)
+            if storage.state is State.LEAVING:
+                self._scheduler.wait(storage)
         if all(storage in self._last_used and not storage.evicted for storage in storages):
             return
-        ahead = self._coming() if self.looks_ahead else []
+        ahead = self._coming() if self.prefetches else []
         # A loop over the elements of two state tensors would otherwise fetch each whole, every time.
-        self._trim(keep={*ahead, *(s for s in self._last_used if s.kind == Kind.OPTIMIZER)})
+        self._release_idle(keep={*ahead, *(s for s in self._last_used if s.kind == Kind.OPTIMIZER)})
         self._last_used = weakref.WeakSet(storages)
         if any(storage.device == HOST for storage in storages):
-            self._headroom.heap.trim_at_a_new_peak(self._window_bytes)
+            self._heap.trim_at_a_new_peak(self._window_bytes)
         if not self._fits(self._unallocated(storages)):
             self.drain()
             make_room(self._unallocated(storages))
         for storage in storages:
-            if storage.evicted and storage not in self._arriving:
-                self._send_for(storage)
-        self.push()
+            if self._unallocated([storage]):
+                self._start_fetching(storage)
+        self._scheduler.poll()
         for storage in storages:
-            if storage in self._arriving:
-                self._drive(self._arriving, storage, to_the_end=True)
-            self._visitors.pop(storage, None)
-            self._visitors[storage] = None
+            self._scheduler.wait(storage)
+            self._fetched.pop(storage, None)
+            self._fetched[storage] = None
         self._prefetch(ahead)
 
-    def _unallocated(self, storages: Sequence[ManagedStorage]) -> Counter[torch.device]:
-        needed: Counter[torch.device] = Counter()
+    def _unallocated(self, storages: Sequence[ManagedStorage]) -> Bytes:
+        needed: Bytes = Counter()
         for storage in storages:
-            if storage.evicted and storage not in self._arriving:
+            if storage.evicted and storage not in self._scheduler:
                 needed[storage.device] += storage.nbytes
         return needed
 
-    def _fits(self, needed: Counter[torch.device]) -> bool:
-        # Memory that is allocated for an arrival is not resident until its bytes come.
-        on_the_way = sum(storage.nbytes for storage in self._arriving if storage.device == HOST)
-        return all(
-            self._headroom.can_take(d, nbytes + on_the_way * (d == HOST)) for d, nbytes in needed.items()
-        )
+    def _fits(self, needed: Bytes) -> bool:
+        # RAM that is allocated for an arrival is not resident until its bytes come.
+        unseen_bytes = sum(s.nbytes for s in self._scheduler.queued(State.ARRIVING) if s.device == HOST)
+        return all(self._ledger.has_room(d, n + unseen_bytes * (d == HOST)) for d, n in needed.items())
 
-    def _window_takes(self, storage: ManagedStorage, used_bytes: int) -> bool:
-        return used_bytes < self._window_bytes and used_bytes + storage.nbytes <= self._largest_swing_bytes
+    def _window_takes(self, storage: ManagedStorage, others: Sequence[ManagedStorage]) -> bool:
+        used_bytes = sum(other.nbytes for other in others)
+        return used_bytes < self._window_bytes and used_bytes + storage.nbytes <= self._most_window_bytes
 
     def _coming(self) -> list[ManagedStorage]:
-        coming: dict[ManagedStorage, None] = {}
-        total_bytes = 0
+        coming: list[ManagedStorage] = []
         for storage in self._timeline.ahead():
-            if storage.blocks and storage.nbytes <= self._largest_swing_bytes and storage not in coming:
-                if not self._window_takes(storage, total_bytes):
+            if storage.blocks and storage.nbytes <= self._most_window_bytes and storage not in coming:
+                if not self._window_takes(storage, coming):
                     break
-                coming[storage] = None
-                total_bytes += storage.nbytes
-        return list(coming)
+                coming.append(storage)
+        return coming
 
     def _prefetch(self, storages: Sequence[ManagedStorage]) -> None:
         for storage in storages:
@@ -121,124 +111,84 @@ class Pager:
                 if not self._fits(needed):
                     break
                 try:
-                    self._send_for(storage)
+                    self._start_fetching(storage)
                 except CapacityError:
                     break  # Nobody has asked for it yet.
-        self.push()
+        self._scheduler.poll()
 
-    def _send_for(self, storage: ManagedStorage) -> None:
-        allocate_resident(storage, self._spare)
-        self._arriving[storage] = self._flight(storage, copies_in(storage))
+    def _start_fetching(self, storage: ManagedStorage) -> None:
+        allocate_resident(storage, self._ledger, self._spare)
+        self._scheduler.submit(storage, copies_in(storage), self._on_end)
 
-    def _flight(self, storage: ManagedStorage, copies: list[ExtentCopy]) -> Transfer:
-        flight = self._mover.flight(copies)
-        flight.cargo = storage.storage
-        return flight
-
-    def dismiss(self, storage: ManagedStorage, blocks: list[Block]) -> None:
-        """Start a new, guarded storage on its way into `blocks`."""
-        storage.blocks = blocks
+    def offload(self, storage: ManagedStorage, blocks: list[Block]) -> None:
+        """Start writing a new, guarded storage into `blocks`."""
+        storage.enter(State.FETCHED, blocks)
         if storage.device == HOST:
-            self._headroom.heap.expect_more_of(storage.nbytes)
+            self._heap.expect_more_of(storage.nbytes)
         self._timeline.succeed(storage)
-        self._send_back(storage)
+        self._release(storage)
 
-    def _send_back(self, storage: ManagedStorage) -> None:
-        if not storage.start_guarding():
-            self._visitors[storage] = None
+    def _release(self, storage: ManagedStorage) -> None:
+        """Free a fetched storage's memory, after writing it back if it has changed."""
+        if not start_guarding(storage):
+            self._fetched[storage] = None
             return
-        self._visitors.pop(storage, None)
+        self._fetched.pop(storage, None)
         if not storage.blocks or storage.nbytes != storage.storage.nbytes():
             storage.stay()  # It was resized, and the next plan finds it a new place.
         elif not storage.is_dirty:
-            self._vacate(storage)
+            vacate(storage, storage.blocks, self._spare)
         else:
-            while self._leaving and not self._window_takes(storage, sum(s.nbytes for s in self._leaving)):
-                self._drive(self._leaving, next(iter(self._leaving)), to_the_end=True)
-            self._leaving[storage] = self._flight(storage, copies_back(storage))
-            if storage.nbytes > self._largest_swing_bytes:
-                self._drive(self._leaving, storage, to_the_end=True)
+            while (others := self._scheduler.queued(State.LEAVING)) and not self._window_takes(
+                storage, others
+            ):
+                self._scheduler.wait(others[0])
+            storage.enter(State.LEAVING, storage.blocks)
+            self._scheduler.submit(storage, copies_back(storage), self._on_end)
+            if storage.nbytes > self._most_window_bytes:
+                self._scheduler.wait(storage)
 
-    def _vacate(self, storage: ManagedStorage) -> None:
-        storage.vacate(storage.blocks, self._spare)
-
-    def _trim(self, keep: set[ManagedStorage]) -> None:
-        owners = {visitor: visitor.owners() for visitor in list(self._visitors) if visitor not in keep}
-        idle = [visitor for visitor, alive in owners.items() if alive and visitor.can_move()]
-        idle_bytes = sum(visitor.nbytes for visitor in idle)
-        for visitor in idle:
+    def _release_idle(self, keep: set[ManagedStorage]) -> None:
+        owners = {storage: storage.owners() for storage in self.fetched if storage not in keep}
+        idle = [storage for storage, alive in owners.items() if alive and storage.can_move()]
+        idle_bytes = sum(storage.nbytes for storage in idle)
+        for storage in idle:
             if idle_bytes > self._geometry.slot_bytes:
-                idle_bytes -= visitor.nbytes
-                self._send_back(visitor)
+                idle_bytes -= storage.nbytes
+                self._release(storage)
 
-    def _drive(
-        self, flights: dict[ManagedStorage, Transfer], storage: ManagedStorage, to_the_end: bool = False
-    ) -> None:
-        flight, memory = flights[storage], storage.storage
-        running = sum(each.running for each in (*self._arriving.values(), *self._leaving.values()))
-        free_slots = HOST_SLOTS - running + flight.running
-        try:
-            flight.land(max(free_slots, 2)) if to_the_end else flight.push(free_slots)
-        except BaseException:
-            self._abandon(flights, storage)
-            raise
-        if not flight.has_landed:
+    def _on_end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
+        was_leaving = not storage.evicted
+        if not has_succeeded:
+            # One whose write failed stays resident, and the next plan finds it a new place.
+            storage.stay() if was_leaving else vacate(storage, storage.blocks)
             return
-        del flights[storage]
-        storage.refilled(stays=False)
-        if flights is self._leaving and not storage.leases and storage.guarded and memory.resizable():
-            self._vacate(storage)
+        storage.mark_clean(stays=False)
+        if was_leaving and not storage.leases and storage.guarded and storage.storage.resizable():
+            vacate(storage, storage.blocks, self._spare)
         else:
-            self._visitors[storage] = None
-
-    def _abandon(self, flights: dict[ManagedStorage, Transfer], storage: ManagedStorage) -> None:
-        flight = flights.pop(storage)  # Its cargo may be all that keeps the storage alive.
-        flight.cancel()
-        if storage.evicted:
-            storage.vacate(storage.blocks)
-        else:
-            storage.stay()  # Its write failed. It stays at home, and the next plan finds it a new place.
-
-    def push(self) -> None:
-        for flights in (self._leaving, self._arriving):
-            for storage in list(flights):
-                try:
-                    self._drive(flights, storage)
-                except StorageError:
-                    # Whoever needs a storage that was only read ahead will meet the error again.
-                    if flights is self._leaving or storage.leases:
-                        raise
-
-    def is_moving(self, storage: ManagedStorage) -> bool:
-        return storage in self._arriving or storage in self._leaving
-
-    @property
-    def visitors(self) -> list[ManagedStorage]:
-        return list(self._visitors)
-
-    def stuck_bytes(self, device: torch.device) -> int:
-        return sum(v.nbytes for v in list(self._visitors) if v.device == device and (v.loan or v.is_held))
+            self._fetched[storage] = None
 
     def end_launch_loans(self) -> None:
         """Between modules, no kernel launch is still about to use a bare address."""
-        for visitor in list(self._visitors):
-            visitor.end_loan(Loan.LAUNCH)
+        for storage in self.fetched:
+            storage.end_loan(Loan.LAUNCH)
 
     def drain(self) -> None:
-        """Send every visitor back that is not in use, and wait until nothing is in flight."""
-        for storage in list(self._arriving):
-            self._abandon(self._arriving, storage)
+        """Release every fetched storage that is not in use, and wait until nothing is in flight."""
+        for storage in self._scheduler.queued(State.ARRIVING):
+            self._scheduler.cancel(storage)
         self._last_used.clear()
-        self._headroom.heap.expect_no_more()
-        # Twice, because a storage that is not torch's own is vacated only once its flight has let go of it.
+        self._heap.expect_no_more()
+        # Twice, because a storage that is not torch's own is vacated only once its transfer has let go.
         for _ in range(2):
-            for visitor in list(self._visitors):
-                owners = visitor.owners()
-                if visitor.blocks and owners and visitor.can_move():
-                    self._send_back(visitor)
-                elif not visitor.is_in_use:
-                    visitor.stay()
-                    del self._visitors[visitor]
-            while self._leaving:
-                self._drive(self._leaving, next(iter(self._leaving)), to_the_end=True)
+            for storage in self.fetched:
+                owners = storage.owners()
+                if storage.blocks and owners and storage.can_move():
+                    self._release(storage)
+                elif not storage.is_in_use:
+                    storage.stay()
+                    del self._fetched[storage]
+            for storage in self._scheduler.queued(State.LEAVING):
+                self._scheduler.wait(storage)
         self._spare.clear()

@@ -12,20 +12,24 @@ from torch import Tensor, UntypedStorage
 
 from offloadctl import _native
 from offloadctl.errors import CapacityError
+from offloadctl.memory.forecast import Forecast
 from offloadctl.memory.headroom import Headroom
+from offloadctl.memory.ledger import in_use
 from offloadctl.tensors.aliases import as_buffer, byte_view
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.pipeline import ExtentCopy, SlotJob
 from offloadctl.tiers.tiers import HOST, Tiers
-from offloadctl.transfer.mover import Mover, split_of
+from offloadctl.transfer.mover import split_of
+from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.units import format_bytes
 
 
 class Snapshots:
-    def __init__(self, tiers: Tiers, headroom: Headroom, mover: Mover) -> None:
+    def __init__(self, tiers: Tiers, headroom: Headroom, forecast: Forecast, scheduler: Scheduler) -> None:
         self._tiers = tiers
         self._headroom = headroom
-        self._mover = mover
+        self._forecast = forecast
+        self._scheduler = scheduler
         self._mapped: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def of(self, storage: ManagedStorage) -> UntypedStorage:
@@ -44,8 +48,8 @@ class Snapshots:
             for copy in copies:
                 consume(copy.place.data)
 
-        batches = self._mover.batches(ExtentCopy(block, None) for block in storage.blocks)
-        self._mover.run(SlotJob(copies, HOST, partial(consume_all, copies)) for copies in batches)
+        batches = self._scheduler.batches(ExtentCopy(block, None) for block in storage.blocks)
+        self._scheduler.run(SlotJob(copies, HOST, partial(consume_all, copies)) for copies in batches)
 
     def _in_ram(self, storage: ManagedStorage) -> UntypedStorage:
         copy = UntypedStorage(storage.nbytes, device=HOST)
@@ -64,13 +68,14 @@ class Snapshots:
                 # Mapped by name, so that it holds no descriptor. Shared, so that RLIMIT_DATA leaves it out.
                 copy = UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", True, storage.nbytes)
         except OSError as error:
+            swap_bytes = sum(self._tiers.disk.bytes_by_folder().values())
             raise CapacityError(
                 f"nvme: saving an offloaded tensor needs {format_bytes(storage.nbytes)} of scratch space "
-                f"({error}). Free some space, or raise nvme.reserve."
+                f"({error}). {in_use({'swap files': swap_bytes})} Free some space, or raise nvme.reserve."
             ) from error
         assert isinstance(copy, UntypedStorage)
         self._mapped.add(copy)
-        self._headroom.overlook(copy)
+        self._forecast.overlook(copy)
         return copy
 
     def drop_pages(self) -> bool:

@@ -7,75 +7,121 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl.errors import CapacityError, OffloadError, StorageError
-from offloadctl.memory.headroom import Bytes, Gauge, Headroom
+from offloadctl.errors import CapacityError, IncompleteStepError, OffloadError, StorageError
+from offloadctl.memory.forecast import Forecast
+from offloadctl.memory.headroom import Headroom
+from offloadctl.memory.ledger import Bytes, Ledger
 from offloadctl.policy.placement import Kind, Split
 from offloadctl.tensors import cuda_graphs
 from offloadctl.tensors.aliases import memory_order, unobserved
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.collectives import release_ended
+from offloadctl.tensors.eviction import empty_offloaded, manage
+from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.recast import Recast
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
-from offloadctl.tensors.storage import ManagedStorage, empty_offloaded, is_manageable
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob
-from offloadctl.tiers.tiers import HOST, Tiers
+from offloadctl.tiers.pipeline import ExtentCopy
+from offloadctl.tiers.tiers import HOST, Geometry, Tiers
+from offloadctl.transfer import forks  # noqa: F401
 from offloadctl.transfer.contents import Contents, Visit, filling_from
-from offloadctl.transfer.mover import Mover, allocate_resident, at_home, bytes_on, home_tier, split_of
+from offloadctl.transfer.mover import Mover, allocate_resident, at_home, split_of
 from offloadctl.transfer.pager import Pager
+from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.transfer.snapshots import Snapshots
 from offloadctl.transfer.status import Status
 from offloadctl.units import format_bytes
 
-MakeRoom = Callable[[Bytes], None]
+
+class Owner(Protocol):
+    """The controller, as the store knows it."""
+
+    def reserve(self, needed: Bytes) -> bool: ...
 
 
 class Store:
-    def __init__(self, tiers: Tiers, headroom: Headroom, status: Status) -> None:
-        self.tiers = tiers
+    """Implements `BackingStore`, and holds the parts that moving bytes takes."""
+
+    def __init__(self, geometry: Geometry, headroom: Headroom) -> None:
+        self.status = Status()
         self.headroom = headroom
-        self.status = status
-        self.mover = Mover(tiers, headroom)
-        self.pager = Pager(tiers.geometry, headroom, self.mover)
-        self.snapshots = Snapshots(tiers, headroom, self.mover)
+        self.ledger = ledger = Ledger(headroom)
+        self.forecast = Forecast(headroom, ledger, geometry.extent_bytes)
+        self.tiers = Tiers(geometry, ledger.reserve)
+        self.scheduler = Scheduler(self.tiers, headroom, ledger)
+        self.mover = Mover(self.tiers, ledger, self.scheduler)
+        self.pager = Pager(geometry, ledger, headroom.heap, self.scheduler)
+        self.snapshots = Snapshots(self.tiers, headroom, self.forecast, self.scheduler)
         self.lock = threading.RLock()
         self.storages: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
         """Those that the controller places."""
-        self._make_room: weakref.WeakMethod[MakeRoom] | None = None
+        self.controller: Callable[[], Owner | None] = lambda: None
+        """A weak reference."""
+        self.error_log: Callable[[], Callable[[OffloadError], None] | None] = lambda: None
+        """A weak reference."""
         self._lost: weakref.WeakKeyDictionary[ManagedStorage, str] = weakref.WeakKeyDictionary()
         self._has_lost_data = False
-        headroom.count_held = partial(_count_held, self.storages, tiers)
-
-    def control(self, make_room: MakeRoom | None) -> None:
-        """Takes a controller's method for making room, and holds it weakly."""
-        self._make_room = weakref.WeakMethod(make_room) if make_room else None
 
     @property
     def has_controller(self) -> bool:
-        return self._make_room is not None and self._make_room() is not None
+        return self.controller() is not None
 
-    def _require_room(self, needed: Bytes) -> None:
-        if self._make_room and (make_room := self._make_room()):
-            make_room(needed)
+    def record(self, storage: ManagedStorage) -> None:
+        self.ledger.record(storage)
+
+    def adopt(self, storage: ManagedStorage) -> None:
+        """Become the store of a resident storage."""
+        storage.store = self
+        self.record(storage)
+
+    def empty(self, like: Tensor, device: torch.device, split: Split) -> Tensor:
+        """An unfilled state tensor, laid out as `like`, in the place that a plan gave it."""
+        if split != at_home(device, like.nbytes):
+            blocks = list(self.mover.new_blocks(device, split, like.itemsize, Kind.OPTIMIZER))
+            return empty_offloaded(like, device, blocks, self)
+        tensor = torch.empty_like(like, device=device)
+        manage(tensor, self).has_our_memory = True
+        return tensor
+
+    def _make_room(self, needed: Bytes) -> None:
+        # A step has set room aside for what it fetches, and its plan must hold until it ends.
+        if (controller := self.controller()) and not self.forecast.is_paused:
+            controller.reserve(needed)
         for device, nbytes in needed.items():
             if self.headroom.read(device).hard_bytes < nbytes:
                 self.tiers.drop_ring(device)
-                self.headroom.release_caches(device)
-                if (gauge := self.headroom.read(device)).hard_bytes < nbytes:
-                    raise _no_room(device, nbytes, gauge, self.pager.stuck_bytes(device))
+                held = sum(
+                    s.nbytes for s in self.pager.fetched if s.device == device and (s.loan or s.is_held)
+                )
+                remedy = f"{format_bytes(held)} cannot leave, since addresses or arrays were handed out. " * (
+                    held > 0
+                )
+                remedy += "To fit: allow more memory; or keep fewer tensors, and copies of them, at once."
+                self.ledger.require_room(device, nbytes, "using this offloaded tensor", remedy)
+
+    @contextmanager
+    def logging_errors(self) -> Iterator[None]:
+        """Around a call from the user's code."""
+        try:
+            yield
+        except (CapacityError, IncompleteStepError) as error:
+            if (log := self.error_log()) and not self.forecast.is_paused:
+                log(error)
+            raise
 
     def end_loans(self) -> None:
         """At a step, no bare address that was handed out earlier is still in use."""
-        for storage in (*self.storages, *self.pager.visitors):
+        for storage in (*self.storages, *self.pager.fetched):
             storage.end_loan(Loan.STEP)
         self.drain()
-        # An interrupt can leave a visitor that the pager does not know, or a seal that is out of date.
+        # An interrupt can leave a fetched storage that the pager does not know, or a seal that is out of date.
         for storage in self.storages:
             if storage.guarded and not storage.evicted:
                 storage.update_seal() if storage.is_in_use else storage.stay()
@@ -90,7 +136,7 @@ class Store:
     def take_copy(self, copy: ManagedStorage, original: ManagedStorage) -> None:
         """It goes as far down as its original, and further if there is no room. No plan places it."""
         with self.paging():
-            copy.store = self
+            self.adopt(copy)
             homes = [] if original.blocks else [copy.device]
             homes += [] if split_of(original).nvme or copy.device == HOST else [HOST]
             home = next((d for d in homes if self.headroom.read(d).spare_bytes >= copy.nbytes), None)
@@ -110,14 +156,14 @@ class Store:
     def place_host_copy(self, copy: Tensor, storage: ManagedStorage) -> Tensor:
         """Lightning ends a fit by moving all state to the CPU. What RAM has no room for stays on disk."""
         is_spilled = storage.kind == Kind.OPTIMIZER and any(block.tier == "nvme" for block in storage.blocks)
-        if not (is_spilled and is_manageable(copy)) or copy.requires_grad or self.headroom.is_paused:
+        if not (is_spilled and is_manageable(copy)) or copy.requires_grad or self.forecast.is_paused:
             return copy
         if self.status.is_closed or self.headroom.read(HOST).spare_bytes >= 0:
             return copy
         with self.paging():
-            targets = self.mover.new_blocks(HOST, Split(0, 0, copy.nbytes), copy.itemsize)
-            blocks = self.mover.write_out(memory_order(copy).view(torch.uint8), targets)
-            return empty_offloaded(copy, HOST, blocks, self)
+            on_disk = self.empty(copy, HOST, Split(0, 0, copy.nbytes))
+            self.mover.fill({manage(on_disk, self): memory_order(copy).view(torch.uint8)})
+            return on_disk
 
     @property
     def batch_bytes(self) -> int:
@@ -125,22 +171,22 @@ class Store:
 
     @contextmanager
     def paging(self) -> Iterator[None]:
-        """The context of the pager's work."""
+        """The context of the pager's work, which goes on beside the program's."""
         with self.lock, unobserved(), self._noting_losses():
             self.tiers.overlap.land_writes()
             release_ended()
             yield
 
     @contextmanager
-    def working(self) -> Iterator[dict[torch.device, Gauge]]:
-        """The context of anything else that moves bytes. It starts with no visitor but those in use."""
-        with self.lock, self.headroom.paused() as gauges, self._noting_losses():
-            looked_ahead, self.pager.looks_ahead = self.pager.looks_ahead, False
+    def exclusive(self) -> Iterator[None]:
+        """The context of a step, a replan or a checkpoint. It starts with the queue empty."""
+        with self.lock, self.forecast.paused(), self._noting_losses():
+            prefetched, self.pager.prefetches = self.pager.prefetches, False
             try:
                 self.drain()
-                yield gauges
+                yield
             finally:
-                self.pager.looks_ahead = looked_ahead
+                self.pager.prefetches = prefetched
                 self.tiers.disk.collect()
 
     @contextmanager
@@ -169,11 +215,11 @@ class Store:
 
     def discard(self, storage: ManagedStorage) -> None:
         self._lost[storage] = "it was discarded when its optimizer was closed"
-        storage.blocks = [self.tiers.allocate_memory(HOST, 1)]
+        storage.blocks = [self.tiers.allocate_memory(HOST, 1, storage.kind)]
 
     def release(self, storage: ManagedStorage) -> None:
         self.require_readable([storage])
-        with self.working():
+        with self.exclusive():
             self.mover.fetch([storage] if storage.evicted else [])
             self.storages.discard(storage)
 
@@ -186,16 +232,15 @@ class Store:
                 return
             self.pager.drain()
             if storage.evicted:
-                allocate_resident(storage)
-                storage.refilled(stays=sum(block.nbytes for block in storage.blocks) != storage.nbytes)
+                allocate_resident(storage, self.ledger)
+                storage.mark_clean(stays=sum(block.nbytes for block in storage.blocks) != storage.nbytes)
             self._lost.pop(storage, None)
 
     def _reads_back(self, storage: ManagedStorage) -> bool:
-        copies = [
-            ExtentCopy(block, None) for block in storage.blocks if storage.evicted and block.tier == "nvme"
-        ]
         try:
-            self.mover.run(map(SlotJob, self.mover.batches(copies)))
+            self.scheduler.copy(
+                ExtentCopy(b, None) for b in storage.blocks if storage.evicted and b.tier == "nvme"
+            )
         except DataLost:
             return False
         return True
@@ -220,8 +265,8 @@ class Store:
                     if cuda_graphs.is_capturing(storage.device for storage in paged):
                         raise cuda_graphs.refusal()
                     if not self.status.is_forked:
-                        with self.paging():
-                            self.pager.receive(paged, self._require_room)
+                        with self.logging_errors(), self.paging():
+                            self.pager.fetch(paged, self._make_room)
             yield
         finally:
             with lock:
@@ -249,14 +294,14 @@ class Store:
             storage.lose_track()
         return storage.storage
 
-    def _contents(self) -> Contents:
-        return Contents(self.tiers.geometry, self.mover, lambda storage: storage.store is self)
+    def _visit(self, tensors: Sequence[Tensor], visit: Visit, writes: bool) -> None:
+        Contents(self.tiers.geometry, self.scheduler, self.pager, self).visit(tensors, visit, writes)
 
     def read_bytes(self, tensors: Sequence[Tensor], consume: Visit) -> None:
         """Pass every byte of the dense tensors to `consume`, in order, and leave them where they are."""
-        with self.working():
+        with self.exclusive():
             self.require_readable(filter(None, map(managed_storage, tensors)))
-            self._contents().read(tensors, consume, self.drain)
+            self._visit(tensors, consume, writes=False)
 
     def copy_in(self, target: Tensor, source: Tensor) -> bool:
         if self.status.is_forked or self.status.is_divided:
@@ -285,30 +330,12 @@ class Store:
     def write_bytes(self, tensors: Sequence[Tensor], fill: Visit) -> None:
         """Have `fill` overwrite every byte of the dense tensors, in order, where they are."""
         storages = list(filter(None, map(managed_storage, tensors)))
-        with self.working():
+        with self.exclusive():
             self.prepare_writes(storages)
             for storage in storages:
                 self._lost.pop(storage, None)
             try:
-                self._contents().write(tensors, fill, self.drain)
+                self._visit(tensors, fill, writes=True)
             except BaseException as error:
                 self.mark_stale(f"loading stopped halfway ({type(error).__name__}: {error})", storages)
                 raise
-
-
-def _no_room(device: torch.device, nbytes: int, gauge: Gauge, stuck_bytes: int) -> CapacityError:
-    stuck = f" {format_bytes(stuck_bytes)} cannot leave, since addresses or arrays were handed out." * bool(
-        stuck_bytes
-    )
-    return CapacityError(
-        f"{home_tier(device)}: using this offloaded tensor needs {format_bytes(nbytes)}, but only "
-        f"{format_bytes(max(gauge.hard_bytes, 0))} is free under {gauge.binding.source}.{stuck} To fit: "
-        "allow more memory; or keep fewer tensors, and copies of them, at once."
-    )
-
-
-def _count_held(storages: Iterable[ManagedStorage], tiers: Tiers) -> tuple[Bytes, Bytes]:
-    storages = list(storages)
-    held = bytes_on(storages)
-    held.update(tiers.all_staging_bytes())
-    return held, bytes_on(storage for storage in storages if storage.kind == Kind.GRADIENT)

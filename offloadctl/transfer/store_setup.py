@@ -11,7 +11,7 @@ from offloadctl.tensors.registry import managed_storages
 from offloadctl.tensors.seal import require_seals
 from offloadctl.tensors.self_check import require_torch_internals
 from offloadctl.tensors.storage import ManagedStorage
-from offloadctl.tiers.tiers import Geometry, Tiers
+from offloadctl.tiers.tiers import Geometry
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.status import Status
 from offloadctl.transfer.store import Store
@@ -25,14 +25,14 @@ def new_store(policy: Policy, devices: Iterable[torch.device], parameter_bytes: 
         if device.type != "meta":
             headroom.watch(device)
     # What is resident now may be the very state and weights that are about to leave.
-    limits = [gauge.binding for gauge in headroom.sample().values()]
+    limits = [gauge.binding for gauge in headroom.read_all().values()]
     room_bytes = min(min(r.limit_bytes, max(r.free_bytes, 0) + 2 * (parameter_bytes or 0)) for r in limits)
     geometry = Geometry.choose(
         "gpu" if len(headroom.devices) > 1 else "cpu",
         parameter_bytes or room_bytes,
         room_bytes,
     )
-    return Store(Tiers(geometry), headroom, Status())
+    return Store(geometry, headroom)
 
 
 def _orphans(params: Iterable[Tensor]) -> Iterator[tuple[ManagedStorage, Store]]:
@@ -55,5 +55,5 @@ def adopt_orphans(store: Store, params: Iterable[Tensor]) -> None:
         if other is not store:
             split = split_of(storage)
             other.release(storage)
-            storage.store = store
+            store.adopt(storage)
             store.mover.demote({storage: split})

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from offloadctl.tensors.aliases import is_dense, takes_foreach
 from offloadctl.tensors.operators import are_laid_out_alike
+from offloadctl.tensors.predicates import is_ordinary
 from offloadctl.tensors.shards import is_sharded
-from offloadctl.tensors.storage import is_ordinary
 from offloadctl.update.config import UpdateConfig
 from offloadctl.update.inner import Group, State
 from offloadctl.update.ties import Stepping

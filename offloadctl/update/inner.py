@@ -15,20 +15,23 @@ State = dict[Any, Any]
 
 
 @contextmanager
-def replaced(optimizer: Optimizer, **attributes: object) -> Iterator[None]:
-    originals = {name: getattr(optimizer, name) for name in attributes}
+def replaced(owner: object, **attributes: object) -> Iterator[None]:
+    """Give the owner these attributes for the duration."""
+    originals = {name: getattr(owner, name) for name in attributes}
+    of_class = attributes.keys() - vars(owner).keys()
 
-    def assign(values: dict[str, object]) -> None:
-        for name, value in values.items():
-            setattr(optimizer, name, value)
+    def restore() -> None:
+        for name, value in originals.items():
+            delattr(owner, name) if name in of_class and name in vars(owner) else setattr(owner, name, value)
 
     # Not `finally`, where an interrupt would leave the optimizer with a part for its whole.
     try:
-        assign(attributes)
+        for name, value in attributes.items():
+            setattr(owner, name, value)
         yield
-        assign(originals)
+        restore()
     except BaseException:
-        assign(originals)
+        restore()
         raise
 
 

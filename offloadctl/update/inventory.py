@@ -4,30 +4,34 @@ Engines rebind `param_groups` between calls and loading replaces `state`, so nei
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from offloadctl.errors import PolicyError
-from offloadctl.policy.placement import Kind
+from offloadctl.policy.placement import Item, Kind, Split
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors.eviction import manage
+from offloadctl.tensors.predicates import is_dense_and_real, is_manageable
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import is_sharded, local
-from offloadctl.tensors.storage import ManagedStorage, is_dense_and_real, is_manageable, manage
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
 from offloadctl.update.config import MASTER, UpdateConfig
+from offloadctl.update.engine import EngineAdapter, Tensors
 from offloadctl.update.inner import Group, State
 from offloadctl.update.state_probe import StateProbe, meta_like
 from offloadctl.update.units import unit_of
 
 Path = tuple[Hashable, ...]
-Tensors = Callable[[], Iterable[Tensor]]
+# Autograd holds both gradients of a tied weight, and their sum.
+TIED_GRADIENTS = 3
 _KINDS = {"optimizer": Kind.OPTIMIZER, "gradients": Kind.GRADIENT, "parameters": Kind.PARAMETER}
 
 
@@ -59,13 +63,16 @@ class Survey:
     def planned_state(self) -> list[PlannedTensor]:
         return [tensor for tensor in self.planned if tensor.kind == Kind.OPTIMIZER]
 
-    def bytes_by_device(self) -> Counter[torch.device]:
-        totals: Counter[torch.device] = Counter()
-        for storage in self.storages:
-            totals[storage.device] += storage.nbytes
-        for tensor in self.planned:
-            totals[tensor.device] += tensor.like.nbytes
-        return totals
+    def items(self, movable_kinds: Container[Kind]) -> list[Item]:
+        """For the planner: the storages, and then the planned tensors."""
+        return [
+            Item(s.nbytes, str(s.device), s.kind in movable_kinds and (s.is_fetched or s.can_move()), s.kind)
+            for s in self.storages
+        ] + [Item(t.like.nbytes, str(t.device), t.kind in movable_kinds, t.kind) for t in self.planned]
+
+    def splits(self, of_items: Sequence[Split]) -> dict[ManagedStorage | PlannedTensor, Split]:
+        subjects: list[ManagedStorage | PlannedTensor] = [*self.storages, *self.planned]
+        return dict(zip(subjects, of_items, strict=True))
 
 
 def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
@@ -95,24 +102,20 @@ def bytes_by_device(tensors: Iterable[Tensor | None], resident_only: bool = Fals
 
 class Inventory:
     def __init__(
-        self,
-        optimizer: Optimizer,
-        model_params: Tensors | None,
-        store: Store,
-        config: UpdateConfig,
+        self, optimizer: Optimizer, model: nn.Module | None, store: Store, config: UpdateConfig
     ) -> None:
         self.optimizer = optimizer
         self.config = config
+        self.engine = EngineAdapter()
         self.movable_kinds: set[Kind] = set()
-        self.engine_masters: Tensors | None = None
-        self.engine_params: Tensors | None = None
-        self._model_params = model_params
+        self.model_params: Tensors = tuple if model is None else model.parameters
+        self._model = model
         self._store = store
         self._probe = StateProbe(optimizer)
         self._without_gradients: set[int] = set()
 
     def kinds_of(self, policy: Policy) -> set[Kind]:
-        is_given = self._model_params or self.engine_masters or self.engine_params
+        is_given = self.model_params is not tuple or self.engine.has_tensors
         possible = set(Kind) if is_given else {Kind.OPTIMIZER}
         kinds = possible if policy.offload is None else {_KINDS[name] for name in policy.offload}
         if not kinds <= possible:
@@ -133,14 +136,26 @@ class Inventory:
     def with_gradients(self) -> list[tuple[Group, Tensor]]:
         return [(group, param) for group, param in self.params() if param.grad is not None]
 
-    def model_params(self) -> Iterable[Tensor]:
-        return self._model_params() if self._model_params else ()
-
     def all_params(self) -> list[Tensor]:
         return list({id(p): p for p in (*self.model_params(), *self.grouped())}.values())
 
     def trainable(self) -> Iterator[Tensor]:
         return iter([param for param in self.all_params() if param.requires_grad])
+
+    def unplanned_gradient_bytes(self) -> Counter[torch.device]:
+        """Of the gradients that the next backward pass will create, if no plan places them."""
+        stay = Kind.GRADIENT not in self.movable_kinds
+        return bytes_by_device(param for param in self.trainable() if stay and param.grad is None)
+
+    def backward_bytes(self, device: torch.device) -> int:
+        """The least that backward takes for one paged weight: its gradients, and itself if it is read."""
+        factors: dict[Tensor, int] = {}
+        for module in self._model.modules() if self._model is not None else ():
+            for param in module.parameters(recurse=False):
+                if param.requires_grad and param.device == device and is_dense_and_real(param):
+                    own = 1 if isinstance(module, nn.Embedding) else 2
+                    factors[param] = TIED_GRADIENTS if param in factors else own
+        return max((factor * param.nbytes for param, factor in factors.items()), default=0)
 
     def drop_paged_gradients(self) -> None:
         """Before a load that repairs damage: they may be unreadable, and their step will never be made."""
@@ -156,7 +171,7 @@ class Inventory:
         storage = manage(tensor, self._store, kind)
         if storage.store is not self._store and storage.kind == Kind.OPTIMIZER:
             storage.store.release(storage)
-            storage.store = self._store
+            self._store.adopt(storage)
         return storage
 
     def _model_storage(self, tensor: Tensor | None, kind: Kind) -> ManagedStorage | None:
@@ -167,7 +182,7 @@ class Inventory:
         storage = manage(tensor, self._store, kind)
         # Two optimizers may share a model. Its tensors stay with the first for as long as that lives.
         if not storage.blocks and not storage.store.has_controller:
-            storage.store = self._store
+            self._store.adopt(storage)
         return storage if storage.store is self._store else None
 
     def parameter_storage(self, param: Tensor) -> ManagedStorage | None:
@@ -196,7 +211,10 @@ class Inventory:
 
     def _survey_engine(self, survey: Survey) -> None:
         # Parameters first: in fp32, they may be the masters too.
-        for tensors, kind in ((self.engine_params, Kind.PARAMETER), (self.engine_masters, Kind.OPTIMIZER)):
+        for tensors, kind in (
+            (self.engine.parameters, Kind.PARAMETER),
+            (self.engine.masters, Kind.OPTIMIZER),
+        ):
             for tensor in tensors() if tensors else ():
                 if is_manageable(tensor) and (storage := self.storage(tensor, kind)).store is self._store:
                     survey.storages[storage] = tensor.device
@@ -208,9 +226,13 @@ class Inventory:
         return is_expected and Kind.GRADIENT in self.movable_kinds and is_manageable(param)
 
     def survey(
-        self, stepping: Iterable[tuple[Group, Tensor]] = (), kwargs: dict[str, Any] | None = None
+        self,
+        stepping: Iterable[tuple[Group, Tensor]] = (),
+        kwargs: dict[str, Any] | None = None,
+        also: Iterable[PlannedTensor] = (),
     ) -> Survey:
-        survey = Survey()
+        """Every tensor to place: with the state that `stepping` will create, and those that are `also` planned."""
+        survey = Survey(planned=list(also))
         self._survey_model(survey)
         self._survey_engine(survey)
         for param, state in list(self.optimizer.state.items()):

@@ -3,8 +3,8 @@
 Its rounding differs from torch's, but not with the CPU, the threads or how tensors are sliced.
 """
 
-from collections.abc import Hashable, Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.optim import Adam, Optimizer
 from offloadctl._native import ADAM_KERNELS, FloatFormat, adam_update
 from offloadctl.tiers.compute_threads import thread_count
 from offloadctl.update.config import MASTER
-from offloadctl.update.inner import Group
+from offloadctl.update.inner import Group, State
 from offloadctl.update.units import unit_of, without_hooks
 
 FORMATS = {
@@ -23,26 +23,58 @@ FORMATS = {
 }
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _STATE_DTYPES = (torch.float32,)
-Record = tuple[int, int, FloatFormat, int, FloatFormat, int, int, int, int, float, bool, bool]
-"""A `Slice` by address: its length, then its fields, with a format after the weight and the gradient."""
+
+
+class Memory(Protocol):
+    """A plain, contiguous CPU tensor, or a range of one that is cheaper to describe than a view."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def numel(self) -> int: ...
+
+    def data_ptr(self) -> int: ...
 
 
 class Slice(NamedTuple):
-    """Plain, contiguous CPU tensors of one length, which overlap no other slice's. The state is fp32."""
+    """Memory of one length, which overlaps no other slice's. The state is fp32."""
 
-    weight: Tensor
-    grad: Tensor
-    master: Tensor | None
+    weight: Memory
+    grad: Memory
+    master: Memory | None
     """For a 16-bit weight. It first takes over each element that the user changed in the weight."""
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    max_exp_avg_sq: Tensor | None
+    exp_avg: Memory
+    exp_avg_sq: Memory
+    max_exp_avg_sq: Memory | None
     step: float
     """The number of this update: 1 for the first."""
     moments_are_new: bool = False
     """They count as zero, whatever their memory holds."""
     master_is_new: bool = False
     """It starts from the weight, whatever its memory holds."""
+
+
+def slice_of(
+    weight: Memory | None,
+    grad: Memory | None,
+    tensors: Mapping[Hashable, Memory | None],
+    state: State,
+    fresh: Container[Hashable] = (),
+) -> Slice:
+    """For the next step of `state`. `tensors` has its memory by key, and `fresh` the keys that are new."""
+    memory = weight, grad, *map(tensors.get, (MASTER, *MOMENTS))
+    return Slice._make((*memory, float(state.get("step", 0)) + 1, "exp_avg" in fresh, MASTER in fresh))
+
+
+def count_step(params: Sequence[Tensor], states: Iterable[State]) -> None:
+    """Once all slices of these parameters are updated."""
+    if params:
+        torch._foreach_add_([state["step"] for state in states], 1)
+        torch.autograd.graph.increment_version(params)
+
+
+def new_counter() -> State:
+    return {"step": torch.zeros((), dtype=torch.float32)}
 
 
 def takes(optimizer: Optimizer, group: Group, param: Tensor, has_master: bool = False) -> bool:
@@ -97,18 +129,6 @@ def update(
         )
         for weight, grad, master, exp_avg, exp_avg_sq, maximum, step, moments_are_new, master_is_new in held
     ]
-    update_at(group, records, gradient_divisor, threads=threads, kernel=kernel)
-
-
-def update_at(
-    group: Group,
-    records: Iterable[Record],
-    gradient_divisor: float,
-    *,
-    threads: int | None = None,
-    kernel: str | None = None,
-) -> None:
-    """Step memory that the caller keeps alive, and knows to be as a `Slice` must."""
     adam_update(
         records,
         lr=float(group["lr"]),
@@ -124,15 +144,15 @@ def update_at(
     )
 
 
-def _address(tensor: Tensor | None, length: int, dtypes: Iterable[torch.dtype] = _STATE_DTYPES) -> int:
-    if tensor is None:
+def _address(memory: Memory | None, length: int, dtypes: Container[torch.dtype] = _STATE_DTYPES) -> int:
+    if memory is None:
         return 0
-    if not (tensor.dtype in dtypes and tensor.is_cpu and tensor.numel() == length and tensor.is_contiguous()):
+    is_plain = not isinstance(memory, Tensor) or (memory.is_cpu and memory.is_contiguous())
+    if not (is_plain and memory.dtype in dtypes and memory.numel() == length):
         raise ValueError(
-            f"expected {length} contiguous elements of {' or '.join(map(str, dtypes))} on the CPU, not "
-            f"{tensor.dtype} on {tensor.device} of shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+            f"expected {length} contiguous elements on the CPU, in float32 or for a weight or gradient in 16 "
+            f"bits, not {memory.numel()} of {memory.dtype}"
         )
-    address = tensor.data_ptr()
-    if length and not address:
+    if not (address := memory.data_ptr()) and length:
         raise ValueError("a slice's tensor has no memory")
     return address

@@ -15,7 +15,7 @@ from torch import Tensor
 from offloadctl.policy.placement import Split
 from offloadctl.tensors.registry import leased, managed_storage
 from offloadctl.tensors.shards import local
-from offloadctl.tensors.storage import ManagedStorage, empty_offloaded
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.pipeline import batched
@@ -30,11 +30,11 @@ from offloadctl.update.resident_adam import resident_step, step_whole
 from offloadctl.update.slices import SlicedParam, sliced_jobs
 from offloadctl.update.ties import find_ties
 from offloadctl.update.whole import ProxyParam, state_resident
-from offloadctl.update.work_items import WorkItem, parts_of
+from offloadctl.update.work_items import WorkItem, work_items
 
 # In sizes of the tensors stepped. The probe misses small and kernel-internal temporaries, and malloc's waste.
 _UNSEEN_TEMPORARIES = 1
-_PROXY_TEMPORARIES = 3
+PROXY_TEMPORARIES = 3
 
 
 @dataclass
@@ -52,36 +52,29 @@ class Workspace:
 
 
 @dataclass(frozen=True)
-class Shortcuts:
-    """What one step found out, and the next ones need not while nothing moves."""
+class StepCache:
+    """What one step found out, for the next ones with the same parameters and placement."""
 
-    small_at_home: frozenset[int] = frozenset()
-    """The ids of parameters that the optimizer can step as they are, with no look at their tensors."""
-    native_at_home: frozenset[int] = frozenset()
-    """The same, for those that the native kernel steps."""
+    workspaces: dict[torch.device, Workspace]
+    is_optimizers_own: bool
+    plain_ids: frozenset[int] = frozenset()
+    native_ids: frozenset[int] = frozenset()
+    """Resident parameters that need no work item: the optimizer, or the native kernel, takes them as they are."""
 
 
-class StreamedUpdate:
+class UpdatePlan:
+    """One step as work items: a parameter each, to be stepped in slices or whole."""
+
     def __init__(
         self,
         inventory: Inventory,
         store: Store,
-        stepping: Sequence[tuple[Group, Tensor]],
         planned: Sequence[PlannedTensor],
         kwargs: dict[str, Any],
-        shortcuts: Shortcuts,
+        cache: StepCache | None = None,
     ) -> None:
-        states = inventory.optimizer.state
-        self._writes_gradient = partial(inventory.writes_gradient, kwargs=kwargs)
-        self._ties = find_ties(stepping, states, self._writes_gradient)
-        self._kernels = KernelChoice(stepping, states, inventory.config)
-        self._stateless = [param for _, param in stepping if not states.get(param)] if planned else []
-        shortcuts = Shortcuts() if self._ties else shortcuts
-        self._as_they_are = [pair for pair in stepping if id(pair[1]) in shortcuts.small_at_home]
-        natives = shortcuts.native_at_home
-        self._step_natives = resident_step(inventory, natives) if natives else None
-        skipped = shortcuts.small_at_home | natives if self._step_natives else shortcuts.small_at_home
-        stepping = [pair for pair in stepping if id(pair[1]) not in skipped]
+        """`planned` is the state that the step will create."""
+        states, stepping = inventory.optimizer.state, inventory.with_gradients()
         self.first_layouts: list[Layout] = []
         """What the step wrote first, and so what the next one will read first."""
         self._inventory = inventory
@@ -93,103 +86,105 @@ class StreamedUpdate:
         self._final_groups: dict[int, tuple[Group, Group]] = {}
         self._has_begun = False
         self._creates_state = bool(planned)
-        self._parts = parts_of(stepping, planned, self._ties, inventory, store)
+        self._writes_gradient = partial(inventory.writes_gradient, kwargs=kwargs)
+        self._ties = find_ties(stepping, states, self._writes_gradient)
+        self._kernels = KernelChoice(stepping, states, inventory.config)
+        self._stateless = [param for _, param in stepping if not states.get(param)] if planned else []
+        cache = cache if cache and not self._ties else StepCache({}, False)
+        self._as_they_are = [pair for pair in stepping if id(pair[1]) in cache.plain_ids]
+        natives = [pair for pair in stepping if id(pair[1]) in cache.native_ids]
+        self._step_natives = resident_step(inventory, natives) if natives else None
+        skipped = cache.plain_ids | cache.native_ids if self._step_natives else cache.plain_ids
+        stepping = [pair for pair in stepping if id(pair[1]) not in skipped]
+        self._items = work_items(stepping, planned, self._ties, inventory, store)
 
-    def shortcuts(self) -> Shortcuts:
-        """After `run`, for an update that was given none."""
+    def to_cache(self, workspaces: dict[torch.device, Workspace], is_streaming: bool) -> StepCache:
+        """For a plan that was made without one, once its tensors are placed."""
         plain, native = set(), set()
-        for part in filter(self._is_small_at_home, self._parts):
-            if part.is_native and part.is_sliced and part.param.is_cpu:
-                native.add(id(part.param))
-            elif not (part.is_native or self._config.needs_proxy(part.param)):
-                plain.add(id(part.param))
-        return Shortcuts(frozenset(plain), frozenset(native))
-
-    def _is_small_at_home(self, part: WorkItem) -> bool:
-        state = (tensor for _, tensor in leaves(self._optimizer.state.get(part.param)))
-        is_small = part.repeats == 1 and _batch_bytes(part) <= self._geometry.slot_bytes
-        return is_small and not any(map(is_paged, state))
-
-    @property
-    def is_optimizers_own(self) -> bool:
-        """Whether the optimizer's own step computes the same."""
-        return not any(part.is_native or self._config.needs_proxy(part.param) for part in self._parts)
-
-    @property
-    def is_all_native(self) -> bool:
-        return not self._ties and all(part.is_native for part in self._parts)
+        for item in self._items:
+            state = (tensor for _, tensor in leaves(self._optimizer.state.get(item.param)))
+            if item.repeats == 1 and not any(map(is_paged, state)):
+                is_small = _batch_bytes(item) <= self._geometry.slot_bytes
+                # While anything travels, large ones are better stepped in between.
+                if item.is_native and item.is_sliced and item.param.is_cpu and (is_small or not is_streaming):
+                    native.add(id(item.param))
+                elif is_small and not (item.is_native or self._config.needs_proxy(item.param)):
+                    plain.add(id(item.param))
+        is_own = not any(item.is_native or self._config.needs_proxy(item.param) for item in self._items)
+        return StepCache(workspaces, is_own, frozenset(plain), frozenset(native))
 
     @property
     def steps_whole_parameters(self) -> bool:
-        return not all(part.is_sliced for part in self._parts)
+        return not all(item.is_sliced for item in self._items)
 
     @property
-    def has_surprises(self) -> bool:
-        """Whether it would meet tensors that only a survey can place, as when the user has replaced some."""
-        is_new = (self._inventory.foresee(part.group, part.param, self._kwargs) for part in self._parts)
+    def needs_a_survey(self) -> bool:
+        """Whether it would meet tensors that no plan has placed, as when the user has replaced some."""
+        is_new = (self._inventory.foresee(item.group, item.param, self._kwargs) for item in self._items)
         return self.steps_whole_parameters or any(is_new)
 
     @property
     def devices_of_slices(self) -> set[torch.device]:
-        return {self._config.device(part.param) for part in self._parts if part.is_sliced}
+        return {self._config.device(item.param) for item in self._items if item.is_sliced}
 
     def workspaces(self) -> dict[torch.device, Workspace]:
         spaces: dict[torch.device, Workspace] = defaultdict(Workspace)
         tied_bytes: Counter[int | None] = Counter()
-        for part in self._parts if self._ties else ():
-            tied_bytes[part.tie] += part.state_bytes * (part.tie is not None)
-        for part in self._parts:
-            group, device = part.group, self._config.device(part.param)
-            if part.is_native and part.is_sliced and not part.hosts:
+        for item in self._items if self._ties else ():
+            tied_bytes[item.tie] += item.state_bytes * (item.tie is not None)
+        for item in self._items:
+            group, device = item.group, self._config.device(item.param)
+            if item.is_native and item.is_sliced and not item.hosts:
                 continue
             space, nbytes = (
                 spaces[device],
-                local(part.param).numel() * self._config.dtype(part.param).itemsize,
+                local(item.param).numel() * self._config.dtype(item.param).itemsize,
             )
-            seen = self._inventory.temporaries(group, part.param, self._kwargs)
+            seen = self._inventory.temporaries(group, item.param, self._kwargs)
             factor = 0 if group.get("fused") else math.ceil(seen) + _UNSEEN_TEMPORARIES
             if group.get("foreach") or (group.get("foreach", False) is None and device != HOST):
                 space.own_step_bytes += factor * nbytes
             else:
                 space.own_step_bytes = max(space.own_step_bytes, factor * nbytes)
-            has_proxy = self._config.needs_proxy(part.param)
-            factor += _PROXY_TEMPORARIES * has_proxy
-            batch_bytes = self._geometry.slot_bytes * nbytes // max(part.state_bytes, nbytes, 1)
-            if not part.is_sliced:
+            has_proxy = self._config.needs_proxy(item.param)
+            factor += PROXY_TEMPORARIES * has_proxy
+            batch_bytes = self._geometry.slot_bytes * nbytes // max(item.state_bytes, nbytes, 1)
+            if not item.is_sliced:
                 batch_bytes = max(batch_bytes, nbytes)
-                state_bytes = max(part.state_bytes, tied_bytes[part.tie], self._geometry.slot_bytes)
+                state_bytes = max(item.state_bytes, tied_bytes[item.tie], self._geometry.slot_bytes)
                 space.fetched_bytes = max(space.fetched_bytes, state_bytes)
                 space.least_temporary_bytes = max(
                     space.least_temporary_bytes, int((seen + has_proxy) * nbytes)
                 )
-            space.fetched_bytes = max(space.fetched_bytes, sum(h.nbytes for h in part.hosts if h.blocks))
+            space.fetched_bytes = max(space.fetched_bytes, sum(h.nbytes for h in item.hosts if h.blocks))
             space.temporary_bytes = max(space.temporary_bytes, factor * batch_bytes)
         return spaces
 
-    def run(self, places: Mapping[PlannedTensor, Split]) -> None:
-        """Anything that fails before the first slice is stepped leaves the step ready to retry."""
+    def run(self, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> None:
+        """Step, and create state where `splits` says. A failure before the first update changes nothing."""
         # Slices bypass the guard, which would refuse what a checkpoint has not replaced.
         self._store.require_readable(self._store.storages)
         with torch.inference_mode(False), torch.no_grad():
+            sliced = {item: self._prepare(item, splits) for item in self._items if item.is_sliced}
             reserved: dict[tuple[int, Hashable], list[Block]] = {
-                (id(tensor.param), tensor.key): list(
-                    self._store.mover.new_blocks(tensor.device, split, tensor.like.itemsize)
+                (id(t.param), t.key): list(
+                    self._store.mover.new_blocks(t.device, splits[t], t.like.itemsize, t.kind)
                 )
-                for tensor, split in places.items()
-                if split != at_home(tensor.device, tensor.like.nbytes)
+                for item in self._items
+                for t in item.planned
+                if not item.is_sliced and splits[t] != at_home(t.device, t.like.nbytes)
             }
             if self._store.tiers.disk.bytes_by_folder():
                 self._store.tiers.disk.start_engine()
-            sliced = {part: self._prepare(part, reserved) for part in self._parts if part.is_sliced}
             with self._all_or_refused():
-                for (is_sliced, visitors), run in groupby(self._parts, _kind_of_run):
+                for (is_sliced, fetched), run in groupby(self._items, _kind_of_run):
                     self._store.drain()
-                    with leased(visitors):
+                    with leased(fetched):
                         if is_sliced:
-                            self._stream_slices([sliced[part] for part in run])
+                            self._stream_slices([sliced[item] for item in run])
                         else:
                             self._stream_whole(run, reserved)
-                    if visitors or not is_sliced:
+                    if fetched or not is_sliced:
                         self._store.drain()
                 self._step_as_they_are()
                 # Some optimizers count steps in the group. Each call began from the same count.
@@ -216,19 +211,19 @@ class StreamedUpdate:
         # A fused kernel outruns the disk. The others need every core.
         waits_for_disk = self._store.tiers.disk.engine_in_use and all(p.group.get("fused") for p in params)
         with one_core_spared() if waits_for_disk else nullcontext():
-            self.first_layouts += self._store.mover.run(jobs, only_copies=True, leaves_writes=True)
+            self.first_layouts += self._store.scheduler.run(jobs, may_use_ram=True, leaves_writes=True)
 
     def _stream_whole(
-        self, parts: Iterable[WorkItem], reserved: dict[tuple[int, Hashable], list[Block]]
+        self, items: Iterable[WorkItem], reserved: dict[tuple[int, Hashable], list[Block]]
     ) -> None:
-        for batch in batched(parts, _weight_in_a_batch, self._geometry.slot_bytes, self._kind_of_batch):
-            with state_resident([part.param for part in batch], reserved, self._inventory, self._store.mover):
+        for batch in batched(items, _weight_in_a_batch, self._geometry.slot_bytes, self._kind_of_batch):
+            with state_resident([item.param for item in batch], reserved, self._inventory, self._store.mover):
                 self._step_whole(batch)
 
-    def _kind_of_batch(self, part: WorkItem) -> Hashable:
+    def _kind_of_batch(self, item: WorkItem) -> Hashable:
         """Tied parameters go in one call, as `foreach` interleaves them. Their proxies are not tied."""
-        is_alone = part.tie is not None and self._config.needs_proxy(part.param)
-        return part if is_alone else (id(part.group), part.is_native, part.tie)
+        is_alone = item.tie is not None and self._config.needs_proxy(item.param)
+        return item if is_alone else (id(item.group), item.is_native, item.tie)
 
     @contextmanager
     def _all_or_refused(self) -> Iterator[None]:
@@ -244,17 +239,12 @@ class StreamedUpdate:
                 self._store.mark_stale(self._store.status.stop_halfway(error), stale)
             raise
 
-    def _prepare(self, part: WorkItem, reserved: dict[tuple[int, Hashable], list[Block]]) -> SlicedParam:
-        fresh = {}
-        for tensor in part.planned:
-            if blocks := reserved.pop((id(part.param), tensor.key), None):
-                fresh[tensor.key] = empty_offloaded(tensor.like, tensor.device, blocks, self._store)
-            else:
-                fresh[tensor.key] = torch.empty_like(tensor.like, device=tensor.device)
-        state = self._optimizer.state.get(part.param, {})
-        writes_gradient = is_paged(local(part.param.grad)) and self._writes_gradient(part.group, part.param)
+    def _prepare(self, item: WorkItem, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> SlicedParam:
+        fresh = {t.key: self._store.empty(t.like, t.device, splits[t]) for t in item.planned}
+        state = self._optimizer.state.get(item.param, {})
+        writes_gradient = is_paged(local(item.param.grad)) and self._writes_gradient(item.group, item.param)
         return SlicedParam(
-            part.group, part.param, state, fresh, self._commit, part.is_native, writes_gradient
+            item.group, item.param, state, fresh, self._commit, item.is_native, writes_gradient
         )
 
     def _begin(self) -> None:
@@ -283,29 +273,29 @@ class StreamedUpdate:
 
     def _step_whole(self, batch: list[WorkItem]) -> None:
         proxies, pairs = {}, {}
-        for part in batch:
-            pairs[part] = (part.param, self._optimizer.state.get(part.param, {}))
-            if self._config.needs_proxy(part.param):
-                proxies[part] = ProxyParam(*pairs[part], self._config)
-                pairs[part] = (proxies[part].leaf, proxies[part].state)
-        repeated = [part for part in batch for _ in range(part.repeats)]
+        for item in batch:
+            pairs[item] = (item.param, self._optimizer.state.get(item.param, {}))
+            if self._config.needs_proxy(item.param):
+                proxies[item] = ProxyParam(*pairs[item], self._config)
+                pairs[item] = (proxies[item].leaf, proxies[item].state)
+        repeated = [item for item in batch for _ in range(item.repeats)]
         step = self._step_natively if batch[0].is_native else self._step
-        states = step(batch[0].group, [pairs[part] for part in repeated])
-        for part, state in dict(zip(repeated, states, strict=True)).items():
-            if part in proxies:
-                proxies[part].write_weight()
-                state = proxies[part].final_state(state)
-            self._commit(part.param, state)
+        states = step(batch[0].group, [pairs[item] for item in repeated])
+        for item, state in dict(zip(repeated, states, strict=True)).items():
+            if item in proxies:
+                proxies[item].write_weight()
+                state = proxies[item].final_state(state)
+            self._commit(item.param, state)
 
 
-def _kind_of_run(part: WorkItem) -> tuple[bool, list[ManagedStorage]]:
-    return part.is_sliced, [host for host in part.hosts if host.blocks]
+def _kind_of_run(item: WorkItem) -> tuple[bool, list[ManagedStorage]]:
+    return item.is_sliced, [host for host in item.hosts if host.blocks]
 
 
-def _weight_in_a_batch(part: WorkItem) -> int:
+def _weight_in_a_batch(item: WorkItem) -> int:
     """No size parts tied parameters."""
-    return _batch_bytes(part) if part.tie is None else 0
+    return _batch_bytes(item) if item.tie is None else 0
 
 
-def _batch_bytes(part: WorkItem) -> int:
-    return max(part.state_bytes, local(part.param).numel() * part.param.element_size())
+def _batch_bytes(item: WorkItem) -> int:
+    return max(item.state_bytes, local(item.param).numel() * item.param.element_size())

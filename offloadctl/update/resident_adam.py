@@ -1,18 +1,18 @@
 """The native kernel on whole tensors: when everything is in RAM already, and for what cannot be sliced."""
 
-from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
+from offloadctl.tensors.predicates import is_in_plain_memory
 from offloadctl.tensors.shards import local
-from offloadctl.tensors.storage import is_in_plain_memory
 from offloadctl.update import native_adam
 from offloadctl.update.config import MASTER
 from offloadctl.update.inner import Group, State
 from offloadctl.update.inventory import Inventory
 from offloadctl.update.native_adam import MOMENTS
+from offloadctl.update.ties import Stepping
 
 
 def is_for_kernel(inventory: Inventory, group: Group, param: Tensor) -> bool:
@@ -42,50 +42,35 @@ def step_whole(group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[St
     """Step fp32 leaves on the CPU one after the other, whatever their layout. Returns their states."""
     for leaf, state in tensors:
         if not state:
-            state["step"] = torch.zeros((), dtype=torch.float32)
-            state |= {key: torch.zeros_like(leaf) for key in MOMENTS[: 2 + group["amsgrad"]]}
+            state |= native_adam.new_counter() | {
+                k: torch.zeros_like(leaf) for k in MOMENTS[: 2 + group["amsgrad"]]
+            }
         originals = [local(tensor) for tensor in (leaf, *map(state.get, MOMENTS))]
         weight, *moments = copies = list(map(_as_plain, originals))
-        piece = (weight, _as_plain(local(leaf.grad)), None, *moments, float(state["step"]) + 1, False, False)
-        native_adam.update(group, [native_adam.Slice._make(piece)])
+        by_key: State = dict(zip(MOMENTS, moments, strict=True))
+        native_adam.update(group, [native_adam.slice_of(weight, _as_plain(local(leaf.grad)), by_key, state)])
         for original, copy in zip(originals, copies, strict=True):
             if original is not None and copy is not None and copy is not original:
                 original.copy_(copy)
-        state["step"] += 1
-        torch.autograd.graph.increment_version(leaf)
+        native_adam.count_step([leaf], [state])
     return [state for _, state in tensors]
 
 
-def resident_step(inventory: Inventory, only: Container[int] | None = None) -> Callable[[], None] | None:
-    """Once a streamed step has given the parameters to the kernel. None if a tensor is not as it needs.
-
-    `only` has the ids of those to step, if not all.
-    """
-    states, batches, counters = inventory.optimizer.state, [], []
-    for group in inventory.optimizer.param_groups:
-        by_divisor = defaultdict(list)
-        for param in group["params"]:
-            if (grad := param.grad) is None or (only is not None and id(param) not in only):
-                continue
-            state = states.get(param, {})
-            tensors = (param, grad, state.get(MASTER), *map(state.get, MOMENTS))
-            is_whole = "step" in state and (MASTER in state) == inventory.config.has_master(param)
-            if not (is_whole and all(map(_is_plain, tensors))):
-                return None
-            native_adam.require_suited(group, state)
-            piece = native_adam.Slice._make((*tensors, state["step"].item() + 1, False, False))
-            by_divisor[inventory.config.divisor(param)].append(piece)
-            counters.append(state["step"])
-        batches += [(group, slices, divisor) for divisor, slices in by_divisor.items()]
-    # A shared counter advances between the parameters that it counts for.
-    if len(set(map(Tensor.data_ptr, counters))) < len(counters):
-        return None
+def resident_step(inventory: Inventory, stepping: Stepping) -> Callable[[], None] | None:
+    """For parameters that an earlier step has given to the kernel. None if a tensor is no longer as it needs."""
+    states, config = [inventory.optimizer.state.get(param, {}) for _, param in stepping], inventory.config
+    batches: dict[tuple[int, float], tuple[Group, list[native_adam.Slice]]] = {}
+    for (group, param), state in zip(stepping, states, strict=True):
+        is_whole = "step" in state and (MASTER in state) == config.has_master(param)
+        if not (is_whole and all(map(_is_plain, (param, param.grad, *map(state.get, (MASTER, *MOMENTS)))))):
+            return None
+        native_adam.require_suited(group, state)
+        _, slices = batches.setdefault((id(group), config.divisor(param)), (group, []))
+        slices.append(native_adam.slice_of(param, param.grad, state, state))
 
     def step() -> None:
-        for group, slices, divisor in batches:
+        for (_, divisor), (group, slices) in batches.items():
             native_adam.update(group, slices, divisor)
-            torch.autograd.graph.increment_version([piece.weight for piece in slices])
-        if counters:
-            torch._foreach_add_(counters, 1)
+        native_adam.count_step([param for _, param in stepping], states)
 
     return step

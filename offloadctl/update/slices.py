@@ -94,7 +94,14 @@ class _Window:
     def open(self) -> Tensor:
         return self.copy.place.data.view(self.source.dtype) if self.copy else self.source.flat[self.elements]
 
-    def address(self) -> int:
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    def numel(self) -> int:
+        return int(self.elements.stop - self.elements.start)
+
+    def data_ptr(self) -> int:
         if self.copy:
             return self.copy.place.address
         return address_of(self.source.tensor) + int(self.elements.start) * self.source.dtype.itemsize
@@ -155,33 +162,18 @@ class _Piece:
                 torch.autograd.graph.increment_version(whole.param)
         del self._leaf, self._views
 
-    def as_native(self) -> native_adam.Record:
-        whole, windows = self.whole, self._windows
-        return (
-            self.elements,
-            self._weight.address(),
-            native_adam.FORMATS[self._weight.source.dtype],
-            self._grad.address(),
-            native_adam.FORMATS[self._grad.source.dtype],
-            windows[MASTER].address() if MASTER in windows else 0,
-            windows["exp_avg"].address(),
-            windows["exp_avg_sq"].address(),
-            windows["max_exp_avg_sq"].address() if "max_exp_avg_sq" in windows else 0,
-            float(whole.state.get("step", 0)) + 1,
-            "exp_avg" in whole.fresh,
-            MASTER in whole.fresh,
+    def as_native(self) -> native_adam.Slice:
+        return native_adam.slice_of(
+            self._weight, self._grad, self._windows, self.whole.state, self.whole.fresh
         )
 
 
 def _end_native(ended: list[SlicedParam]) -> None:
-    steps = []
     for whole in ended:
-        steps.append(whole.state["step"] if "step" in whole.state else torch.zeros((), dtype=torch.float32))
         if whole.fresh or "step" not in whole.state:
-            whole.commit(whole.param, {"step": steps[-1]} | whole.state | whole.tensors)
-    if ended:
-        torch._foreach_add_(steps, 1)
-        torch.autograd.graph.increment_version([whole.param for whole in ended])
+            whole.state = native_adam.new_counter() | whole.state | whole.tensors
+            whole.commit(whole.param, whole.state)
+    native_adam.count_step([whole.param for whole in ended], (whole.state for whole in ended))
 
 
 def _pieces(whole: SlicedParam, config: UpdateConfig, geometry: Geometry) -> Iterator[_Piece]:
@@ -240,7 +232,7 @@ def _update(batches: list[list[_Piece]], step: StepPart, begin: Callable[[], Non
     for batch in batches:
         whole = batch[0].whole
         if whole.is_native:
-            native_adam.update_at(whole.group, [piece.as_native() for piece in batch], batch[0].divisor)
+            native_adam.update(whole.group, [piece.as_native() for piece in batch], batch[0].divisor)
             _end_native([piece.whole for piece in batch if piece.is_last])
         else:
             states = step(whole.group, [piece.begin() for piece in batch])

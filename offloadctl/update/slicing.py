@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from offloadctl.tensors.operators import are_laid_out_alike
+from offloadctl.tensors.predicates import is_manageable, is_ordinary
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import is_spread_like, local
-from offloadctl.tensors.storage import ManagedStorage, is_manageable, is_ordinary
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.tiers import HOST, MOST_SLOT_EXTENTS
 from offloadctl.transfer.store import Store
 from offloadctl.update.config import UpdateConfig
@@ -36,7 +37,7 @@ def form_of(value: object) -> Hashable:
 
 
 def hosts_of(param: Tensor, store: Store) -> tuple[ManagedStorage, ...]:
-    """Storages of its weight and gradient that must visit, as their extents are not its slices."""
+    """Storages of its weight and gradient that must be fetched, as their extents are not its slices."""
     hosts: tuple[ManagedStorage, ...] = ()
     for tensor in (local(param), local(param.grad)):
         storage = None if tensor is None else managed_storage(tensor)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from offloadctl.tensors.operators import tensors_in
-from offloadctl.tensors.storage import is_manageable
+from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tiers.tiers import HOST
 from offloadctl.update.config import MASTER, UpdateConfig, proxy
 from offloadctl.update.inner import Group, State, step_part

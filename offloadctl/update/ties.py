@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from offloadctl.tensors.aliases import address_of, are_apart, extent_of, has_storage, storage_id
+from offloadctl.tensors.predicates import is_in_plain_memory
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, sharded_among
-from offloadctl.tensors.storage import is_in_plain_memory
 from offloadctl.update.inner import Group
 
 Stepping = Sequence[tuple[Group, Tensor]]

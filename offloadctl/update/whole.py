@@ -39,7 +39,7 @@ def state_resident(
         if sum(block.nbytes for block in blocks) == storage.nbytes and storage.can_move():
             leaving[storage] = blocks
     # Tensors that shared a storage may have parted, and only one of them can have its blocks.
-    mover.evict(dict({id(blocks): (s, blocks) for s, blocks in leaving.items()}.values()), only_copies=True)
+    mover.evict(dict({id(blocks): (s, blocks) for s, blocks in leaving.items()}.values()), may_use_ram=True)
 
 
 class ProxyParam:

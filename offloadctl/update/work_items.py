@@ -26,7 +26,7 @@ class WorkItem:
     planned: Sequence[PlannedTensor]
     repeats: int
     tie: int | None
-    """Equal for parts that share memory."""
+    """Equal for items that share memory."""
     hosts: tuple[ManagedStorage, ...]
     is_sliced: bool
     is_native: bool
@@ -39,7 +39,7 @@ class _Handling(NamedTuple):
     state_bytes: int
 
 
-def parts_of(
+def work_items(
     stepping: Sequence[tuple[Group, Tensor]],
     planned: Sequence[PlannedTensor],
     ties: Mapping[int, int],
@@ -54,7 +54,7 @@ def parts_of(
     is_elementwise = unit_of(inventory.optimizer) == "slice"
     # Layers repeat, so a model has few different forms however many tensors it has.
     by_form: dict[Hashable, _Handling] = {}
-    parts = []
+    items = []
     for key, (group, param) in {id(pair[1]): pair for pair in stepping}.items():
         state, coming = states.get(param, {}), planned_by_param.get(key, ())
         may_slice = is_elementwise and key not in ties
@@ -66,22 +66,22 @@ def parts_of(
         if (handling := by_form.get(form)) is None:
             likes = {tensor.key: tensor.like for tensor in coming}
             handling = by_form[form] = _handling(group, param, likes, may_slice, inventory, store)
-        parts.append(
+        items.append(
             WorkItem(group, param, coming, repeats[key], ties.get(key), hosts_of(param, store), *handling)
         )
-    return _with_ties_together(parts) if ties else parts
+    return _with_ties_together(items) if ties else items
 
 
-def _with_ties_together(parts: list[WorkItem]) -> list[WorkItem]:
-    """Tied parts keep their order, and need the same visitors."""
+def _with_ties_together(items: list[WorkItem]) -> list[WorkItem]:
+    """Tied items keep their order, and need the same storages fetched."""
     runs: dict[object, list[WorkItem]] = defaultdict(list)
-    for part in parts:
-        runs[part if part.tie is None else part.tie].append(part)
+    for item in items:
+        runs[item if item.tie is None else item.tie].append(item)
     for run in runs.values():
-        hosts = tuple(dict.fromkeys(host for part in run for host in part.hosts))
-        for part in run:
-            part.hosts = hosts
-    return [part for run in runs.values() for part in run]
+        hosts = tuple(dict.fromkeys(host for item in run for host in item.hosts))
+        for item in run:
+            item.hosts = hosts
+    return [item for run in runs.values() for item in run]
 
 
 def _handling(

@@ -40,13 +40,15 @@ class Run(Twins):
         return self
 
     def without_spare_ram(self):
-        return patch.object(self.opt._session.store.headroom, "can_take", return_value=False)
+        return patch.object(self.opt._session.store.scheduler, "_ram_has_room", return_value=False)
 
     def with_writes_in_the_step(self):
         """As for all but the last few jobs of a larger model."""
-        run = self.opt._session.store.mover.run
+        run = self.opt._session.store.scheduler.run
         return patch.object(
-            self.opt._session.store.mover, "run", lambda jobs, only_copies=False, **_: run(jobs, only_copies)
+            self.opt._session.store.scheduler,
+            "run",
+            lambda jobs, may_use_ram=False, **_: run(jobs, may_use_ram),
         )
 
     def fail_halfway(self, engine):

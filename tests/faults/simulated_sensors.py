@@ -20,7 +20,7 @@ class Machine(ExitStack):
     def __init__(self):
         super().__init__()
         self._neighbour_bytes = Counter()
-        self._count_held = lambda: (Counter(), Counter())
+        self._count_held = lambda device: 0
         machine = self
 
         class Sensor:
@@ -30,7 +30,7 @@ class Machine(ExitStack):
                 self._device = device
 
             def read(self):
-                used_bytes = machine._count_held()[0][self._device] + machine._neighbour_bytes[self._device]
+                used_bytes = machine._count_held(self._device) + machine._neighbour_bytes[self._device]
                 return [Reading("simulated memory", LIMIT_BYTES, used_bytes)]
 
             def capacity_bytes(self):
@@ -45,7 +45,7 @@ class Machine(ExitStack):
 
     def fit(self, opt, model):
         store = opt._session.store
-        self._count_held, self._devices = store.headroom.count_held, store.headroom.devices
+        self._count_held, self._devices = store.ledger.held_bytes, store.headroom.devices
         self._ring_bytes = store.tiers.geometry.ring_bytes
         self._state_bytes = 16 * sum(param.numel() for param in model.parameters())
 

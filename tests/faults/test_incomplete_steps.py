@@ -49,8 +49,8 @@ PATHS = {
     "slices": (optim.AdamW, ON_DISK, update, "step_part"),
     "whole parameters": (optim.Adafactor, ON_DISK, update, "step_part"),
     "undivided": (Undivided, ON_DISK, stepper, "step_everything"),
-    "after the update": (optim.AdamW, ON_DISK, Controller, "rest_rings"),
-    "after an undivided update": (Undivided, ON_DISK, Controller, "rest_rings"),
+    "after the update": (optim.AdamW, ON_DISK, Controller, "free_staging"),
+    "after an undivided update": (Undivided, ON_DISK, Controller, "free_staging"),
 }
 
 

@@ -42,10 +42,10 @@ def test_reading_starts_in_backward_and_reads_nothing_twice():
 
 def test_without_a_backward_pass_reading_starts_before_the_step_is_planned(monkeypatch):
     twins = Twins().step(3)
-    planner, before, read_bytes = twins.opt._session.controller.planner, twins.opt.stats(), []
-    still_holds, disk = planner.still_holds, twins.opt._session.store.tiers.disk
+    controller, before, read_bytes = twins.opt._session.controller, twins.opt.stats(), []
+    plan_holds, disk = controller.plan_holds, twins.opt._session.store.tiers.disk
     monkeypatch.setattr(
-        planner, "still_holds", lambda *a: read_bytes.append(disk.bytes_read) or still_holds(*a)
+        controller, "plan_holds", lambda *a: read_bytes.append(disk.bytes_read) or plan_holds(*a)
     )
     finish_step(twins)
     assert read_bytes[0] > before.disk_read_bytes

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, stream
-from offloadctl.tiers.tiers import HOST, Geometry, Tiers
+from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer
+from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Geometry, Tiers
 from tests import simulated_gpu
 from tests.training import ON_DISK, Twins
 
@@ -21,20 +21,20 @@ EXTENT_BYTES = 4096
 @pytest.mark.parametrize("computes_on", ["gpu", "cpu"])
 def test_a_failed_job_leaves_no_copy_in_flight(gpu, computes_on):
     """Its neighbours' slots go back to the ring, and their blocks may be freed, as soon as it raises."""
-    tiers, in_flight = Tiers(Geometry(EXTENT_BYTES, EXTENT_BYTES)), []
+    tiers, in_flight = Tiers(Geometry(EXTENT_BYTES, EXTENT_BYTES), lambda *_: None), []
 
     def fail():
         in_flight.append(simulated_gpu.counters().copies_in_flight)
         raise ZeroDivisionError
 
     device, home = (gpu, HOST) if computes_on == "gpu" else (HOST, gpu)
-    blocks = [tiers.allocate_memory(home, EXTENT_BYTES) for _ in range(5)]
+    blocks = [tiers.allocate_memory(home, EXTENT_BYTES, "staging") for _ in range(5)]
     jobs = [
         SlotJob([ExtentCopy(block, block)], device, fail if block is blocks[2] else None) for block in blocks
     ]
     with closing(tiers.link(gpu)):
         with pytest.raises(ZeroDivisionError):
-            stream(jobs, tiers, lambda _nbytes: False)
+            Transfer(jobs, tiers, lambda _nbytes: False).run_in_order(HOST_SLOTS, leaves_writes=False)
         assert in_flight[0] > 0 == simulated_gpu.counters().copies_in_flight
 
 

@@ -41,16 +41,16 @@ def _start(state_mib):
 
 
 def _plan_at_the_same_moment():
-    rebalance = Controller.rebalance
+    replan = Controller.replan
 
-    def then_wait(*args):
-        Controller.rebalance = rebalance
+    def then_wait(*args, **kwargs):
+        Controller.replan = replan
         try:
-            return rebalance(*args)
+            return replan(*args, **kwargs)
         finally:
             distributed.barrier()
 
-    Controller.rebalance = then_wait
+    Controller.replan = then_wait
 
 
 def _shrink_the_machine(total_bytes):

@@ -39,7 +39,7 @@ def test_room_is_kept_for_the_gradients_of_a_tied_weight():
 
 def without_heap_holes():
     """They move the peak at random, by more than these small margins."""
-    _native.unmap_large_frees(MiB)
+    _native.set_malloc_thresholds(MiB, 2 * MiB)
 
 
 def step_just_short_of_room_for_the_gradients():

@@ -73,11 +73,9 @@ def test_tensors_in_the_background_fit_the_reserve_together():
         engine.advance = lambda: None
         policy = ON_DISK | {"cpu": {"reserve": 4 * MiB}}  # Each half holds a layer and a little.
         opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), policy, model)
-        pager = opt._session.store.pager
+        scheduler = opt._session.store.scheduler
         for layer in model:
-            layer.weight.register_hook(
-                lambda _: in_flight.append(sum(s.nbytes for s in (*pager._arriving, *pager._leaving)))
-            )
+            layer.weight.register_hook(lambda _: in_flight.append(sum(s.nbytes for s in scheduler._queue)))
         for _ in range(3):
             opt.zero_grad()
             model(torch.ones(700)).sum().backward()

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offloadctl.policy.placement import Budget, Item, Kind, Room, Split, place, place_by_shares
+from offloadctl.policy.placement import Budget, Budgets, Item, Kind, Split, place, place_by_shares
 
 EXTENT = 16
 DEVICES = ("cpu", "cuda:0", "cuda:1")
@@ -12,11 +12,11 @@ item_lists = st.lists(items, max_size=12)
 
 
 def room(resident, staging=0, reserve=0, paging=0):
-    return Room(*(Budget(most, most - staging, paging) for most in (resident, resident + reserve)))
+    return Budgets(*(Budget(most, most - staging, paging) for most in (resident, resident + reserve)))
 
 
 def grown(old, more):
-    return Room(*(Budget(b[0] + more, b[1] + more, b[2]) for b in (old.target, old.ceiling)))
+    return Budgets(*(Budget(b[0] + more, b[1] + more, b[2]) for b in (old.target, old.ceiling)))
 
 
 rooms = st.fixed_dictionaries(dict.fromkeys(DEVICES, st.builds(room, amounts, *[st.integers(0, 99)] * 3)))

@@ -3,7 +3,7 @@ from itertools import accumulate, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from offloadctl.policy.trend import FIRST_PATIENCE_STEPS, Hold, Trend
+from offloadctl.policy.trend import FIRST_PATIENCE_STEPS, Trend
 
 NOISE = 10
 seeded = settings(derandomize=True, deadline=None, database=None)
@@ -43,23 +43,3 @@ def test_the_end_of_lasting_pressure_is_believed_soon_whatever_came_before():
     spiky = [100 if step % 30 == 0 else 900 for step in range(200)]
     assert planned(spiky)[-1] == 100
     assert planned(spiky + [50] * FIRST_PATIENCE_STEPS + [900] * FIRST_PATIENCE_STEPS)[-1] == 900
-
-
-def steps_held(hold, room_bytes=100, reserve_bytes=40):
-    steps = 0
-    while (hold := hold.after_step(room_bytes, reserve_bytes)).is_on:
-        steps += 1
-    return steps, hold
-
-
-def test_evictions_that_are_undone_and_then_repeated_are_held_ever_longer():
-    hold, lengths = Hold(), []
-    for _ in range(6):
-        steps, hold = steps_held(hold.renewed(90))
-        lengths.append(steps)
-    assert lengths == [4, 16, 64, 256, 1024, 1024]
-
-
-def test_a_long_hold_ends_when_much_room_returns_and_is_forgotten_after_calm():
-    assert steps_held(Hold(90, 1024), room_bytes=200)[0] == 4
-    assert Hold(90, 16, steps=100).renewed(90).patience_steps == 4

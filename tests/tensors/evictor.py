@@ -4,9 +4,8 @@ from offloadctl import Policy
 from offloadctl.memory.headroom import Headroom
 from offloadctl.policy.placement import Split
 from offloadctl.tensors import aliases
-from offloadctl.tensors.storage import manage
-from offloadctl.tiers.tiers import Geometry, Tiers
-from offloadctl.transfer.status import Status
+from offloadctl.tensors.eviction import manage, start_guarding
+from offloadctl.tiers.tiers import Geometry
 from offloadctl.transfer.store import Store
 
 
@@ -14,13 +13,13 @@ class Evictor:
     def __init__(self, folder, device):
         headroom = Headroom(Policy())
         headroom.watch(device)
-        self.store = Store(Tiers(Geometry(4096, 16384)), headroom, Status())
+        self.store = Store(Geometry(4096, 16384), headroom)
         self.store.tiers.disk.configure([folder], "auto")
 
     def guard(self, tensor):
         storage = manage(tensor, self.store)
         assert storage.can_move()
-        storage.start_guarding()
+        start_guarding(storage)
         return storage
 
     def __call__(self, tensor):

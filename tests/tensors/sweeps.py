@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from offloadctl.policy.placement import Split
 from offloadctl.tensors import aliases
-from offloadctl.tensors.guarded_class import plain_class
-from offloadctl.tensors.storage import is_in_plain_memory, manage
+from offloadctl.tensors.eviction import manage
+from offloadctl.tensors.predicates import is_in_plain_memory, plain_class
 from tests.tensors.evictor import Evictor
 from tests.training import bits
 

@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from offloadctl import OffloadError
 from offloadctl.policy.placement import Kind, Split
 from offloadctl.tensors import aliases, guarded_class
-from offloadctl.tensors.storage import manage
+from offloadctl.tensors.eviction import manage, stop_guarding
 
 
 def assigned_as_data(tensor):
@@ -257,8 +257,8 @@ def test_the_guard_comes_off(evict, values):
     tensor = evict(values.clone())
     tensor.sum()
     storage = manage(tensor, evict.store)
-    storage.refilled(stays=True)
-    storage.stop_guarding()
+    storage.mark_clean(stays=True)
+    stop_guarding(storage)
     assert type(tensor) is torch.Tensor
     assert not aliases.has_guard_key(tensor)
     assert torch.equal(tensor, values)

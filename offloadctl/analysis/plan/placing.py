@@ -1,4 +1,4 @@
-"""Gives the controller's placement function the room that its sensors would find."""
+"""Gives the controller's planner the room that its sensors would find."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,10 +18,12 @@ from offloadctl.analysis.plan.footprint import Footprint, footprint_of
 from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
+from offloadctl.control.planner import Situation, fetch_bytes, make_plan
+from offloadctl.memory.forecast import Room
 from offloadctl.memory.headroom import DEFAULT_RESERVE
-from offloadctl.policy.placement import TIERS, Budget, Item, Kind, Room, Tier, place
+from offloadctl.policy.placement import TIERS, Item, Kind, Tier
 from offloadctl.tiers.tiers import Geometry
-from offloadctl.transfer.pager import paging_bytes, window_bytes
+from offloadctl.update.plan import PROXY_TEMPORARIES
 
 _KINDS = {
     PARAMETERS: Kind.PARAMETER,
@@ -30,8 +32,6 @@ _KINDS = {
     STATE: Kind.OPTIMIZER,
 }
 _DEVICES: dict[Tier, str] = {"gpu": "cuda:0", "cpu": "cpu"}
-# A stand-in for a 16-bit weight needs its gradient in fp32, and the rounded result.
-_PROXY_TEMPORARIES = 2
 
 
 def _tensors(footprint: Footprint) -> list[tuple[str, int]]:
@@ -89,9 +89,9 @@ class Placer:
             Item(nbytes, _DEVICES[self._home], _KINDS[label] in kinds, _KINDS[label])
             for label, nbytes in tensors
         ]
-        rooms = {_DEVICES[tier]: self._room(tier, kinds) for tier in self._memories}
+        situations = {torch.device(_DEVICES[tier]): self._situation(tier, kinds) for tier in self._memories}
         held = nowhere()
-        splits = place(items, rooms, self.limits["nvme"], self._geometry.extent_bytes)
+        splits = make_plan(items, situations, self._geometry, self.limits["nvme"]).splits
         for (label, _), split in zip(tensors, splits, strict=True):
             for tier, nbytes in zip(TIERS, split, strict=True):
                 held[tier][label] += nbytes
@@ -120,36 +120,40 @@ class Placer:
 
     def _streamed_step_bytes(self) -> int:
         update = self._footprint.update
-        factor = update.temporaries + _PROXY_TEMPORARIES * self._has_stand_ins
+        factor = update.temporaries + PROXY_TEMPORARIES * self._has_stand_ins
         if update.is_sliced:
             return int(factor * min(self._geometry.slot_bytes, update.largest_bytes))
         return int(factor * update.largest_bytes) + update.largest_state_bytes
 
     def _paging_bytes(self) -> int:
         """Only for weights: the trace has the gradient that is being made."""
-        window = window_bytes(self._geometry, self.reserve_bytes(self._home))
         # An engine gathers from its partitions into buffers that are counted already.
         is_plain = self._resident.job.engine == Engine.NONE
-        return paging_bytes(window, is_plain * max(self._footprint.weights))
-
-    def _room(self, tier: Tier, kinds: Sequence[Kind]) -> Room:
-        if tier != self._home:
-            other_bytes = self._resident.runtime[tier] + self._rings[tier]
-            return self._room_beside(tier, other_bytes, other_bytes, 0)
-        # Gradients that stay peak late in backward, when most activations have gone. Those that may leave
-        # are given room for the whole pass.
-        held = nowhere() | {tier: self._resident.held[tier].copy()}
-        if Kind.GRADIENT in kinds:
-            del held[tier][GRADIENTS]
-        streamed = self._streamed(held)
-        other_bytes = _peak_bytes(streamed) - streamed.held[tier].total()
-        # A GPU's ring is there only during the step.
-        ring_bytes = self._rings[tier] if tier == "cpu" else 0
-        return self._room_beside(tier, other_bytes - ring_bytes, other_bytes, self._paging_bytes())
-
-    def _room_beside(self, tier: Tier, resident_bytes: int, streaming_bytes: int, paging_bytes: int) -> Room:
-        target, ceiling = (
-            Budget(limit - resident_bytes, limit - streaming_bytes, paging_bytes)
-            for limit in (self.limits[tier] - self.reserve_bytes(tier), self.limits[tier])
+        return fetch_bytes(
+            is_plain * max(self._footprint.weights), self._geometry, self.reserve_bytes(self._home)
         )
-        return Room(target, ceiling)
+
+    def _situation(self, tier: Tier, kinds: Sequence[Kind]) -> Situation:
+        """As after an iteration in which only gradients were paged: the trace has the one being made."""
+        pass_bytes = step_bytes = self._resident.runtime[tier]
+        if tier == self._home:
+            # Gradients that stay peak late in backward, when most activations have gone. Those that may
+            # leave are given room for the whole pass.
+            held = nowhere() | {tier: self._resident.held[tier].copy()}
+            if Kind.GRADIENT in kinds:
+                del held[tier][GRADIENTS]
+            bare = replace(self._streamed(held), rings={})
+            pass_bytes, step_bytes = (
+                u[tier].total() - held[tier].total() for u in (bare.in_a_pass(), bare.in_a_step())
+            )
+        limit_bytes, reserve_bytes = self.limits[tier], self.reserve_bytes(tier)
+        step_room_bytes = limit_bytes - reserve_bytes - step_bytes
+        room = Room(
+            now_bytes=step_room_bytes,
+            step_bytes=step_room_bytes,
+            peak_bytes=limit_bytes - reserve_bytes - pass_bytes,
+            hard_now_bytes=limit_bytes - step_bytes,
+            hard_peak_bytes=limit_bytes - pass_bytes,
+            reserve_bytes=reserve_bytes,
+        )
+        return Situation(room, paged_kinds=[Kind.GRADIENT])

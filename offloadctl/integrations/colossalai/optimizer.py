@@ -77,8 +77,7 @@ class OffloadGeminiOptimizer(GeminiOptimizer):
         self._pieces.zero_grad()
         # Gemini forgets this when it skips a step, and would add to the overflowed gradients for ever.
         self.chunk_manager.accumulating_grads = False
-        if (store := self.optim._session.store).tiers.disk.engine_in_use:
-            store.headroom.heap.trim()  # RAM is short, and the gradients have just left holes in it.
+        self.optim._session.release_freed_ram()  # The gradients have just left holes in it.
         return result
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:

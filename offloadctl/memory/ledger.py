@@ -1,0 +1,125 @@
+"""Every byte of RAM and GPU memory that offloadctl holds or has promised.
+
+Note [Reservations]
+    Memory is entered before it is allocated, and the entry lives exactly as long as the block or storage
+    that holds it. So the totals are right at every moment, and nothing is ever recounted. Whoever allocates
+    has asked first: a plan is checked against the limits as a whole, and anything else calls `has_room`
+    or `require_room`.
+"""
+
+import threading
+from collections import Counter, deque
+from collections.abc import Iterable
+
+import torch
+
+from offloadctl.errors import CapacityError
+from offloadctl.memory.headroom import Headroom
+from offloadctl.policy.placement import Kind, Tier, Use
+from offloadctl.tensors.storage import ManagedStorage, State
+from offloadctl.tiers.tiers import HOST
+from offloadctl.units import format_bytes
+
+Bytes = Counter[torch.device]
+_Change = tuple[torch.device, Use, int]
+_HELD: tuple[Use, ...] = (*Kind, "staging")
+NAMES: dict[Use, str] = {
+    Kind.PARAMETER: "parameters",
+    Kind.GRADIENT: "gradients",
+    Kind.OPTIMIZER: "optimizer state",
+    "staging": "staging",
+    "fetched": "offloaded tensors in use",
+}
+
+
+def home_tier(device: torch.device) -> Tier:
+    return "cpu" if device == HOST else "gpu"
+
+
+def in_use(contents: dict[str, int]) -> str:
+    return "In use: " + ", ".join(f"{name} {format_bytes(n)}" for name, n in contents.items() if n > 0) + "."
+
+
+class Reservation:
+    __slots__ = ("_changes", "_undoing")
+
+    def __init__(self, changes: deque[_Change], device: torch.device, use: Use, nbytes: int) -> None:
+        self._changes, self._undoing = changes, (device, use, -nbytes)
+        changes.append((device, use, nbytes))
+
+    def __del__(self) -> None:
+        # The collector may run this on any thread, also inside the ledger: only leave a message.
+        self._changes.append(self._undoing)
+
+
+class Ledger:
+    def __init__(self, headroom: Headroom) -> None:
+        self.gradient_quota: Bytes = Counter()
+        """What the plan keeps for gradients, which backward allocates without asking."""
+        self._headroom = headroom
+        self._totals: Counter[tuple[torch.device, Use]] = Counter()
+        self._changes: deque[_Change] = deque()
+        self._generation = 0
+        self._lock = threading.RLock()
+
+    def reserve(self, device: torch.device, use: Use, nbytes: int) -> Reservation:
+        """See Note [Reservations]."""
+        return Reservation(self._changes, device, use, nbytes)
+
+    def record(self, storage: ManagedStorage) -> None:
+        """Enter the memory that the storage has in its present state. Its blocks have their own entries."""
+        is_resident = storage.state is State.RESIDENT
+        entries: list[tuple[Ledger, Use, int]] = [(self, storage.kind, storage.nbytes * is_resident)]
+        if not (is_resident or storage.state is State.OFFLOADED):
+            entries.append((self, "fetched", storage.nbytes))
+        old = storage.reservations
+        storage.reservations = {
+            key: old.get(key) or self.reserve(storage.device, *key[1:]) for key in entries
+        }
+
+    def _update(self) -> None:
+        with self._lock:
+            while self._changes:
+                device, use, nbytes = self._changes.popleft()
+                self._totals[device, use] += nbytes
+                self._generation += use in (Kind.PARAMETER, Kind.OPTIMIZER)
+
+    @property
+    def generation(self) -> int:
+        """Changes whenever parameters or optimizer state appear, move or go."""
+        self._update()
+        return self._generation
+
+    def held_bytes(self, device: torch.device, uses: Iterable[Use] = _HELD) -> int:
+        """By default without fetched tensors, which come and go as part of a pass's peak."""
+        self._update()
+        return sum([self._totals[device, use] for use in uses])
+
+    def promised_bytes(self, device: torch.device) -> int:
+        """The part of the gradients' quota that no entered gradient takes."""
+        return max(self.gradient_quota[device] - self.held_bytes(device, [Kind.GRADIENT]), 0)
+
+    def committed_bytes(self, device: torch.device) -> int:
+        return self.held_bytes(device) + self.promised_bytes(device)
+
+    def has_room(self, device: torch.device, nbytes: int) -> bool:
+        """Whether an allocation may dip into the reserve for a moment, and leave half of it."""
+        gauge = self._headroom.read(device)
+        return nbytes <= gauge.spare_bytes + gauge.reserve_bytes // 2
+
+    def require_room(self, device: torch.device, nbytes: int, purpose: str, remedy: str) -> None:
+        """Refuse an allocation that would break a limit."""
+        if self._headroom.read(device).hard_bytes < nbytes:
+            self._headroom.release_caches(device)
+            if self._headroom.read(device).hard_bytes < nbytes:
+                raise self.refusal(device, nbytes, purpose, remedy)
+
+    def refusal(self, device: torch.device, nbytes: int, purpose: str, remedy: str) -> CapacityError:
+        gauge = self._headroom.read(device)
+        contents = {name: self.held_bytes(device, [use]) for use, name in NAMES.items()}
+        contents["the rest of the program"] = gauge.binding.used_bytes - sum(contents.values())
+        return CapacityError(
+            f"{home_tier(device)}: {purpose} needs {format_bytes(nbytes)}, but only "
+            f"{format_bytes(max(gauge.hard_bytes, 0))} is free under {gauge.binding.source}. "
+            f"{in_use(contents)} {remedy}"
+        )

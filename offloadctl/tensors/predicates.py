@@ -1,0 +1,38 @@
+"""Which tensors offloadctl can move."""
+
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+
+
+def plain_class(cls: type[Tensor]) -> type[Tensor]:
+    """The class that a tensor had before it was guarded."""
+    return getattr(cls, "_plain", cls)
+
+
+def is_in_plain_memory(tensor: Tensor) -> bool:
+    """Whether its storage holds its values as they are. It may be of a simple subclass."""
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout == torch.strided
+        and not (
+            tensor.is_meta or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+        )
+    )
+
+
+def is_dense_and_real(tensor: Tensor) -> bool:
+    """Whether it has more than a scalar's bytes, in plain memory."""
+    return is_in_plain_memory(tensor) and tensor.dim() > 0 and tensor.numel() > 0
+
+
+def is_ordinary(value: object) -> TypeGuard[Tensor]:
+    """Whether the value is a tensor of one of torch's own two classes, guarded or not."""
+    return isinstance(value, Tensor) and plain_class(type(value)) in (Tensor, torch.nn.Parameter)
+
+
+def is_manageable(value: object) -> bool:
+    """Whether the value is an ordinary tensor with bytes worth moving."""
+    return is_ordinary(value) and is_dense_and_real(value)
