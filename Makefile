@@ -6,6 +6,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint requirements-dev.tx
 TORCH := .venv/torch.stamp
 PACKAGE := .venv/package.stamp
 TOOLS := .venv/tools.stamp
+# The folders are listed too, because only their times change when a file is removed.
+NATIVE := $(shell find csrc)
 
 # What touches torch's private parts, and needs no other framework.
 CORE_TESTS := tests/tensors tests/exactness tests/paging tests/gpu tests/checkpoint/test_round_trip.py \
@@ -74,13 +76,12 @@ $(TORCH): requirements-dev.txt | $(BIN)/pip
 	@$(INSTALL) torch
 	@touch $@
 
-# The folder csrc is listed too, because only its time changes when a file is removed.
-$(PACKAGE): $(TORCH) pyproject.toml setup.py csrc $(wildcard csrc/*)
+$(PACKAGE): $(TORCH) pyproject.toml setup.py $(NATIVE)
 	@echo "Installing offloadctl and compiling its extension"
 	@$(INSTALL) --editable ".[transformers]"
 	@touch $@
 
-build/torch-%/stamp: requirements-%-torch.txt pyproject.toml setup.py csrc $(wildcard csrc/*)
+build/torch-%/stamp: requirements-%-torch.txt pyproject.toml setup.py $(NATIVE)
 	@echo "Installing the $* torch, which takes several gigabytes"
 	@$(PYTHON) -m venv $(@D)
 	@$(@D)/bin/python -m pip install --quiet --requirement $< --editable . \

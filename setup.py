@@ -7,7 +7,7 @@ from setuptools import setup
 
 
 def native_files(pattern: str) -> list[str]:
-    return sorted(str(path) for path in Path("csrc").glob(pattern))
+    return sorted(str(path) for path in Path("csrc").rglob(pattern))
 
 
 ParallelCompile("MAX_JOBS", max=4).install()
@@ -18,6 +18,7 @@ setup(
             "offloadctl._native",
             sources=native_files("*.cpp"),
             depends=native_files("*.h"),
+            include_dirs=["csrc"],
             cxx_std=17,
             # No -march: faster instructions are chosen at run time, so a wheel runs on any CPU.
             # No contraction: the compiler would fuse multiply-adds on some CPUs and not on others.

@@ -5,18 +5,18 @@
 #include <system_error>
 #include <tuple>
 
-#include "adam.h"
 #include "alignment.h"
-#include "checked_copy.h"
-#include "checksum.h"
-#include "compute_threads.h"
-#include "cuda_device.h"
-#include "disk_engine.h"
-#include "file_space.h"
-#include "heap.h"
+#include "cuda/device.h"
+#include "disk/engine.h"
+#include "disk/file_space.h"
+#include "kernels/adam.h"
+#include "kernels/checked_copy.h"
+#include "kernels/checksum.h"
+#include "kernels/compute_threads.h"
+#include "memory/heap.h"
+#include "memory/slab.h"
+#include "memory/storage_seal.h"
 #include "python_gil.h"
-#include "slab.h"
-#include "storage_seal.h"
 
 namespace py = pybind11;
 using namespace py::literals;

@@ -162,7 +162,7 @@ def adam_update(
     threads: int,
     kernel: str,
 ) -> None:
-    """Update memory given by address. A slice has the fields of `AdamSlice` in csrc/adam.h."""
+    """Update memory given by address. A slice has the fields of `AdamSlice` in csrc/kernels/adam.h."""
 
 def stop_compute_threads() -> None:
     """Join the threads of `adam_update` and `copy_with_checksums`, which start them again when needed."""

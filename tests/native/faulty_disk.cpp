@@ -10,7 +10,7 @@
 #include <cstdint>
 #include <ctime>
 
-#include "uring_abi.h"
+#include "disk/uring_abi.h"
 
 extern "C" {
 std::atomic<int64_t> stall_from_offset{INT64_MAX};  // I/O at or past it waits until it is raised

@@ -7,7 +7,7 @@ output=build/sanitize
 mkdir -p "$output"
 
 # One translation unit, because parsing the standard headers once per file takes most of the time.
-for source in csrc/*.cpp tests/native/stress.cpp; do
+for source in csrc/*.cpp csrc/*/*.cpp tests/native/stress.cpp; do
     [[ $source == csrc/python_* ]] || echo "#include \"$PWD/$source\""
 done > "$output/everything.cpp"
 

@@ -15,12 +15,12 @@
 #include <thread>
 #include <vector>
 
-#include "adam.h"
 #include "alignment.h"
-#include "checked_copy.h"
-#include "checksum.h"
-#include "compute_threads.h"
-#include "disk_engine.h"
+#include "disk/engine.h"
+#include "kernels/adam.h"
+#include "kernels/checked_copy.h"
+#include "kernels/checksum.h"
+#include "kernels/compute_threads.h"
 #include "posix.h"
 
 using namespace offloadctl;

@@ -10,7 +10,7 @@ import pytest
 
 from tests.native.children import COMPILER, ROOT
 
-OUR_HEADER = (ROOT / "csrc" / "cuda_api.h").read_text()
+OUR_HEADER = (ROOT / "csrc" / "cuda" / "api.h").read_text()
 
 NVIDIAS_CONSTANTS = {
     "kSuccess": "CUDA_SUCCESS",

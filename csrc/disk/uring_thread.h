@@ -2,10 +2,10 @@
 
 #include <mutex>
 
+#include "disk/request.h"
+#include "disk/uring.h"
+#include "disk/worker_pool.h"
 #include "posix.h"
-#include "request.h"
-#include "uring.h"
-#include "worker_pool.h"
 #include "worker_thread.h"
 
 namespace offloadctl {

@@ -1,4 +1,4 @@
-#include "held_file.h"
+#include "disk/held_file.h"
 
 #include <fcntl.h>
 #include <pthread.h>

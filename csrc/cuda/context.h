@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda_api.h"
+#include "cuda/api.h"
 
 namespace offloadctl {
 

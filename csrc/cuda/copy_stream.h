@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
-#include "cuda_context.h"
-#include "cuda_event.h"
-#include "slab.h"
+#include "cuda/context.h"
+#include "cuda/event.h"
+#include "memory/slab.h"
 
 namespace offloadctl {
 

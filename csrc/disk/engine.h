@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "disk/transfer.h"
 #include "process_local.h"
-#include "transfer.h"
 
 namespace offloadctl {
 

@@ -1,4 +1,4 @@
-#include "request.h"
+#include "disk/request.h"
 
 #include <fcntl.h>
 #include <unistd.h>

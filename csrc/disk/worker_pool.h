@@ -4,7 +4,7 @@
 #include <list>
 #include <mutex>
 
-#include "request.h"
+#include "disk/request.h"
 #include "worker_thread.h"
 
 namespace offloadctl {

@@ -1,11 +1,11 @@
-#include "disk_engine.h"
+#include "disk/engine.h"
 
 #include <mutex>
 #include <optional>
 #include <stdexcept>
 
-#include "uring_thread.h"
-#include "worker_pool.h"
+#include "disk/uring_thread.h"
+#include "disk/worker_pool.h"
 
 namespace offloadctl {
 

@@ -1,4 +1,4 @@
-#include "slab.h"
+#include "memory/slab.h"
 
 #include <sys/mman.h>
 

@@ -1,11 +1,11 @@
-#include "transfer.h"
+#include "disk/transfer.h"
 
 #include <limits>
 #include <stdexcept>
 #include <string>
 
 #include "alignment.h"
-#include "checksum.h"
+#include "kernels/checksum.h"
 #include "posix.h"
 
 namespace offloadctl {

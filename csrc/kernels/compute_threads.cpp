@@ -1,4 +1,4 @@
-#include "compute_threads.h"
+#include "kernels/compute_threads.h"
 
 #include <algorithm>
 #include <atomic>

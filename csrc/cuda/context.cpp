@@ -1,4 +1,4 @@
-#include "cuda_context.h"
+#include "cuda/context.h"
 
 #include <dlfcn.h>
 

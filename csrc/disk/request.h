@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "held_file.h"
+#include "disk/held_file.h"
 
 namespace offloadctl {
 

@@ -1,4 +1,4 @@
-#include "cuda_copy_stream.h"
+#include "cuda/copy_stream.h"
 
 #include <stdexcept>
 

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "adam.h"
+#include "kernels/adam.h"
 
 namespace offloadctl {
 

@@ -1,12 +1,12 @@
-#include "adam.h"
+#include "kernels/adam.h"
 
 #include <algorithm>
 #include <cfenv>
 #include <cmath>
 #include <stdexcept>
 
-#include "adam_kernels.h"
-#include "compute_threads.h"
+#include "kernels/adam_kernels.h"
+#include "kernels/compute_threads.h"
 
 namespace offloadctl {
 namespace {

@@ -1,4 +1,4 @@
-#include "uring.h"
+#include "disk/uring.h"
 
 #include <fcntl.h>
 #include <poll.h>

@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "cuda_copy_stream.h"
-#include "cuda_event.h"
+#include "cuda/copy_stream.h"
+#include "cuda/event.h"
+#include "memory/slab.h"
 #include "process_local.h"
-#include "slab.h"
 
 namespace offloadctl {
 

@@ -1,4 +1,4 @@
-#include "cuda_event.h"
+#include "cuda/event.h"
 
 #include <mutex>
 

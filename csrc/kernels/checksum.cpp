@@ -1,4 +1,4 @@
-#include "checksum.h"
+#include "kernels/checksum.h"
 
 #include <algorithm>
 #include <array>

@@ -1,9 +1,9 @@
-#include "uring_thread.h"
+#include "disk/uring_thread.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
 
-#include "transfer.h"
+#include "disk/transfer.h"
 
 namespace offloadctl {
 

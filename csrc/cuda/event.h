@@ -3,9 +3,9 @@
 #include <memory>
 #include <vector>
 
-#include "cuda_context.h"
+#include "cuda/context.h"
+#include "memory/slab.h"
 #include "process_local.h"
-#include "slab.h"
 
 namespace offloadctl {
 

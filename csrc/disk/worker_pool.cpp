@@ -1,6 +1,6 @@
-#include "worker_pool.h"
+#include "disk/worker_pool.h"
 
-#include "transfer.h"
+#include "disk/transfer.h"
 
 namespace offloadctl {
 

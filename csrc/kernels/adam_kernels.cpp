@@ -1,5 +1,5 @@
 // What each instruction set contributes to adam_formula.h.
-#include "adam_kernels.h"
+#include "kernels/adam_kernels.h"
 
 #include <cmath>
 #include <cstring>
@@ -31,7 +31,7 @@ ADAM_INLINE Halves upper_halves(Words words) { return words >> 16; }
 Floats from_float16(Halves half);
 Halves to_float16(Floats value);
 
-#include "adam_formula.h"
+#include "kernels/adam_formula.h"
 #undef ADAM_INLINE
 
 // fp16 has 13 fewer bits of fraction than fp32, and an exponent whose bias is 112 less.
@@ -82,7 +82,7 @@ ADAM_INLINE Halves upper_halves(Words words) {
   return _mm_packus_epi32(_mm256_castsi256_si128(shifted), _mm256_extracti128_si256(shifted, 1));
 }
 
-#include "adam_formula.h"
+#include "kernels/adam_formula.h"
 #undef ADAM_INLINE
 
 __attribute__((target("avx2,fma,f16c"))) void run(const AdamSlice& slice, const AdamFactors& factors,
@@ -121,7 +121,7 @@ ADAM_INLINE Halves upper_halves(Words words) {
   return _mm512_maskz_cvtepi32_epi16(kAll, __m512i(words >> 16));
 }
 
-#include "adam_formula.h"
+#include "kernels/adam_formula.h"
 #undef ADAM_INLINE
 
 __attribute__((target("avx512f"))) void run(const AdamSlice& slice, const AdamFactors& factors, size_t begin,
@@ -147,7 +147,7 @@ ADAM_INLINE Halves to_float16(Floats values) { return vreinterpret_u16_f16(vcvt_
 ADAM_INLINE Words to_upper_halves(Halves halves) { return vshll_n_u16(halves, 16); }
 ADAM_INLINE Halves upper_halves(Words words) { return vshrn_n_u32(words, 16); }
 
-#include "adam_formula.h"
+#include "kernels/adam_formula.h"
 #undef ADAM_INLINE
 
 void run(const AdamSlice& slice, const AdamFactors& factors, size_t begin, size_t end) {

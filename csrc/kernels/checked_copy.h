@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "alignment.h"
-#include "checksum.h"
-#include "compute_threads.h"
+#include "kernels/checksum.h"
+#include "kernels/compute_threads.h"
 
 namespace offloadctl {
 

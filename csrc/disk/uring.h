@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "disk/uring_abi.h"
 #include "posix.h"
-#include "uring_abi.h"
 
 namespace offloadctl {
 

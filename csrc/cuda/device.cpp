@@ -1,4 +1,4 @@
-#include "cuda_device.h"
+#include "cuda/device.h"
 
 #include <mutex>
 #include <optional>

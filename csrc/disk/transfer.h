@@ -8,10 +8,10 @@
 #include <mutex>
 #include <vector>
 
-#include "held_file.h"
+#include "disk/held_file.h"
+#include "disk/request.h"
+#include "memory/slab.h"
 #include "process_local.h"
-#include "request.h"
-#include "slab.h"
 
 namespace offloadctl {
 
