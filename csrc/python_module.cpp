@@ -79,9 +79,8 @@ void bind_host_memory(py::module_& module) {
   module.def("copy_with_checksums", copy_ranges, "copies"_a, "threads"_a);
   module.def("trim_heap", trim_heap, WithoutGil());
   module.def("heap_end", heap_end);
-  module.def("hold_heap_top", hold_heap_top, "holds"_a);
   module.def("advise_pages", advise_pages, "address"_a, "nbytes"_a, "advice"_a, WithoutGil());
-  module.def("unmap_large_frees", unmap_large_frees, "threshold_bytes"_a);
+  module.def("set_malloc_thresholds", set_malloc_thresholds, "mmap_bytes"_a, "trim_bytes"_a);
 }
 
 // Holds a weak reference to its storage. A destructor in Python could be interrupted before it lifts the seal.

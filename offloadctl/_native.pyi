@@ -43,11 +43,12 @@ def heap_end() -> int:
 def advise_pages(address: int, nbytes: int, advice: int) -> None:
     """madvise(2) for the whole pages within the range."""
 
-def hold_heap_top(holds: bool) -> None:
-    """Whether `free` leaves the top of malloc's heap resident. Does nothing after `unmap_large_frees`."""
+def set_malloc_thresholds(mmap_bytes: int, trim_bytes: int) -> None:
+    """Set glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD for the whole process. Does nothing without glibc.
 
-def unmap_large_frees(threshold_bytes: int) -> None:
-    """Give each later allocation of this size or more its own mapping, in the whole process."""
+    Allocations of `mmap_bytes` or more get their own mapping, and `free` leaves up to `trim_bytes` at the top
+    of the heap. Both must be positive, and are clamped: to 32 MiB, and to just under 2 GiB.
+    """
 
 @final
 class StorageLayout:

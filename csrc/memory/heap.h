@@ -24,30 +24,16 @@ inline void trim_heap() {
 #endif
 }
 
+// Allocations of at least `mmap_bytes` get a mapping of their own, which free() unmaps, and free() leaves up
+// to `trim_bytes` at the heap's top. Both at once, since setting either stops glibc from adjusting the other.
+inline void set_malloc_thresholds(int64_t mmap_bytes, int64_t trim_bytes) {
+  if (mmap_bytes <= 0 || trim_bytes <= 0) throw std::invalid_argument("the thresholds must be positive");
 #if defined(__GLIBC__)
-// The most that glibc raises its mmap threshold to by itself. It ignores anything larger.
-constexpr int kLargestThresholdBytes = 32 * kMebibyte;
-inline bool frees_unmap = false;
-#endif
-
-// Whether free() leaves the heap's top resident, for the next allocations. trim_heap() still releases it.
-inline void hold_heap_top([[maybe_unused]] bool holds) {
-#if defined(__GLIBC__)
-  if (frees_unmap) return;
-  // Setting either threshold stops glibc from adjusting the other.
-  mallopt(M_MMAP_THRESHOLD, kLargestThresholdBytes);
-  mallopt(M_TRIM_THRESHOLD, holds ? std::numeric_limits<int>::max() : 2 * kLargestThresholdBytes);
-#endif
-}
-
-// Allocations of at least this size get a mapping of their own, which free() unmaps.
-inline void unmap_large_frees(int64_t threshold_bytes) {
-  if (threshold_bytes <= 0) throw std::invalid_argument("the threshold must be positive");
-#if defined(__GLIBC__)
-  const int threshold = static_cast<int>(std::min<int64_t>(threshold_bytes, kLargestThresholdBytes));
-  mallopt(M_MMAP_THRESHOLD, threshold);
-  mallopt(M_TRIM_THRESHOLD, 2 * threshold);
-  frees_unmap = true;
+  // The most that glibc raises this threshold to by itself. It ignores anything larger.
+  constexpr int64_t kLargestMmapBytes = 32 * kMebibyte;
+  constexpr int64_t kLargestTrimBytes = std::numeric_limits<int>::max();
+  mallopt(M_MMAP_THRESHOLD, static_cast<int>(std::min(mmap_bytes, kLargestMmapBytes)));
+  mallopt(M_TRIM_THRESHOLD, static_cast<int>(std::min(trim_bytes, kLargestTrimBytes)));
 #endif
 }
 

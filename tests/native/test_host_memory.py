@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from offloadctl._native import ALIGNMENT, SlabPool, trim_heap, unmap_large_frees
+from offloadctl._native import ALIGNMENT, SlabPool, heap_end, set_malloc_thresholds, trim_heap
 from tests.native import system
 from tests.native.children import run_in_child
 from tests.native.system import MIB, libc, mapping_flags, status_bytes
@@ -52,7 +52,9 @@ def test_impossible_sizes_are_refused():
         with pytest.raises(ValueError, match="positive"):
             pool.take(nbytes)
         with pytest.raises(ValueError, match="positive"):
-            unmap_large_frees(nbytes)
+            set_malloc_thresholds(nbytes, MIB)
+        with pytest.raises(ValueError, match="positive"):
+            set_malloc_thresholds(MIB, nbytes)
     with pytest.raises(MemoryError):
         pool.take(2**63 - 1)
     assert pool.mapped_bytes == 0
@@ -105,7 +107,7 @@ def test_trim_heap_returns_freed_pages():
 
 def free_large_blocks(tuned: bool) -> None:
     if tuned:
-        unmap_large_frees(MIB)
+        set_malloc_thresholds(MIB, 2 * MIB)
     bytearray(16 * MIB)  # freeing this teaches an untuned glibc to keep smaller blocks on its heap
     blocks = [bytearray(2 * MIB) for _ in range(16)]
     data_bytes = status_bytes("VmData")
@@ -115,5 +117,20 @@ def free_large_blocks(tuned: bool) -> None:
 
 @needs_glibc
 @pytest.mark.parametrize("tuned", [False, True])
-def test_unmap_large_frees_returns_address_space(tuned):
+def test_a_low_mmap_threshold_returns_address_space(tuned):
     run_in_child(free_large_blocks, tuned)
+
+
+def free_the_top_of_the_heap() -> None:
+    # Unclamped, 2**40 would be 0 as an int. The last round shows that no call outlasts the next.
+    for trim_bytes, is_kept in (MIB, False), (2**40, True), (MIB, False):
+        set_malloc_thresholds(2**40, trim_bytes)
+        block = bytearray(16 * MIB)
+        end = heap_end()
+        del block
+        assert (end - heap_end() < 8 * MIB) == is_kept
+
+
+@needs_glibc
+def test_the_trim_threshold_decides_whether_the_heap_shrinks():
+    run_in_child(free_the_top_of_the_heap)
