@@ -97,7 +97,7 @@ _Segment: TypeAlias = tuple[int, int, Slab, int, int]
 
 @final
 class DiskEngine:
-    """Fulfils `offloadctl.tiers.engines.Engine`. `kind` is "io_uring" or "threads"."""
+    """Fulfils `offloadctl.tiers.engine_contract.Engine`. `kind` is "io_uring" or "threads"."""
 
     def __init__(self, kind: str) -> None: ...
     @property

@@ -17,7 +17,8 @@ from offloadctl._native import ALIGNMENT, Slab
 from offloadctl.checkpoint.manifest import CHUNK_BYTES, Shard, spell_checksum
 from offloadctl.control.session import Session
 from offloadctl.errors import CheckpointError
-from offloadctl.tiers.engines import Engine, Request, open_engine
+from offloadctl.tiers.engine_contract import Engine, Request
+from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import round_up
 

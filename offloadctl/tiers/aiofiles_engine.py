@@ -22,7 +22,7 @@ import aiofiles.os
 
 from offloadctl._native import ALIGNMENT, Slab, checksum
 from offloadctl.tiers.background import BackgroundThread, is_exiting
-from offloadctl.tiers.engines import Segment
+from offloadctl.tiers.engine_contract import Segment
 
 _WORKER_COUNT = 4
 _STACK_BYTES = 1 << 20
@@ -49,7 +49,7 @@ class AiofilesTransfer:
 
 
 class AiofilesEngine:
-    """Fulfils `offloadctl.tiers.engines.Engine`."""
+    """Fulfils `offloadctl.tiers.engine_contract.Engine`."""
 
     name = "aiofiles"
 

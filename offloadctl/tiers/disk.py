@@ -9,7 +9,8 @@ from pathlib import Path
 
 from offloadctl.errors import CapacityError, StorageError
 from offloadctl.tiers.blocks import DiskBlock
-from offloadctl.tiers.engines import Engine, open_engine
+from offloadctl.tiers.engine_contract import Engine
+from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.stopwatch import Stopwatch
 from offloadctl.tiers.swap_file import SwapFile
 from offloadctl.units import format_bytes

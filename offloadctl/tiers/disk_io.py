@@ -10,7 +10,7 @@ from offloadctl.errors import StorageError
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.compute_threads import thread_count
 from offloadctl.tiers.disk import DiskRefused, DiskTier
-from offloadctl.tiers.engines import Request, Segment
+from offloadctl.tiers.engine_contract import Request, Segment
 from offloadctl.units import format_bytes
 
 Pair = tuple[DiskBlock, MemoryBlock]

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from offloadctl._native import ALIGNMENT, DiskEngine, SlabPool, checksum
 from offloadctl.errors import StorageError
-from offloadctl.tiers.engines import Engine, open_engine
+from offloadctl.tiers.engine_contract import Engine
+from offloadctl.tiers.engines import open_engine
 from tests.native import system
 from tests.native.scenarios import fault, open_file, raises, random_slab
 from tests.native.system import MIB

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from offloadctl._native import ALIGNMENT, SlabPool, checksum
-from offloadctl.tiers.engines import Engine, open_engine
+from offloadctl.tiers.engine_contract import Engine
+from offloadctl.tiers.engines import open_engine
 from tests.native import engine_scenarios as scenarios
 from tests.native.children import run_in_child
 from tests.native.scenarios import open_file, random_slab

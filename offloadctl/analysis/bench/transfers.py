@@ -13,7 +13,8 @@ from offloadctl.analysis.bench.footprint import cached_bytes
 from offloadctl.analysis.bench.results import Spread
 from offloadctl.errors import OffloadError, StorageError
 from offloadctl.sensors.disk import free_bytes
-from offloadctl.tiers.engines import Request, open_engine
+from offloadctl.tiers.engine_contract import Request
+from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.swap_file import SwapFile
 from offloadctl.units import GiB, MiB, format_bytes
 
