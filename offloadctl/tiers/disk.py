@@ -2,8 +2,8 @@
 
 import errno
 import logging
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from offloadctl.tiers.blocks import DiskBlock
 from offloadctl.tiers.engine_contract import Engine
 from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.stopwatch import Stopwatch
-from offloadctl.tiers.swap_file import SwapFile
+from offloadctl.tiers.swap_file import SwapFile, aligned_size
 from offloadctl.units import format_bytes
 
 _logger = logging.getLogger("offloadctl")
@@ -40,6 +40,10 @@ class DiskTier:
         """Plans left, for every folder that ever failed a write."""
         self._allowance: dict[Path, int] = {}
         self._returned: deque[tuple[SwapFile, int, int]] = deque()
+        self._expected_bytes = 0
+        self._allocated_bytes = 0
+        self._padding_bytes = 0
+        """The last announcement, the blocks allocated since, and what alignment has added to them."""
         self._engine_name = "auto"
         self._engine: Engine | None = None
 
@@ -60,8 +64,8 @@ class DiskTier:
         return self._engine.name if self._engine else None
 
     def bytes_by_folder(self) -> dict[Path, int]:
-        self.collect()
-        return {folder: file.reserved_bytes for folder, file in self._files.items()}
+        self._release_dropped()
+        return {folder: file.reserved_bytes for folder, file in self._files.items() if file.reserved_bytes}
 
     def scratch_folder(self) -> Path:
         if not self._folders:
@@ -77,37 +81,79 @@ class DiskTier:
         self._allowance = bytes_by_folder
         self._probation = {folder: max(plans - 1, 0) for folder, plans in self._probation.items()}
 
+    def expect(self, nbytes: int) -> None:
+        """Announce that blocks of about `nbytes` in all follow, so that their space is reserved in bulk.
+
+        It replaces any earlier announcement, and holds until `collect`.
+        """
+        self._expected_bytes = nbytes
+        self._allocated_bytes = self._padding_bytes = 0
+
     def allocate(self, nbytes: int, failed: Mapping[Path, str] | None = None) -> DiskBlock:
         """Reserve space, so that writing the block cannot find the disk full.
 
         `failed` has the folders that would not take these very bytes, each with the cause.
         """
-        self.collect()
         if self._bytes_in_stripe >= self._stripe_bytes:
             self._folders.rotate(-1)
             self._bytes_in_stripe = 0
         self._bytes_in_stripe += nbytes
+        self._allocated_bytes += nbytes
+        self._padding_bytes += aligned_size(nbytes) - nbytes
+        # While spare space lasts, dropped blocks wait, so that they can go back together.
+        if self._returned and not self._has_spare(nbytes):
+            self._release_dropped()
         causes, all_full = dict(failed or {}), not failed
         for folder in sorted(self._folders, key=lambda folder: self._reluctance(folder, nbytes)):
             if folder in causes:
                 continue
             try:
-                if folder not in self._files:
-                    self._files[folder] = SwapFile(folder)
-                file = self._files[folder]
-                return DiskBlock(file, file.reserve(nbytes), nbytes, self._returned)
+                return self._allocate_in(folder, nbytes)
             except OSError as error:
                 causes[folder] = error.strerror or str(error)
                 all_full &= error.errno in _FULL
         listed = "; ".join(f"{folder}: {cause}" for folder, cause in causes.items())
         raise (CapacityError if all_full else DiskRefused)(
             f"nvme: no folder can take another {format_bytes(nbytes)} ({listed or 'none is set'}). "
+            f"In use: offloadctl's swap files {format_bytes(sum(self.bytes_by_folder().values()))}. "
             f"{'Free some space' if all_full else 'Check the disk'}, or name another folder in nvme.path."
         )
 
+    def _allocate_in(self, folder: Path, nbytes: int) -> DiskBlock:
+        ahead_bytes = self._ahead_bytes(folder, nbytes)
+        try:
+            if folder not in self._files:
+                self._files[folder] = SwapFile(folder)
+            file = self._files[folder]
+            return DiskBlock(file, file.reserve(nbytes, ahead_bytes), nbytes, self._returned)
+        except OSError:
+            if not ahead_bytes and not any(file.spare_bytes for file in self._files.values()):
+                raise
+        # The block alone may fit, and folders may share a disk: go on with no spare space in any.
+        self.collect()
+        return self._allocate_in(folder, nbytes)
+
+    def _ahead_bytes(self, folder: Path, nbytes: int) -> int:
+        """How much to reserve in `folder` for the expected blocks that follow one of `nbytes`."""
+        left = max(self._expected_bytes - self._allocated_bytes, 0)
+        share = max(left // len(self._folders), min(left, self._stripe_bytes))
+        # Suppose that they are padded like those so far, but at most double the padding on that guess.
+        ahead = share + min(self._padding_bytes * share // self._allocated_bytes, self._padding_bytes)
+        if folder in self._allowance:
+            ahead = min(ahead, self._allowance[folder] - self._used_bytes(folder) - aligned_size(nbytes))
+        return max(ahead, 0)
+
+    def _has_spare(self, nbytes: int) -> bool:
+        """Whether the first choice among the folders has spare space for such a block."""
+        folder = min(self._folders, key=lambda folder: self._reluctance(folder, nbytes), default=None)
+        return folder in self._files and self._files[folder].spare_bytes >= nbytes
+
+    def _used_bytes(self, folder: Path) -> int:
+        return self._files[folder].reserved_bytes if folder in self._files else 0
+
     def _reluctance(self, folder: Path, nbytes: int) -> tuple[bool, bool]:
-        used = self._files[folder].reserved_bytes if folder in self._files else 0
-        return used + nbytes > self._allowance.get(folder, 0), self._probation.get(folder, 0) > 0
+        is_over = self._used_bytes(folder) + nbytes > self._allowance.get(folder, 0)
+        return is_over, self._probation.get(folder, 0) > 0
 
     def distrust(self, folder: Path, cause: str) -> None:
         if folder not in self._probation:
@@ -117,15 +163,29 @@ class DiskTier:
         self._probation[folder] = _PROBATION_PLANS
 
     def collect(self) -> None:
-        """Give the space of dropped blocks back to the file system."""
-        # A disk that fails here only keeps blocks that nobody needs, and the range is free all the same.
+        """End an operation: give dropped blocks and unused spare space back to the file system."""
+        self._expected_bytes = 0
+        for file in self._files.values():
+            if file.spare_bytes:
+                with self.stopwatch.timing("waiting"):
+                    file.release_spare()
+        self._release_dropped()
+
+    def _release_dropped(self) -> None:
+        dropped: defaultdict[SwapFile, list[tuple[int, int]]] = defaultdict(list)
         while self._returned:
             file, offset, nbytes = self._returned.popleft()
-            with suppress(OSError), self.stopwatch.timing("waiting"):
-                file.release(offset, nbytes)
-        for folder in [folder for folder, file in self._files.items() if not file.reserved_bytes]:
-            with suppress(OSError), self.stopwatch.timing("waiting"):
-                self._files.pop(folder).close()
+            dropped[file].append((offset, aligned_size(nbytes)))
+        # A disk that fails here only keeps blocks that nobody needs, and the range is free all the same.
+        for folder, file in list(self._files.items()):
+            runs = _joined(dropped[file])
+            if sum(nbytes for _, nbytes in runs) == file.reserved_bytes + file.spare_bytes:
+                with suppress(OSError), self.stopwatch.timing("waiting"):
+                    self._files.pop(folder).close()
+                continue
+            for offset, nbytes in runs:
+                with suppress(OSError), self.stopwatch.timing("waiting"):
+                    file.release(offset, nbytes)
 
     def _close_engine(self) -> None:
         engine, self._engine = self._engine, None
@@ -136,3 +196,14 @@ class DiskTier:
         """End the engine's threads and close empty files. The tier wakes again when it is used."""
         self._close_engine()
         self.collect()
+
+
+def _joined(ranges: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Sort `(offset, nbytes)` pairs, and make one of those that touch."""
+    runs: list[tuple[int, int]] = []
+    for offset, nbytes in sorted(ranges):
+        if runs and sum(runs[-1]) == offset:
+            runs[-1] = (runs[-1][0], runs[-1][1] + nbytes)
+        else:
+            runs.append((offset, nbytes))
+    return runs

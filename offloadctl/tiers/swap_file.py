@@ -9,23 +9,27 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 
 from offloadctl._native import ALIGNMENT, allocate_space, punch_hole
+from offloadctl.units import round_up
 
 
 class SwapFile:
-    """Has no name, so the disk gets its space back however the process ends. Safe from any thread."""
+    """Has no name, so the disk gets its space back however the process ends.
+
+    Safe from any thread, but not from a finalizer, which may run in the middle of a change.
+    """
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
         self._pid = os.getpid()
         self._lock = threading.RLock()
-        self._is_changing = False
-        self._postponed_releases: list[tuple[int, int]] = []
         self._ranges = _Ranges()
+        self._spare_offset = 0
+        self.spare_bytes = 0
+        """Taken from the disk ahead of the ranges that will use it, and not part of `reserved_bytes`."""
         # Uses O_TMPFILE where it can, else creates and unlinks; 0600 and close-on-exec either way.
         with tempfile.TemporaryFile(dir=folder, prefix="offloadctl-", buffering=0) as file:
             self._fd = os.dup(file.fileno())
@@ -41,37 +45,40 @@ class SwapFile:
 
     @property
     def reserved_bytes(self) -> int:
-        return self._ranges.taken_bytes
+        return self._ranges.taken_bytes - self.spare_bytes
 
-    def reserve(self, nbytes: int) -> int:
-        """Reserve `nbytes`, rounded up to ALIGNMENT, and return their offset."""
-        nbytes = _aligned_size(nbytes)
+    def reserve(self, nbytes: int, ahead_bytes: int = 0) -> int:
+        """Reserve `nbytes`, rounded up to ALIGNMENT, and return their offset.
+
+        They come out of the spare space if they fit. Otherwise up to `ahead_bytes` become the new spare.
+        """
+        nbytes = aligned_size(nbytes)
         self._require_usable()
-        with self._lock, self._changing():
-            fd = self.fd
-            offset = self._ranges.take(nbytes)
-            try:
-                allocate_space(fd, offset, nbytes)
-            except BaseException:
-                # A full disk keeps the blocks that it did find.
-                with contextlib.suppress(OSError):
-                    self._give_back(offset, nbytes)
-                raise
-            return offset
+        with self._lock:
+            if nbytes > self.spare_bytes:
+                self.release_spare()
+                self._take_spare(nbytes, nbytes + ahead_bytes // ALIGNMENT * ALIGNMENT)
+            self._spare_offset += nbytes
+            self.spare_bytes -= nbytes
+            return self._spare_offset - nbytes
 
     def release(self, offset: int, nbytes: int) -> None:
-        """Give back a reserved range, or an aligned part of one. No transfer may be using it.
+        """Give back reserved bytes: a range, an aligned part of one, or adjacent ones.
 
-        Does nothing once closed or in a forked child, so that finalizers may call it.
+        No transfer may be using them. Does nothing once closed or in a forked child.
         """
         if os.getpid() != self._pid:
             return
         with self._lock:
-            if self._is_changing:
-                self._postponed_releases.append((offset, nbytes))
-            elif self._fd >= 0:
-                with self._changing():
-                    self._give_back(offset, _aligned_size(nbytes))
+            if self._fd >= 0:
+                self._give_back(offset, aligned_size(nbytes))
+
+    def release_spare(self) -> None:
+        # Checked first, because a forked child has no spare and may have inherited the lock held.
+        if self.spare_bytes:
+            with self._lock, contextlib.suppress(OSError):
+                nbytes, self.spare_bytes = self.spare_bytes, 0
+                self._give_back(self._spare_offset, nbytes)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -79,17 +86,17 @@ class SwapFile:
         with self._lock:
             self._forget_file()
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """The garbage collector may run a finalizer, and so `release`, in the middle of a change."""
-        self._is_changing = True
+    def _take_spare(self, least_bytes: int, most_bytes: int) -> None:
+        fd = self.fd
+        offset, nbytes = self._ranges.take(least_bytes, most_bytes)
         try:
-            yield
-        finally:
-            self._is_changing = False
-            postponed, self._postponed_releases = self._postponed_releases, []
-            for offset, nbytes in postponed:
-                self.release(offset, nbytes)
+            allocate_space(fd, offset, nbytes)
+        except BaseException:
+            # A full disk keeps the blocks that it did find.
+            with contextlib.suppress(OSError):
+                self._give_back(offset, nbytes)
+            raise
+        self._spare_offset, self.spare_bytes = offset, nbytes
 
     def _give_back(self, offset: int, nbytes: int) -> None:
         self._ranges.give_back(offset, nbytes)
@@ -101,6 +108,7 @@ class SwapFile:
     def _forget_file(self) -> None:
         self._fd = -1
         self._ranges = _Ranges()
+        self.spare_bytes = 0
         self._close_fd()
 
     def _require_usable(self) -> None:
@@ -118,14 +126,18 @@ class _Ranges:
         self.taken_bytes = 0
         self._gaps: list[tuple[int, int]] = []  # (start, stop), sorted and never touching
 
-    def take(self, nbytes: int) -> int:
-        self.taken_bytes += nbytes
+    def take(self, least_bytes: int, most_bytes: int) -> tuple[int, int]:
+        """Take the first place with room for `least_bytes`, and return its offset and size."""
         for index, (start, stop) in enumerate(self._gaps):
-            if stop - start >= nbytes:
+            if stop - start >= least_bytes:
+                nbytes = min(stop - start, most_bytes)
                 self._gaps[index : index + 1] = [(start + nbytes, stop)] if stop - start > nbytes else []
-                return start
-        self.end_offset += nbytes
-        return self.end_offset - nbytes
+                break
+        else:
+            start, nbytes = self.end_offset, most_bytes
+            self.end_offset += nbytes
+        self.taken_bytes += nbytes
+        return start, nbytes
 
     def give_back(self, offset: int, nbytes: int) -> None:
         start, stop = offset, offset + nbytes
@@ -147,10 +159,10 @@ class _Ranges:
             self._gaps.insert(index, (start, stop))
 
 
-def _aligned_size(nbytes: int) -> int:
+def aligned_size(nbytes: int) -> int:
     if nbytes <= 0:
         raise ValueError(f"a range needs a positive size, not {nbytes}")
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
 def _enable_direct_io(fd: int) -> bool:

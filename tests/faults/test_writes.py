@@ -93,7 +93,8 @@ def test_a_disk_that_stays_broken_is_logged_once_and_holds_nothing(healthy_folde
 def test_a_disk_that_fails_to_give_space_back_disturbs_nothing(engine):
     run = Run().step()
     engine.inject("release error")
-    run.opt.set_policy(ADAPTIVE)
+    # Some stays, because an empty file is only closed.
+    run.opt.set_policy({"placement": {"cpu": "80%", "nvme": "20%"}})
     run.step().assert_identical()
     assert engine.fired["release error"]
 

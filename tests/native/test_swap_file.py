@@ -2,7 +2,6 @@ import os
 import random
 import signal
 import subprocess
-import sys
 
 import pytest
 
@@ -73,24 +72,15 @@ def test_churn_never_overlaps_and_keeps_the_size_bounded(swap):
     assert os.fstat(swap.fd).st_size == swap.reserved_bytes == 0
 
 
-def test_a_finalizer_may_release_in_the_middle_of_any_call(swap):
-    garbage = [swap.reserve(ALIGNMENT) for _ in range(200)]
-
-    def release_before_each_line(frame, event, argument):
-        if garbage and frame.f_globals["__name__"] == SwapFile.__module__:
-            swap.release(garbage.pop(), ALIGNMENT)
-        return release_before_each_line
-
-    previous_tracer, kept = sys.gettrace(), []
-    sys.settrace(release_before_each_line)
-    try:
-        while garbage:
-            swap.release(swap.reserve(ALIGNMENT), ALIGNMENT)
-            kept.append(swap.reserve(ALIGNMENT))
-    finally:
-        sys.settrace(previous_tracer)
-    assert swap.reserved_bytes == len(set(kept)) * ALIGNMENT == len(kept) * ALIGNMENT
-    assert os.fstat(swap.fd).st_size == max(kept) + ALIGNMENT
+def test_spare_space_is_backed_but_not_counted_and_stays_within_a_gap(swap):
+    assert swap.reserve(MIB, ahead_bytes=3 * MIB + 1) == 0
+    assert (swap.reserved_bytes, swap.spare_bytes, allocated_bytes(swap)) == (MIB, 3 * MIB, 4 * MIB)
+    assert [swap.reserve(2 * MIB), swap.reserve(2 * MIB)] == [MIB, 3 * MIB]
+    swap.release(0, 3 * MIB)
+    assert swap.reserve(MIB, ahead_bytes=8 * MIB) == 0
+    assert (swap.spare_bytes, allocated_bytes(swap)) == (2 * MIB, 5 * MIB)
+    swap.release_spare()
+    assert swap.reserved_bytes == allocated_bytes(swap) == 3 * MIB
 
 
 def test_ranges_that_are_not_reserved_cannot_be_released(swap):
