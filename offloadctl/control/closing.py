@@ -19,7 +19,7 @@ def require_room_for_weights(inventory: Inventory, store: Store) -> None:
             device,
             sum(s.nbytes for s in weights if s.device == device) - store.ledger.held_bytes(device, Kind),
             "closing brings the weights home, which",
-            "Nothing was released. Save them with save(), then call close(discard=True); or allow more memory.",
+            "Nothing was released. Call save() and then close(discard=True); or allow more memory.",
         )
 
 

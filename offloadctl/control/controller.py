@@ -198,7 +198,7 @@ class Controller:
         try:
             self._carry_out(plan, survey, reason)
         except (CapacityError, DiskRefused) as error:
-            # The disk has filled up or broken since it was measured: see if the other tiers can do without it.
+            # The disk has filled up or broken since it was read: see if the other tiers can do without it.
             plan = self._make_plan(survey, workspaces, extra, disk_is_full=True)
             if plan.overfills_disk and reason is not Reason.PRESSURE:
                 raise
@@ -396,7 +396,7 @@ class Controller:
         return self._store.mover.moved_bytes > before
 
     def shed(self, devices: list[torch.device], share: float) -> bool:
-        """After running out of memory: evict this share of what the devices hold, and say if anything left."""
+        """After running out of memory: evict this share of what the devices hold. Says if anything left."""
         self._headroom.release_caches()
         self._inventory.survey()
         before = {device: self._ledger.committed_bytes(device) for device in devices}

@@ -227,7 +227,7 @@ class Session:
         self.store.drain()
 
     def release_freed_ram(self) -> None:
-        """For an engine that has just freed large buffers. It is worth the page faults only if RAM is short."""
+        """For an engine that has just freed large buffers. That costs page faults, so RAM must be short."""
         if self.store.tiers.disk.engine_in_use:
             self.store.headroom.release_caches(HOST)
 
@@ -259,7 +259,7 @@ class Session:
         self.reporter.log_to(log)
 
     def hold(self, masters: Tensors | None, parameters: Tensors | None) -> None:
-        """Place an engine's own tensors too: its masters as state, and its parameters as a model's weights."""
+        """Place an engine's own tensors too: its masters as state, and its parameters as weights."""
         self.inventory.engine.masters, self.inventory.engine.parameters = masters, parameters
         self.set_policy(self.policy)
 

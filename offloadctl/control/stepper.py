@@ -128,7 +128,7 @@ class Stepper:
         self._store.status.has_step_begun = True
         return result
 
-    def _stream(self, update: UpdatePlan, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> None:
+    def _stream(self, update: UpdatePlan, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> Any:
         tiers, gpus = self._store.tiers, self._controller.plan.streaming & update.devices_of_slices - {HOST}
         self.last_path = "streamed"
         if cuda_graphs.is_capturing(gpus):

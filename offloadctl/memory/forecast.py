@@ -219,7 +219,7 @@ class Forecast:
                 past.peak_trend = past.peak_trend.at_most(past.peak.room_bytes)
 
     def cap(self, device: torch.device, room_bytes: int) -> None:
-        """After an eviction in a pass: count this as the iteration's room, so that nothing returns at once."""
+        """After an eviction in a pass: take this as the iteration's room, so nothing returns at once."""
         self._history(device).cap_bytes = room_bytes
 
     def peak_depth_bytes(self, device: torch.device) -> int:

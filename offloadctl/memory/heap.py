@@ -8,6 +8,7 @@ import os
 import weakref
 from enum import Enum
 from functools import cache
+from typing import ClassVar
 
 from offloadctl import _native
 from offloadctl.sensors.process import read_process_memory
@@ -46,7 +47,7 @@ def _heap_start() -> int:
 
 
 class Heap:
-    _wishes: "weakref.WeakKeyDictionary[Heap, Thresholds]" = weakref.WeakKeyDictionary()
+    _wishes: ClassVar["weakref.WeakKeyDictionary[Heap, Thresholds]"] = weakref.WeakKeyDictionary()
     _in_force = Thresholds.DEFAULT
 
     def __init__(self) -> None:

@@ -66,7 +66,7 @@ def _candidates() -> list[StorageLayout]:
 def _works(layout: StorageLayout) -> bool:
     # No operator is tried, since unwinding through one would make megabytes of torch's tables resident.
     scratch, other = (torch.empty(1, device="cpu") for _ in range(2))
-    asks_for_a_const_address = functools.partial(torch._C._is_alias_of, scratch, other)
+    asks_for_a_const_address = functools.partial(torch._C._is_alias_of, scratch, other)  # type: ignore[attr-defined]
     accesses = asks_for_a_const_address, scratch.data_ptr
     seal, refusals = _seal(scratch.untyped_storage(), layout), 0
     seal.set(True, False)

@@ -100,10 +100,9 @@ class Store:
                 held = sum(
                     s.nbytes for s in self.pager.fetched if s.device == device and (s.loan or s.is_held)
                 )
-                remedy = f"{format_bytes(held)} cannot leave, since addresses or arrays were handed out. " * (
-                    held > 0
-                )
-                remedy += "To fit: allow more memory; or keep fewer tensors, and copies of them, at once."
+                remedy = "To fit: allow more memory; or keep fewer tensors, and copies of them, at once."
+                if held:
+                    remedy = f"Addresses or arrays hold {format_bytes(held)} in place. {remedy}"
                 self.ledger.require_room(device, nbytes, "using this offloaded tensor", remedy)
 
     @contextmanager

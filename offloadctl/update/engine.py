@@ -43,7 +43,7 @@ class EngineAdapter:
     def scaling(
         self, config: UpdateConfig, params: Iterable[Tensor], kwargs: dict[str, Any]
     ) -> Iterator[UpdateConfig]:
-        """Takes Gemini's `div_scale` out of `kwargs`. It is a loss scale, and needs the masters' precision."""
+        """Takes Gemini's `div_scale` out of `kwargs`. As a loss scale, it needs the masters' precision."""
         divisor = float(kwargs.pop("div_scale", -1)) if config.master_weights else -1
         undivided = (
             [(p, p.grad) for p in params if p.grad is not None and not config.has_master(p)]

@@ -231,7 +231,7 @@ class Inventory:
         kwargs: dict[str, Any] | None = None,
         also: Iterable[PlannedTensor] = (),
     ) -> Survey:
-        """Every tensor to place: with the state that `stepping` will create, and those that are `also` planned."""
+        """Every tensor to place, with the state that `stepping` will create and those `also` planned."""
         survey = Survey(planned=list(also))
         self._survey_model(survey)
         self._survey_engine(survey)

@@ -59,7 +59,7 @@ class StepCache:
     is_optimizers_own: bool
     plain_ids: frozenset[int] = frozenset()
     native_ids: frozenset[int] = frozenset()
-    """Resident parameters that need no work item: the optimizer, or the native kernel, takes them as they are."""
+    """Resident parameters that need no work item: the optimizer or the kernel takes them as they are."""
 
 
 class UpdatePlan:

@@ -57,7 +57,7 @@ def step_whole(group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[St
 
 
 def resident_step(inventory: Inventory, stepping: Stepping) -> Callable[[], None] | None:
-    """For parameters that an earlier step has given to the kernel. None if a tensor is no longer as it needs."""
+    """For parameters that an earlier step gave to the kernel. None if a tensor no longer suits it."""
     states, config = [inventory.optimizer.state.get(param, {}) for _, param in stepping], inventory.config
     batches: dict[tuple[int, float], tuple[Group, list[native_adam.Slice]]] = {}
     for (group, param), state in zip(stepping, states, strict=True):

@@ -321,7 +321,8 @@ def pressed_in_the_middle_of_passes(engine):
     session = run.opt._session
 
     def press(*_):
-        session.controller.shed([torch.device("cpu")], 1)
+        with session.store.exclusive():
+            session.controller.shed([torch.device("cpu")], 1)
         kinds.update(storage.kind.name for storage in session.store.storages if storage.blocks)
 
     run.bare[2].register_forward_pre_hook(press)

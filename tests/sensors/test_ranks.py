@@ -198,7 +198,6 @@ def test_only_the_node_limit_is_divided(binding, is_seen):
 
 def test_an_rlimit_is_not_divided(binding, monkeypatch):
     monkeypatch.setattr(resource, "getrlimit", lambda _: (8 * GIB, 8 * GIB))
-    monkeypatch.setattr(headroom._native, "unmap_large_frees", lambda _: None)
     assert binding() == ("RLIMIT_DATA", 8, 0.8)
 
 
