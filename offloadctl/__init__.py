@@ -13,7 +13,7 @@ from offloadctl.errors import (
 )
 
 if TYPE_CHECKING:
-    from offloadctl.control.builder import offloaded_init
+    from offloadctl.checkpoint.builder import offloaded_init
     from offloadctl.control.stats import Stats
     from offloadctl.optimizer import AdaptiveOffload
     from offloadctl.policy.loader import load_policy

@@ -15,10 +15,11 @@ from torch.utils.hooks import RemovableHandle
 
 from offloadctl.checkpoint.load import load_checkpoint
 from offloadctl.checkpoint.save import save_checkpoint
-from offloadctl.control.inner_hooks import InnerHooks
+from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.control.session import Session
 from offloadctl.control.stats import Stats
 from offloadctl.errors import CapacityError, OffloadError
+from offloadctl.inner_hooks import InnerHooks
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
 from offloadctl.update.engine import Tensors, drop_abandoned_state
@@ -118,7 +119,9 @@ class AdaptiveOffload(Optimizer):
         InnerHooks.require_unwrapped(optimizer)
         self.optimizer = optimizer
         self._session = Session(optimizer, load_policy(policy), model)
-        self._hooks = InnerHooks(optimizer, self._session)
+        self._loader = StateLoader(self._session)
+        self._session.start(self._loader.take_over)
+        self._hooks = InnerHooks(optimizer, self._loader)
         self._patch_step_function()
 
     def __getattr__(self, name: str) -> Any:
@@ -136,6 +139,7 @@ class AdaptiveOffload(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         # A scheduler made before wrapping looks for this on the inner optimizer.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        self._loader.before_step()
         return self._session.step(closure, kwargs)
 
     def _unscaling(self) -> AbstractContextManager[None]:
@@ -172,14 +176,14 @@ class AdaptiveOffload(Optimizer):
 
         With `weights=False` the model is left out.
         """
-        save_checkpoint(self._session, self.state_dict, Path(folder), weights)
+        save_checkpoint(self._loader, self.state_dict, Path(folder), weights)
 
     def load(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
         """Check a saved folder in full, then stream it to where the policy wants it.
 
         With `weights=False` the model is left alone, and only the optimizer's state is loaded.
         """
-        load_checkpoint(self._session, self.load_state_dict, Path(folder), weights)
+        load_checkpoint(self._loader, self.load_state_dict, Path(folder), weights)
 
     @property
     def policy(self) -> Policy:

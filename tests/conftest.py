@@ -57,8 +57,8 @@ def swap_folder(monkeypatch):
 @pytest.fixture(autouse=True)
 def _close_wrappers(monkeypatch):
     """A failed test's traceback would keep its optimizers, with their hooks and memory, for later tests."""
-    sessions, start = weakref.WeakSet(), Session.__init__
-    monkeypatch.setattr(Session, "__init__", lambda self, *args: (start(self, *args), sessions.add(self))[0])
+    sessions, start = weakref.WeakSet(), Session.start
+    monkeypatch.setattr(Session, "start", lambda self, *args: (start(self, *args), sessions.add(self))[0])
     yield
     for session in list(sessions):
         session.close(discard=True)

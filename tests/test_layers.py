@@ -17,6 +17,7 @@ TOP_TO_BOTTOM = [
     "integrations",
     "__init__",
     "optimizer",
+    "inner_hooks",
     "checkpoint",
     "control",
     "update",

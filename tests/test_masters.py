@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from offloadctl.control.masters import create_masters
+from offloadctl.checkpoint.masters import create_masters
 from offloadctl.optimizer import under_engine
 from tests import simulated_gpu
 from tests.training import HALF_ON_DISK, assert_identical

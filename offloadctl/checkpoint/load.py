@@ -16,9 +16,9 @@ from offloadctl.checkpoint.manifest import DTYPES, Layout, TensorRecord
 from offloadctl.checkpoint.resharding import SavedTensors
 from offloadctl.checkpoint.roll_call import whoever_comes
 from offloadctl.checkpoint.shard_io import Channel, open_channel, verify
+from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.checkpoint.suitability import require_loadable, require_same_optimizer
 from offloadctl.checkpoint.weights import Weights
-from offloadctl.control.session import Session
 from offloadctl.errors import CheckpointError
 from offloadctl.tensors.aliases import as_buffer
 from offloadctl.tensors.places import Box, Spread, box_of, sharded_dims
@@ -54,8 +54,9 @@ def _box_of_weight(name: str, weight: Tensor) -> Box:
 class _Restoration:
     """Constructing one checks the manifest against the optimizer and its model, and changes nothing."""
 
-    def __init__(self, session: Session, saved: SavedTensors, with_weights: bool) -> None:
-        self._session = session
+    def __init__(self, loader: StateLoader, saved: SavedTensors, with_weights: bool) -> None:
+        self._loader = loader
+        self._session = session = loader.session
         self.saved = saved
         self._manifest = manifest = saved.manifest
         self._records = manifest.records()
@@ -85,7 +86,7 @@ class _Restoration:
             if (record := self._records[name]).placement == "policy" and record.parameter is not None
             if like.dim() and like.numel()
         }
-        session.loader.require_room(list(self._planned.values()))
+        loader.require_room(list(self._planned.values()))
 
     def _like(self, name: str) -> Tensor:
         if name in self._manifest.views:
@@ -141,7 +142,7 @@ class _Restoration:
         self._session.store.write_bytes([target for _, target in pairs], fill)
 
     def _new_tensors(self) -> dict[str, Tensor]:
-        placed = self._session.loader.replace_state(list(self._planned.values()))
+        placed = self._loader.replace_state(list(self._planned.values()))
         return {
             name: placed[self._planned[name]]
             if name in self._planned
@@ -166,17 +167,15 @@ class _Restoration:
             tensors[name] = state[-1]
         if self._weights is not None:
             self._weights.load_others(tensors)
-        with session.loader.leaving_alone(state):
+        with self._loader.leaving_alone(state):
             load(values.decode(self._manifest.state_dict, tensors.__getitem__))
         # An optimizer with a loader of its own may have run no hooks.
-        session.status.damage = None
-        session.controller.invalidate()
-        session.after_load()
-        session.earlier_steps = self._manifest.steps - session.stepper.steps
+        self._loader.after_load()
+        self._loader.earlier_steps = self._manifest.steps - session.stepper.steps
 
 
 def _checked(
-    session: Session,
+    loader: StateLoader,
     choose: Callable[[], ranks.Choice],
     with_weights: bool,
     files: ExitStack,
@@ -186,7 +185,7 @@ def _checked(
     while True:
         with ExitStack() as attempt:
             try:
-                restoration = _Restoration(session, open_saved(choice, attempt), with_weights)
+                restoration = _Restoration(loader, open_saved(choice, attempt), with_weights)
             except CheckpointError:
                 # A save may have replaced the checkpoint just now.
                 stale, choice = choice, choose()
@@ -198,7 +197,7 @@ def _checked(
 
 
 def load_checkpoint(
-    session: Session,
+    loader: StateLoader,
     load: LoadStateDict,
     folder: Path,
     with_weights: bool,
@@ -209,6 +208,7 @@ def load_checkpoint(
 
     One whose framework calls it on every rank can say so with `peers`.
     """
+    session = loader.session
     session.status.require_open()
     session.status.require_own_process()
     peers = peers or (job.all_ranks() if job.has_dtensors(session.inventory) else whoever_comes())
@@ -217,7 +217,7 @@ def load_checkpoint(
             choose = partial(ranks.choose, folder, ranks.held_by_all(folder, peers))
             with peers.together():
                 channel = stack.enter_context(open_channel(session))
-                choice, restoration = _checked(session, choose, with_weights, stack, open_saved)
+                choice, restoration = _checked(loader, choose, with_weights, stack, open_saved)
                 for source in restoration.saved.sources:
                     channel.try_direct_io(source.fd, os.preadv)
                 verify(channel, restoration.saved.sources)

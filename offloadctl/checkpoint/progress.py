@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from offloadctl.checkpoint import job
+from offloadctl.checkpoint.job_store import job_store, settled
 from offloadctl.checkpoint.manifest import Stamp
-from offloadctl.control.job_store import job_store, settled
 
 
 def _key(stamp: Stamp) -> str:

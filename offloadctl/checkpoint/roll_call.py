@@ -19,7 +19,7 @@ from itertools import count
 from typing import Any
 
 from offloadctl.checkpoint import job
-from offloadctl.control.job_store import job_id, job_store, settled
+from offloadctl.checkpoint.job_store import job_id, job_store, settled
 
 PATIENCE_SECONDS = 20.0
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from offloadctl.checkpoint import job, progress, ranks, repeats, values, weights
 from offloadctl.checkpoint.catalogue import Catalogue
+from offloadctl.checkpoint.job_store import job_id
 from offloadctl.checkpoint.manifest import Layout, Manifest, Shard, Stamp
 from offloadctl.checkpoint.publishing import publishing
 from offloadctl.checkpoint.shard_io import Channel, OpenShard, ShardWriter, open_channel
 from offloadctl.checkpoint.shard_layout import header, lay_out
-from offloadctl.control.job_store import job_id
+from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.control.session import Session
 from offloadctl.errors import CheckpointError
 from offloadctl.tensors.places import sharded_dims
@@ -94,15 +95,15 @@ def _save_part(
         repeats.remember(own, manifest)
 
 
-def _stamp(session: Session, peers: job.Peers) -> Stamp:
+def _stamp(loader: StateLoader, peers: job.Peers) -> Stamp:
     own_id, own_job = secrets.token_hex(8), None
     if peers.are_all_here:
         own_job = peers.gathered(secrets.token_hex(8))[0]  # New for each save.
     elif job.size() > 1:
-        own_job = job_id() or session.job_id
+        own_job = job_id() or loader.job_id
     return Stamp(
         id=own_id,
-        steps=session.earlier_steps + session.stepper.steps,
+        steps=loader.earlier_steps + loader.session.stepper.steps,
         job=own_job,
         is_joint=peers.are_all_here,
         microseconds=time.time_ns() // 1000,
@@ -110,19 +111,20 @@ def _stamp(session: Session, peers: job.Peers) -> Stamp:
 
 
 def save_checkpoint(
-    session: Session,
+    loader: StateLoader,
     state_dict: Callable[[], dict[str, Any]],
     folder: Path,
     with_weights: bool,
     peers: job.Peers | None = None,
 ) -> None:
     """An integration whose framework calls it on every rank can say so with `peers`."""
+    session = loader.session
     session.status.require_open()
     session.status.require_own_process()
     peers = peers or (job.all_ranks() if job.has_dtensors(session.inventory) else job.Peers())
     try:
-        with interrupts_deferred():
-            stamp = _stamp(session, peers)
+        with interrupts_deferred(), session.store.logging_errors():
+            stamp = _stamp(loader, peers)
             kept_id = ranks.begin_save(folder, peers)
             with peers.together(), progress.reported(folder, stamp):
                 _save_part(session, state_dict(), ranks.own_folder(folder), stamp, with_weights, kept_id)

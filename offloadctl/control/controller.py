@@ -10,30 +10,25 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
-from offloadctl.control import shortfall
 from offloadctl.control.gradients import Gradients
-from offloadctl.control.planner import UNLIMITED, Plan, Situation, budgets, make_plan
-from offloadctl.errors import CapacityError, PolicyError
-from offloadctl.memory.disk_budget import DiskBudget, DiskGauge
+from offloadctl.control.planner import Plan
+from offloadctl.control.planning import Planning, Workspaces
+from offloadctl.errors import CapacityError
 from offloadctl.memory.heap import Thresholds
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Item, Kind, Split, keep_within
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.aliases import forget_unguarded_graphs
-from offloadctl.tensors.census import find_views
 from offloadctl.tensors.eviction import start_guarding, stop_guarding
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import at_home, bytes_on, split_of
+from offloadctl.transfer.mover import at_home, split_of
 from offloadctl.transfer.store import Store
 from offloadctl.units import format_bytes
-from offloadctl.update.inventory import Inventory, PlannedTensor, Survey, bytes_by_device
-from offloadctl.update.plan import Workspace
+from offloadctl.update.inventory import Inventory, PlannedTensor, Survey
 
 _logger = logging.getLogger("offloadctl")
-Workspaces = Mapping[torch.device, Workspace]
-_NO_WORKSPACE = Workspace()
 
 
 class Reason(Enum):
@@ -57,6 +52,7 @@ class Controller:
         self.paged_devices: set[torch.device] = set()
         """Those that some parameter or gradient is placed away from."""
         self.gradients = Gradients(inventory, store)
+        self.planning = Planning(inventory, store, self.gradients)
         self._inventory = inventory
         self._store = store
         self._headroom, self._ledger, self._forecast = store.headroom, store.ledger, store.forecast
@@ -65,16 +61,18 @@ class Controller:
         """The ledger's generation at which everything was where the plan wants it."""
         self._held: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
         """What the plan had to leave in place."""
-        self._unplaced_bytes: Bytes = Counter()
         self._paged_in_pass: Mapping[torch.device, set[Kind]] = {}
-        self._paged_in_peak: Mapping[torch.device, set[Kind]] = {}
         self._has_announced_disk = False
         self.configure(policy)
         store.controller = weakref.ref(self)
 
     @property
+    def policy(self) -> Policy:
+        return self.planning.policy
+
+    @property
     def is_adaptive(self) -> bool:
-        return self.policy.placement == "adaptive"
+        return self.planning.is_adaptive
 
     @property
     def is_saving_ram(self) -> bool:
@@ -82,26 +80,7 @@ class Controller:
         return HOST in self.plan.streaming and self.plan.managed[HOST] > 0
 
     def configure(self, policy: Policy) -> None:
-        """Check the policy against this machine and model, and only then adopt it."""
-        disk_budget, kinds = DiskBudget(policy.nvme, self._headroom.node), self._inventory.kinds_of(policy)
-        if policy.placement != "adaptive" and policy.placement.gpu:
-            has_gpu = any(param.device != HOST for param in self._inventory.all_params())
-            has_gpu |= len(self._headroom.devices) > 1
-            if not has_gpu or (policy.update_on == "cpu" and kinds == {Kind.OPTIMIZER}):
-                raise PolicyError(
-                    "placement.gpu: the optimizer computes on the CPU, so none of its state can live on a "
-                    "GPU; move the model first, or give that share to cpu"
-                )
-        if policy.update_on == "cpu" and any(
-            g.get("capturable") for g in self._inventory.optimizer.param_groups
-        ):
-            raise PolicyError(
-                "update_on: cpu cannot step an optimizer with capturable=True; drop one of them"
-            )
-        self._headroom.configure(policy)
-        self.policy, self.disk_budget, self._inventory.movable_kinds = policy, disk_budget, kinds
-        self._store.tiers.disk.configure(disk_budget.folders, policy.nvme.engine)
-        self._forecast.forget_rooms()
+        self.planning.configure(policy)
         self.tune_malloc()
         self.invalidate()
 
@@ -117,93 +96,21 @@ class Controller:
         wish = Thresholds.KEEP_TOP if keeps_top else Thresholds.DEFAULT
         self._headroom.heap.set_thresholds(Thresholds.UNMAP_FREED if self._headroom.has_met_rlimit else wish)
 
-    def _situation(self, device: torch.device, workspaces: Workspaces, extra_bytes: int = 0) -> Situation:
-        room = self._forecast.room(device).less(self._unplaced_bytes[device])
-        backward_bytes = 0 if room.is_measured else self._inventory.backward_bytes(device)
-        workspace, paged_kinds = workspaces.get(device, _NO_WORKSPACE), self._paged_in_peak.get(device, ())
-        return Situation(room, workspace, extra_bytes, paged_kinds, backward_bytes)
-
-    def _plan_for(
-        self, items: Sequence[Item], workspaces: Workspaces, extra: Bytes, disk_room_bytes: int = UNLIMITED
-    ) -> Plan:
-        situations = {d: self._situation(d, workspaces, extra[d]) for d in self._headroom.devices}
-        placement, kinds = self.policy.placement, self._inventory.movable_kinds
-        shares = None if placement == "adaptive" else (placement, kinds)
-        return make_plan(
-            items, situations, self._geometry, disk_room_bytes, shares, self._headroom.has_unified_memory
-        )
-
-    def _read_disk(self, items: Sequence[Item]) -> DiskGauge:
-        """Also tells the disk tier how to share the room out among its folders."""
-        state_bytes = sum(item.nbytes for item in items if item.kind == Kind.OPTIMIZER)
-        checkpoint_bytes = bytes_by_device(self._inventory.all_params()).total() + state_bytes
-        disk = self.disk_budget.read(self._store.tiers.disk.bytes_by_folder(), checkpoint_bytes)
-        self._store.tiers.disk.allow(disk.allowance)
-        return disk
-
-    def _make_plan(
-        self, survey: Survey, workspaces: Workspaces, extra: Bytes, disk_is_full: bool = False
-    ) -> Plan:
-        # Such as the old state in a state dict that the user has kept.
-        placed = bytes_on(list(self._store.storages)) + self.gradients.idle_bytes()
-        self._unplaced_bytes = (
-            Counter({d: self._ledger.held_bytes(d, Kind) for d in self._headroom.devices}) - placed
-        )
-        plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
-        # A model's own views are mostly autograd's, which come and go.
-        viewed = (s for s in survey.storages if s.kind == Kind.OPTIMIZER or s in survey.of_engine)
-        if (plan.streaming or plan.exhausted) and find_views(viewed):
-            plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
-        # The node's other ranks are asked to leave enough over that noise moves nothing.
-        ram_bytes = (plan.totals[HOST] + plan.disk_bytes * self.is_adaptive) * 9 // 8
-        ram_bytes += workspaces.get(HOST, _NO_WORKSPACE).temporary_bytes + self._geometry.ring_bytes(HOST)
-        if self._headroom.node.want_ram(ram_bytes):
-            return self._make_plan(survey, workspaces, extra, disk_is_full)
-        self.disk_budget.want(plan.disk_bytes)
-        if plan.disk_bytes:
-            room_bytes = self._read_disk(plan.items).room_bytes
-            if disk_is_full:
-                room_bytes = min(room_bytes, sum(split_of(storage).nvme for storage in survey.storages))
-            if plan.disk_bytes > room_bytes:
-                return self._plan_for(plan.items, workspaces, extra, room_bytes)
-        return plan
-
-    def refusal(self, plan: Plan, extra: Bytes) -> CapacityError:
-        for device, missing_bytes in plan.missing_bytes.items():
-            return self._lack_of_memory(device, missing_bytes, plan.totals[device], extra[device])
-        return shortfall.of_disk(plan, self._read_disk(plan.items), self.policy, self._headroom.read(HOST))
-
-    def _lack_of_memory(
-        self, device: torch.device, missing_bytes: int, held_bytes: int, extra_bytes: int = 0
-    ) -> CapacityError:
-        usage = shortfall.Usage.measure(device, self._inventory, self._store)
-        missing_bytes = max(missing_bytes, held_bytes - self._forecast.worst_lately(device).hard_room_bytes)
-        return shortfall.of_memory(usage, missing_bytes, held_bytes, extra_bytes, self.policy)
-
-    def check(self, survey: Survey, workspaces: Workspaces | None = None, extra: Bytes | None = None) -> Plan:
-        """A plan that fits, or a CapacityError. Moves nothing."""
-        workspaces, extra = workspaces or {}, extra or Counter()
-        if not (plan := self._make_plan(survey, workspaces, extra)).fits:
-            self._headroom.release_caches()  # Memory that is only cached must not end a run.
-            if not (plan := self._make_plan(survey, workspaces, extra)).fits:
-                raise self.refusal(plan, extra)
-        return plan
-
     def replan(
         self, reason: Reason, survey: Survey, workspaces: Workspaces | None = None, extra: Bytes | None = None
     ) -> Plan:
         """Plan, and move the tensors. The `extra` bytes are about to be allocated by someone else."""
         workspaces, extra, must_fit = workspaces or {}, extra or Counter(), reason is Reason.ALLOCATING
-        plan = (self.check if must_fit else self._make_plan)(survey, workspaces, extra)
+        plan = (self.planning.check if must_fit else self.planning.make)(survey, workspaces, extra)
         try:
             self._carry_out(plan, survey, reason)
         except (CapacityError, DiskRefused) as error:
             # The disk has filled up or broken since it was read: see if the other tiers can do without it.
-            plan = self._make_plan(survey, workspaces, extra, disk_is_full=True)
+            plan = self.planning.make(survey, workspaces, extra, disk_is_full=True)
             if plan.overfills_disk and reason is not Reason.PRESSURE:
                 raise
             if must_fit and not plan.fits:
-                raise self.refusal(plan, extra) from error
+                raise self.planning.refusal(plan, extra) from error
             self._carry_out(plan, survey, reason)
         return plan
 
@@ -260,7 +167,7 @@ class Controller:
             "offloadctl is keeping %s in %s, and writes %s there at every step. "
             "Choose the folder with nvme.path.",
             format_bytes(plan.disk_bytes),
-            ", ".join(map(str, self.disk_budget.folders)),
+            ", ".join(map(str, self.planning.disk_budget.folders)),
             format_bytes(plan.disk_bytes - sum(targets[storage].nvme for storage in frozen)),
         )
         self._has_announced_disk = True
@@ -281,33 +188,18 @@ class Controller:
         if self._carried_out_at is None or self.paged_devices:
             return False
         if self.is_adaptive and not self.plan.streaming:
-            # Tensors that have come or gone since then count as the program's, which is safe.
-            return all(
-                self._ledger.held_bytes(device, Kind)
-                - self._unplaced_bytes[device]
-                + self._ledger.promised_bytes(device)
-                <= budgets(device, self._situation(device, workspaces), self._geometry).target.resident_bytes
-                for device in self._headroom.devices
-            )
-        if self._carried_out_at != self._ledger.generation or any(s.can_move() for s in self._held):
-            return False
-        again = self._plan_for(self.plan.items, workspaces, Counter())
-        return again.fits and again.splits == self.plan.splits
-
-    def own_step_fits(self, workspaces: Workspaces) -> bool:
-        """Whether nothing is offloaded, and the optimizer's undivided step has room for its temporaries."""
-        rooms = ((d, self._forecast.room(d, self._headroom.latest[d])) for d in self._headroom.devices)
-        return not self.plan.streaming and all(
-            self.plan.totals[d]
-            <= min(room.peak_bytes, room.step_bytes - workspaces.get(d, _NO_WORKSPACE).own_step_bytes)
-            for d, room in rooms
+            # Tensors that have come since then count as the program's, so the ledger may have changed.
+            return self.planning.all_fits(self.plan, workspaces)
+        is_unchanged = self._carried_out_at == self._ledger.generation and not any(
+            s.can_move() for s in self._held
         )
+        return is_unchanged and self.planning.would_repeat(self.plan, workspaces)
 
     def begin_step(self, continues_iteration: bool) -> None:
         if continues_iteration:
             self._forecast.continue_step()
         else:
-            self._paged_in_peak = self._paged_in_pass
+            self.planning.paged_in_peak = self._paged_in_pass
             self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.is_adaptive)
 
     def end_step(self) -> None:
@@ -327,17 +219,14 @@ class Controller:
             tiers.disk.rest()
 
     def create(
-        self,
-        tensors: Sequence[PlannedTensor],
-        workspaces: Workspaces | None = None,
-        spared: Bytes | None = None,
+        self, tensors: Sequence[PlannedTensor], spared: Bytes | None = None
     ) -> dict[PlannedTensor, Tensor]:
         """Unfilled state tensors, each in the tier that has room. It leaves `spared` bytes free if it can."""
         self._headroom.release_caches()
         survey = self._inventory.survey(also=tensors)
-        if spared and not self._make_plan(survey, workspaces or {}, spared).fits:
+        if spared and not self.planning.make(survey, {}, spared).fits:
             spared = None
-        splits = survey.splits(self.replan(Reason.ALLOCATING, survey, workspaces, spared).splits)
+        splits = survey.splits(self.replan(Reason.ALLOCATING, survey, extra=spared).splits)
         return {tensor: self._store.empty(tensor.like, tensor.device, splits[tensor]) for tensor in tensors}
 
     def admit(self, storage: ManagedStorage) -> None:
@@ -349,7 +238,7 @@ class Controller:
             )
         else:
             stays = not placement.nvme
-        if not stays and self.disk_budget.folders:
+        if not stays and self.planning.disk_budget.folders:
             self._store.mover.demote({storage: Split(0, 0, storage.nbytes)})
             self._headroom.heap.trim_if_grown(self._geometry.slot_bytes)
 
@@ -386,7 +275,9 @@ class Controller:
         if self._headroom.latest[device].hard_bytes < nbytes:
             self._headroom.release_caches(device)
             if (missing_bytes := nbytes - self._headroom.read(device).hard_bytes) > 0:
-                raise self._lack_of_memory(device, missing_bytes, self._ledger.held_bytes(device, Kind))
+                raise self.planning.lack_of_memory(
+                    device, missing_bytes, self._ledger.held_bytes(device, Kind)
+                )
 
     def _evict(self, extra: Bytes) -> bool:
         before = self._store.mover.moved_bytes
@@ -415,7 +306,9 @@ class Controller:
         if not (self.is_adaptive and (ram_bytes := sum(item.nbytes for item in in_ram))):
             return
         gauge, used_bytes = self._headroom.read(HOST), sum(self._store.tiers.disk.bytes_by_folder().values())
-        free_bytes = self._read_disk(self.plan.items).room_bytes - used_bytes - self._geometry.extent_bytes
+        free_bytes = (
+            self.planning.read_disk(self.plan.items).room_bytes - used_bytes - self._geometry.extent_bytes
+        )
         quota = ram_bytes - min(gauge.reserve_bytes // 2 - gauge.spare_bytes, free_bytes)
         kept = keep_within([item.nbytes for item in in_ram], in_ram, quota, self._geometry.extent_bytes)
         targets = {

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -11,19 +11,17 @@ from torch.optim import Optimizer
 
 from offloadctl.control import closing, module_hooks
 from offloadctl.control.controller import Controller, Reason
-from offloadctl.control.job_store import job_id
-from offloadctl.control.mapped_weights import MappedWeights
 from offloadctl.control.pressure import Pressure
 from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry
-from offloadctl.control.state_loader import StateLoader
 from offloadctl.control.stats import Reporter
 from offloadctl.control.stepper import Stepper
-from offloadctl.errors import OffloadError, PolicyError
+from offloadctl.errors import CapacityError, OffloadError, PolicyError
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.patches import patch_grad_scaler
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.compute_threads import stop_threads
+from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.status import interrupts_deferred
 from offloadctl.transfer.store_setup import adopt_orphans, new_store, orphaned_store
@@ -31,7 +29,7 @@ from offloadctl.update import fused_sgd, loss_scaling
 from offloadctl.update.config import UpdateConfig
 from offloadctl.update.engine import Tensors, drop_abandoned_state
 from offloadctl.update.inner import replaced
-from offloadctl.update.inventory import Inventory, bytes_by_device, leaves
+from offloadctl.update.inventory import Inventory, bytes_by_device
 from offloadctl.update.units import unit_of
 
 T = TypeVar("T")
@@ -50,10 +48,6 @@ class Session:
         fused_sgd.refuse_in_advance(optimizer, optimizer.param_groups, _config(policy))
         patch_grad_scaler()
         self.model = model
-        self.earlier_steps = 0
-        """Turns this wrapper's count of steps into that of the run whose checkpoint it loaded."""
-        self.job_id = job_id()
-        """Asked for now, since the rank that serves it may have ended by the first save."""
         model_params = [] if model is None else list(model.parameters())
         sizes = bytes_by_device(
             [*model_params, *(p for group in optimizer.param_groups for p in group["params"])]
@@ -62,19 +56,24 @@ class Session:
         self.status = self.store.status
         self.inventory = Inventory(optimizer, model, self.store, _config(policy))
         self.controller = Controller(self.inventory, self.store, policy)
-        self.loader = StateLoader(self.inventory, self.store, self.controller)
         self.stepper = Stepper(self.inventory, self.store, self.controller)
         self.rescuer = Rescuer(self.inventory, self.store, self.controller)
         self.reporter = Reporter(self.inventory, self.store, self.controller, self.stepper, self.rescuer)
         self._is_model_hooked: bool | None = None
-        self.reporter.log_to(Reporter.open_log(policy.log))
+
+    def start(self, prepare: Callable[[], None]) -> None:
+        """Place what exists once `prepare` has run, or refuse a job whose first step is sure not to fit."""
+        self.reporter.log_to(Reporter.open_log(self.policy.log))
         try:
-            with self.store.logging_errors():
+            with self.store.logging_errors(), self.store.exclusive():
+                adopt_orphans(self.store, self.inventory.model_params())
+                prepare()
                 self._place_at_start()
         except BaseException:
-            self.store.controller = lambda: None
+            self.status.is_closed, self.store.controller = True, lambda: None
             self.reporter.log_to(None)
             raise
+        self.reporter.note_moves("when wrapping")
         self._pressure = Pressure(self.inventory, self.store, self.controller, self.reporter.record_eviction)
         self._hook_model()
         weakref.finalize(self, stop_threads).atexit = False
@@ -88,29 +87,22 @@ class Session:
         return bool(self.controller.paged_devices) and not self.status.is_closed
 
     def _place_at_start(self) -> None:
-        """Also refuses a job whose first step is sure not to fit."""
         inventory, controller = self.inventory, self.controller
         # An engine may yet shard the model, and a sparse gradient takes next to nothing.
         is_alone = not has_process_group()
         is_dense = unit_of(inventory.optimizer) != "everything" and not isinstance(
             inventory.optimizer, _TAKES_SPARSE_GRADIENTS
         )
-        with self.store.exclusive():
-            adopt_orphans(self.store, inventory.model_params())
-            self.loader.conform()
-            self.store.headroom.release_caches()
-            mapped = MappedWeights(inventory, self.store, controller)
-            mapped.unshare(mapped.take_out(inventory.all_params()))
-            del mapped
-            survey = inventory.survey_all() if is_alone else inventory.survey()
-            self.store.end_loans()
-            extra = inventory.unplanned_gradient_bytes()
-            if is_alone and is_dense:
-                controller.check(survey, extra=extra)
-            controller.replan(Reason.WRAPPING, survey, extra=extra)
-            controller.end_step()
-            self.store.forecast.restart_iteration()
-        self.reporter.note_moves("when wrapping")
+        survey, extra = (
+            inventory.survey_all() if is_alone else inventory.survey(),
+            inventory.unplanned_gradient_bytes(),
+        )
+        self.store.end_loans()
+        if is_alone and is_dense:
+            controller.planning.check(survey, extra=extra)
+        controller.replan(Reason.WRAPPING, survey, extra=extra)
+        controller.end_step()
+        self.store.forecast.restart_iteration()
 
     def _hook_model(self) -> None:
         if self.model is not None and self.is_paging != self._is_model_hooked:
@@ -184,21 +176,12 @@ class Session:
             replaced(inventory, config=scaled),
         ):
             self.reporter.begin_step()
-            if config.on_cpu and self._has_state_on_a_gpu():
-                # Lightning moves loaded state to the model's device.
-                with self.store.exclusive():
-                    self.loader.conform()
-                    self.controller.invalidate()
             with self.rescuer.explaining(IN_THE_STEP, unless=lambda: self.status.has_step_begun):
                 result = self.stepper.step(None if is_divisible else closure, kwargs, is_divisible)
             self._pressure.after_step()
             self._hook_model()
             self.reporter.record_step()
         return result if loss is None else loss
-
-    def _has_state_on_a_gpu(self) -> bool:
-        states = self.inventory.optimizer.state.values() if len(self.store.headroom.devices) > 1 else ()
-        return not all(tensor.is_cpu for state in states for _, tensor in leaves(state))
 
     def run(self, function: Callable[[], T]) -> T:
         self.status.require_usable()
@@ -263,21 +246,12 @@ class Session:
         self.inventory.engine.masters, self.inventory.engine.parameters = masters, parameters
         self.set_policy(self.policy)
 
-    def before_load(self, state_dict: dict[str, Any]) -> dict[str, Any] | None:
-        self.status.require_own_process()
-        self.controller.invalidate()
-        with self.store.logging_errors(), self.store.exclusive():
-            return self.loader.before_load(state_dict)
-
-    def after_load(self) -> None:
-        with self.store.exclusive():
-            self.loader.after_load()
-        self.place_arrivals()
-
     def place_arrivals(self) -> None:
         """After tensors have come outside a step. They may have filled a GPU that the next pass needs."""
         with self.store.exclusive():
-            self.loader.place_loaded()
+            self.store.headroom.release_caches()
+            with suppress(CapacityError, DiskRefused):  # The next step raises it, if it lasts.
+                self.controller.replan(Reason.PRESSURE, self.inventory.survey())
             self.store.forecast.restart_iteration()
         self._pressure.after_step()
 

@@ -12,7 +12,8 @@ from functools import partial
 from typing import Any
 
 from offloadctl.control.captures import Captures
-from offloadctl.control.controller import Controller, Reason, Workspaces
+from offloadctl.control.controller import Controller, Reason
+from offloadctl.control.planning import Workspaces
 from offloadctl.control.rescue import is_out_of_memory
 from offloadctl.control.shortfall import raise_the_limit
 from offloadctl.errors import CapacityError, OffloadError, StorageError
@@ -87,7 +88,7 @@ class Stepper:
         if not self.continues_iteration:
             self._store.tiers.read_ahead()  # Where no hook of backward did, as for an engine's masters.
         if (cache := self._cached()) and controller.plan_holds(cache.workspaces):
-            if cache.is_optimizers_own and controller.own_step_fits(cache.workspaces):
+            if self._own_step_fits(cache):
                 return self._undivided(own)
             self._clear_the_way()
             if not (update := UpdatePlan(self._inventory, self._store, (), kwargs, cache)).needs_a_survey:
@@ -97,7 +98,7 @@ class Stepper:
         plan = controller.replan(Reason.ALLOCATING, survey, workspaces := update.workspaces())
         survey.tensors.clear()  # State that the optimizer replaces must be free to go.
         cache = update.to_cache(workspaces, bool(plan.streaming))
-        if is_own := cache.is_optimizers_own and controller.own_step_fits(workspaces):
+        if is_own := self._own_step_fits(cache):
             self._store.tiers.overlap.expect([])
         result = self._undivided(own) if is_own else self._stream(update, survey.splits(plan.splits))
         if survey.planned_state or (update.steps_whole_parameters and not is_own):
@@ -105,6 +106,10 @@ class Stepper:
         else:
             self._caches[0][self._key()] = cache
         return result
+
+    def _own_step_fits(self, cache: StepCache) -> bool:
+        planning, plan = self._controller.planning, self._controller.plan
+        return cache.is_optimizers_own and planning.all_fits(plan, cache.workspaces, with_own_step=True)
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
         self._inventory.expect_these_gradients()
@@ -159,7 +164,7 @@ class Stepper:
             controller.begin_step(self.continues_iteration)
             is_resident = bool(self._cached()) and not controller.plan.streaming and controller.plan_holds({})
             if not is_resident:
-                controller.check(self._survey(kwargs))
+                controller.planning.check(self._survey(kwargs))
                 self.fetch_everything()
         # Without the lock: a closure's backward pass may run on another thread.
         result = self._undivided(partial(step_everything, self._inventory, closure, kwargs))

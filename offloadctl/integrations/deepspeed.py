@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
 from offloadctl import units
-from offloadctl.control.mapped_loading import MappedLoading
-from offloadctl.control.masters import copy_into, create_masters, pieces
+from offloadctl.checkpoint.mapped_loading import MappedLoading
+from offloadctl.checkpoint.masters import copy_into, create_masters, pieces
 from offloadctl.errors import OffloadError
 from offloadctl.integrations.deepspeed_saves import load_one_save, save_marked
 from offloadctl.optimizer import AdaptiveOffload, under_engine

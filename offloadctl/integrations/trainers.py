@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl import _native
-from offloadctl.control.mapped_loading import MappedLoading
+from offloadctl.checkpoint.mapped_loading import MappedLoading
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.tensors.aliases import storage_id, storage_of

@@ -154,7 +154,7 @@ class OffloadTrainer(transformers.Trainer):
             load_mapped_state(opt, _read(folder / _STOCK_STATE_FILE, mmap=True))
         elif (folder / _STATE_FOLDER).exists():
             load_checkpoint(
-                opt._session, opt.load_state_dict, _latest_part(folder), False, peers=job.all_ranks()
+                opt._loader, opt.load_state_dict, _latest_part(folder), False, peers=job.all_ranks()
             )
         elif (folder / _SCHEDULER_FILE).exists():
             raise CheckpointError(f"{folder} has a scheduler's state, but the optimizer's is missing.")

@@ -25,7 +25,7 @@ class OffloadCheckpointIO(GeminiCheckpointIO):
     def save_optimizer(self, optimizer: OffloadGeminiOptimizer, checkpoint: str, *_: Any, **__: Any) -> None:
         _require_boosted(optimizer)
         wrapper = optimizer.optim
-        save_checkpoint(wrapper._session, wrapper.state_dict, Path(checkpoint), True, everyone())
+        save_checkpoint(wrapper._loader, wrapper.state_dict, Path(checkpoint), True, everyone())
 
     def load_optimizer(
         self, optimizer: OffloadGeminiOptimizer, checkpoint: str, *args: Any, **kwargs: Any
@@ -40,7 +40,7 @@ class OffloadCheckpointIO(GeminiCheckpointIO):
         peers.require_same(found)
         if is_ours:
             wrapper, open_saved = optimizer.optim, partial(as_divided_here, optimizer)
-            load_checkpoint(wrapper._session, wrapper.load_state_dict, folder, False, open_saved, peers)
+            load_checkpoint(wrapper._loader, wrapper.load_state_dict, folder, False, open_saved, peers)
             return
         with peers.together():
             super().load_optimizer(optimizer, str(checkpoint), *args, **kwargs)

@@ -10,7 +10,7 @@ from colossalai.zero.gemini import gemini_optimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from offloadctl.control.builder import offloaded_init
+from offloadctl.checkpoint.builder import offloaded_init
 from offloadctl.control.stats import Stats
 from offloadctl.errors import CheckpointError
 from offloadctl.integrations.colossalai.shards import cut_into_pieces, release_gathered

@@ -6,7 +6,7 @@ The state is first copied to where it belongs, so that torch's casts find nothin
 import warnings
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -16,7 +16,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from offloadctl.control.controller import Controller, Reason
+from offloadctl.checkpoint.job_store import job_id
+from offloadctl.checkpoint.mapped_weights import MappedWeights
+from offloadctl.control.session import Session
 from offloadctl.errors import CapacityError
 from offloadctl.policy.placement import Kind
 from offloadctl.sensors.process import mapped_files
@@ -25,13 +27,10 @@ from offloadctl.tensors.predicates import is_in_plain_memory, is_manageable
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tensors.views import meta_view, view_on, whole_storage
-from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.pipeline import batched
-from offloadctl.transfer.store import Store
 from offloadctl.update.config import MASTER
 from offloadctl.update.inner import State
-from offloadctl.update.inventory import Inventory, PlannedTensor
-from offloadctl.update.plan import Workspace
+from offloadctl.update.inventory import PlannedTensor, leaves
 
 
 @dataclass(eq=False)
@@ -66,31 +65,45 @@ def _storage_key(tensor: Tensor) -> Hashable:
 
 
 class StateLoader:
-    def __init__(self, inventory: Inventory, store: Store, controller: Controller) -> None:
-        self._inventory = inventory
-        self._store = store
-        self._controller = controller
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.earlier_steps = 0
+        """Turns this wrapper's count of steps into that of the run whose checkpoint it loaded."""
+        self.job_id = job_id()
+        """Asked for now, since the rank that serves it may have ended by the first save."""
+        self._inventory, self._store, self._controller = session.inventory, session.store, session.controller
         self._withheld: list[tuple[Tensor, State]] = []
         self._final: set[int] | None = None
 
-    def _workspaces(self) -> dict[torch.device, Workspace]:
-        """Before the first iteration, no measured peak keeps room for the gradients."""
-        coming, forecast = self._inventory.unplanned_gradient_bytes(), self._store.forecast
-        unmeasured = [d for d in self._store.headroom.devices if not forecast.room(d).is_measured]
-        return {device: Workspace(temporary_bytes=coming[device]) for device in unmeasured}
+    def take_over(self) -> None:
+        """At wrapping: conform existing state, and give weights that lie in a mapped file their own memory."""
+        self._conform()
+        self._store.headroom.release_caches()
+        mapped = MappedWeights(self._inventory, self._store, self._controller)
+        mapped.unshare(mapped.take_out(self._inventory.all_params()))
+
+    def before_step(self) -> None:
+        """Lightning moves loaded state to the model's device."""
+        may_be_on_a_gpu = self._inventory.config.on_cpu and len(self._store.headroom.devices) > 1
+        states = self._inventory.optimizer.state.values() if may_be_on_a_gpu else ()
+        if not all(tensor.is_cpu for state in states for _, tensor in leaves(state)):
+            self._store.status.require_own_process()
+            with self._store.exclusive():
+                self._conform()
+                self._controller.invalidate()
 
     def require_room(self, planned: Sequence[PlannedTensor]) -> None:
         """For this state in place of the present one."""
         survey = self._inventory.survey(also=planned)
         lasting = {s for s in survey.storages if s.kind != Kind.OPTIMIZER} | survey.of_engine
         survey.storages = {s: device for s, device in survey.storages.items() if s in lasting}
-        self._controller.check(survey, self._workspaces())
+        self._controller.planning.check(survey)
 
     def replace_state(self, planned: Sequence[PlannedTensor]) -> dict[PlannedTensor, Tensor]:
         """Drop the present state, and return unfilled tensors in its room, placed by the policy."""
         # A state dict shares the inner dicts, so those are dropped and not emptied.
         self._inventory.optimizer.state.clear()
-        return self._controller.create(planned, self._workspaces())
+        return self._controller.create(planned)
 
     @contextmanager
     def leaving_alone(self, tensors: Iterable[Tensor]) -> Iterator[None]:
@@ -113,6 +126,7 @@ class StateLoader:
         return self._final is not None and isinstance(value, str | deque)
 
     def before_load(self, state_dict: dict[str, Any]) -> dict[str, Any] | None:
+        self._store.status.require_own_process()
         self._withheld = []
         groups, saved_groups = self._inventory.optimizer.param_groups, state_dict["param_groups"]
         if [len(group["params"]) for group in groups] != [len(group["params"]) for group in saved_groups]:
@@ -129,7 +143,8 @@ class StateLoader:
                 )
         if self._store.status.damage:
             self._inventory.drop_paged_gradients()
-        self._restage([(params[key], state) for key, state in states.items()], copy=True)
+        with self._store.logging_errors(), self._store.exclusive():
+            self._restage([(params[key], state) for key, state in states.items()], copy=True)
         for key, state in states.items():
             has_proxy = self._inventory.config.needs_proxy(params[key])
             # Torch would cast these to the parameter's dtype and device.
@@ -150,15 +165,11 @@ class StateLoader:
             loaded.update(state)
             if isinstance(loaded.get("step"), Tensor) and self._inventory.config.on_cpu:
                 loaded["step"] = loaded["step"].cpu()
-        self._withheld = []
+        self._withheld, self._store.status.damage = [], None
+        self._controller.invalidate()
+        self.session.place_arrivals()
 
-    def place_loaded(self) -> None:
-        """State that was kept as it came is still where it came."""
-        self._store.headroom.release_caches()
-        with suppress(CapacityError, DiskRefused):  # The next step raises it, if it lasts.
-            self._controller.replan(Reason.PRESSURE, self._inventory.survey(), self._workspaces())
-
-    def conform(self) -> None:
+    def _conform(self) -> None:
         """Give existing state the precision and device that `master_weights` and `update_on` ask for."""
         config = self._inventory.config
         states = self._inventory.optimizer.state.items()
@@ -238,7 +249,7 @@ class StateLoader:
         if not homes:
             return
         try:
-            tensors = self._controller.create(list(homes), self._workspaces())
+            tensors = self._controller.create(list(homes))
         except CapacityError:
             if not copy:
                 raise

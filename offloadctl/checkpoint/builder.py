@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
+from offloadctl.checkpoint.mapped_weights import MappedWeights
 from offloadctl.control.controller import Controller, Reason
-from offloadctl.control.mapped_weights import MappedWeights
 from offloadctl.control.module_hooks import add_hooks
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.placement import Kind
@@ -87,7 +87,7 @@ class _Builder:
             survey, extra = self._inventory.survey(), Counter({device: nbytes + gauge.reserve_bytes // 2})
             self._store.end_loans()
             if (plan := self._controller.replan(Reason.PRESSURE, survey, extra=extra)).overfills_disk:
-                raise self._controller.refusal(plan, extra)
+                raise self._controller.planning.refusal(plan, extra)
 
     def finish(self) -> None:
         for device in self._store.headroom.devices:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from offloadctl.control.session import Session
+from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.errors import OffloadError
 from offloadctl.tensors.patches import patch_async_save
 
@@ -13,9 +13,9 @@ from offloadctl.tensors.patches import patch_async_save
 class InnerHooks:
     """Outlives its session. Once that is dropped unclosed, the guard alone serves the offloaded state."""
 
-    def __init__(self, optimizer: Optimizer, session: Session) -> None:
-        self._session = weakref.ref(session)
-        self._status = session.status
+    def __init__(self, optimizer: Optimizer, loader: StateLoader) -> None:
+        self._loader = weakref.ref(loader)
+        self._status = loader.session.status
         self._pre_load = optimizer.register_load_state_dict_pre_hook(self._before_load)
         self._post_load = optimizer.register_load_state_dict_post_hook(self._after_load, prepend=True)
         self._inner = weakref.ref(optimizer)
@@ -28,7 +28,7 @@ class InnerHooks:
             hooks = getattr(hook, "__self__", None)
             if isinstance(hooks, InnerHooks):
                 hooks._status.require_usable()
-                if hooks._session() is not None:
+                if hooks._loader() is not None:
                     raise OffloadError(
                         "This optimizer is already wrapped. Change its policy with set_policy()."
                     )
@@ -41,8 +41,8 @@ class InnerHooks:
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         self._status.require_usable()
         # The wrapper shares these hooks.
-        if optimizer is self._inner() and (session := self._session()) is not None:
-            session.before_inner_step()
+        if optimizer is self._inner() and (loader := self._loader()) is not None:
+            loader.session.before_inner_step()
 
     def _before_state_dict(self, _optimizer: Optimizer) -> None:
         self._status.require_whole()
@@ -51,10 +51,10 @@ class InnerHooks:
 
     def _before_load(self, _optimizer: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any] | None:
         self._status.require_open()
-        session = self._session()
-        return session.before_load(state_dict) if session is not None else None
+        loader = self._loader()
+        return loader.before_load(state_dict) if loader is not None else None
 
     def _after_load(self, _optimizer: Optimizer) -> None:
         self._status.damage = None
-        if (session := self._session()) is not None:
-            session.after_load()
+        if (loader := self._loader()) is not None:
+            loader.after_load()

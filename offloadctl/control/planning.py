@@ -1,0 +1,153 @@
+"""Puts the policy, a survey and the forecast to the planner. It moves nothing."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from offloadctl.control import shortfall
+from offloadctl.control.gradients import Gradients
+from offloadctl.control.planner import UNLIMITED, Plan, Situation, make_plan
+from offloadctl.errors import CapacityError, PolicyError
+from offloadctl.memory.disk_budget import DiskBudget, DiskGauge
+from offloadctl.memory.ledger import Bytes
+from offloadctl.policy.placement import Item, Kind
+from offloadctl.policy.schema import Policy
+from offloadctl.tensors.census import find_views
+from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.mover import bytes_on, split_of
+from offloadctl.transfer.store import Store
+from offloadctl.update.inventory import Inventory, Survey, bytes_by_device
+from offloadctl.update.plan import Workspace
+
+Workspaces = Mapping[torch.device, Workspace]
+_NO_WORKSPACE = Workspace()
+
+
+class Planning:
+    def __init__(self, inventory: Inventory, store: Store, gradients: Gradients) -> None:
+        self.paged_in_peak: Mapping[torch.device, set[Kind]] = {}
+        """What was paged throughout the last iteration."""
+        self._inventory = inventory
+        self._store = store
+        self._gradients = gradients
+        self._headroom, self._ledger, self._forecast = store.headroom, store.ledger, store.forecast
+        self._geometry = store.tiers.geometry
+        self._unplaced_bytes: Bytes = Counter()
+
+    @property
+    def is_adaptive(self) -> bool:
+        return self.policy.placement == "adaptive"
+
+    def configure(self, policy: Policy) -> None:
+        """Check the policy against this machine and model, and only then adopt it."""
+        disk_budget, kinds = DiskBudget(policy.nvme, self._headroom.node), self._inventory.kinds_of(policy)
+        if policy.placement != "adaptive" and policy.placement.gpu:
+            has_gpu = any(param.device != HOST for param in self._inventory.all_params())
+            has_gpu |= len(self._headroom.devices) > 1
+            if not has_gpu or (policy.update_on == "cpu" and kinds == {Kind.OPTIMIZER}):
+                raise PolicyError(
+                    "placement.gpu: the optimizer computes on the CPU, so none of its state can live on a "
+                    "GPU; move the model first, or give that share to cpu"
+                )
+        if policy.update_on == "cpu" and any(
+            g.get("capturable") for g in self._inventory.optimizer.param_groups
+        ):
+            raise PolicyError(
+                "update_on: cpu cannot step an optimizer with capturable=True; drop one of them"
+            )
+        self._headroom.configure(policy)
+        self.policy, self.disk_budget, self._inventory.movable_kinds = policy, disk_budget, kinds
+        self._store.tiers.disk.configure(disk_budget.folders, policy.nvme.engine)
+        self._forecast.forget_rooms()
+
+    def _situation(self, device: torch.device, workspaces: Workspaces, extra_bytes: int = 0) -> Situation:
+        room = self._forecast.room(device).less(self._unplaced_bytes[device])
+        workspace, paged_kinds = workspaces.get(device, _NO_WORKSPACE), self.paged_in_peak.get(device, ())
+        if room.is_measured:
+            return Situation(room, workspace, extra_bytes, paged_kinds)
+        # No peak includes the gradients yet. Whoever names extra bytes has counted them.
+        missing_bytes = 0 if extra_bytes else self._inventory.unplanned_gradient_bytes()[device]
+        room = room._replace(peak_bytes=room.peak_bytes - missing_bytes)
+        return Situation(room, workspace, extra_bytes, paged_kinds, self._inventory.backward_bytes(device))
+
+    def _plan_for(
+        self, items: Sequence[Item], workspaces: Workspaces, extra: Bytes, disk_room_bytes: int = UNLIMITED
+    ) -> Plan:
+        situations = {d: self._situation(d, workspaces, extra[d]) for d in self._headroom.devices}
+        placement, kinds = self.policy.placement, self._inventory.movable_kinds
+        shares = None if placement == "adaptive" else (placement, kinds)
+        return make_plan(
+            items, situations, self._geometry, disk_room_bytes, shares, self._headroom.has_unified_memory
+        )
+
+    def read_disk(self, items: Sequence[Item]) -> DiskGauge:
+        """Also tells the disk tier how to share the room out among its folders."""
+        state_bytes = sum(item.nbytes for item in items if item.kind == Kind.OPTIMIZER)
+        checkpoint_bytes = bytes_by_device(self._inventory.all_params()).total() + state_bytes
+        disk = self.disk_budget.read(self._store.tiers.disk.bytes_by_folder(), checkpoint_bytes)
+        self._store.tiers.disk.allow(disk.allowance)
+        return disk
+
+    def make(self, survey: Survey, workspaces: Workspaces, extra: Bytes, disk_is_full: bool = False) -> Plan:
+        # Such as the old state in a state dict that the user has kept.
+        placed = bytes_on(list(self._store.storages)) + self._gradients.idle_bytes()
+        self._unplaced_bytes = (
+            Counter({d: self._ledger.held_bytes(d, Kind) for d in self._headroom.devices}) - placed
+        )
+        plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
+        # A model's own views are mostly autograd's, which come and go.
+        viewed = (s for s in survey.storages if s.kind == Kind.OPTIMIZER or s in survey.of_engine)
+        if (plan.streaming or plan.exhausted) and find_views(viewed):
+            plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
+        # The node's other ranks are asked to leave enough over that noise moves nothing.
+        ram_bytes = (plan.totals[HOST] + plan.disk_bytes * self.is_adaptive) * 9 // 8
+        ram_bytes += workspaces.get(HOST, _NO_WORKSPACE).temporary_bytes + self._geometry.ring_bytes(HOST)
+        if self._headroom.node.want_ram(ram_bytes):
+            return self.make(survey, workspaces, extra, disk_is_full)
+        self.disk_budget.want(plan.disk_bytes)
+        if plan.disk_bytes:
+            room_bytes = self.read_disk(plan.items).room_bytes
+            if disk_is_full:
+                room_bytes = min(room_bytes, sum(split_of(storage).nvme for storage in survey.storages))
+            if plan.disk_bytes > room_bytes:
+                return self._plan_for(plan.items, workspaces, extra, room_bytes)
+        return plan
+
+    def refusal(self, plan: Plan, extra: Bytes) -> CapacityError:
+        for device, missing_bytes in plan.missing_bytes.items():
+            return self.lack_of_memory(device, missing_bytes, plan.totals[device], extra[device])
+        return shortfall.of_disk(plan, self.read_disk(plan.items), self.policy, self._headroom.read(HOST))
+
+    def lack_of_memory(
+        self, device: torch.device, missing_bytes: int, held_bytes: int, extra_bytes: int = 0
+    ) -> CapacityError:
+        usage = shortfall.Usage.measure(device, self._inventory, self._store)
+        missing_bytes = max(missing_bytes, held_bytes - self._forecast.worst_lately(device).hard_room_bytes)
+        return shortfall.of_memory(usage, missing_bytes, held_bytes, extra_bytes, self.policy)
+
+    def check(self, survey: Survey, workspaces: Workspaces | None = None, extra: Bytes | None = None) -> Plan:
+        """A plan that fits, or a CapacityError. Moves nothing."""
+        workspaces, extra = workspaces or {}, extra or Counter()
+        if not (plan := self.make(survey, workspaces, extra)).fits:
+            self._headroom.release_caches()  # Memory that is only cached must not end a run.
+            if not (plan := self.make(survey, workspaces, extra)).fits:
+                raise self.refusal(plan, extra)
+        return plan
+
+    def would_repeat(self, plan: Plan, workspaces: Workspaces) -> bool:
+        """Whether today's room gives the same answer for the same tensors."""
+        again = self._plan_for(plan.items, workspaces, Counter())
+        return again.fits and again.splits == plan.splits
+
+    def all_fits(self, plan: Plan, workspaces: Workspaces, with_own_step: bool = False) -> bool:
+        """Whether nothing needs to be offloaded, in a time that does not grow with the model."""
+        for device, gauge in self._headroom.latest.items():
+            room, space = self._forecast.room(device, gauge), workspaces.get(device, _NO_WORKSPACE)
+            held_bytes = plan.totals[device] + self._unplaced_bytes[device]
+            step_bytes = held_bytes + (space.own_step_bytes if with_own_step else space.temporary_bytes)
+            if gauge.hard_bytes < 0 or (
+                step_bytes and (held_bytes > room.peak_bytes or step_bytes > room.step_bytes)
+            ):
+                return False
+        return not plan.streaming
