@@ -19,6 +19,8 @@ PHASES = {
 # About a picture's width in points. Many ranks get fewer each.
 _MOST_SAMPLES, _MOST_SAMPLES_IN_ALL, _FEWEST_SAMPLES = 512, 32_768, 4
 _MOST_EPISODES = 256
+# A program may catch the error and try again at every step.
+_MOST_REFUSALS = 16
 _EPISODE_GAP_STEPS = 2
 _DEVICE_NAME = re.compile(r" \(\w+:\d+\)")
 
@@ -140,6 +142,28 @@ def largest(episodes: Iterable[Episode], count: int) -> list[Episode]:
     return sorted(sorted(episodes, key=lambda e: -e.bytes)[:count], key=lambda e: e.first_step)
 
 
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """The errors with one message. The time and the steps are those of the latest."""
+
+    message: str
+    time: float
+    steps: int
+    """Those taken before it."""
+    ranks: list[int]
+    count: int = 1
+
+
+def _merged(refusals: Iterable[Refusal]) -> list[Refusal]:
+    """The latest messages, oldest first."""
+    by_message: dict[str, Refusal] = {}
+    for new in sorted(refusals, key=lambda refusal: refusal.time):
+        if old := by_message.pop(new.message, None):
+            new = replace(new, ranks=sorted({*old.ranks, *new.ranks}), count=old.count + new.count)
+        by_message[new.message] = new
+    return list(by_message.values())[-_MOST_REFUSALS:]
+
+
 class Stream:
     """The records of one wrapped optimizer."""
 
@@ -152,6 +176,8 @@ class Stream:
         self.samples: dict[int, Sample] = {}
         self.episodes = _Episodes()
         self.moved_bytes = 0
+        self.refusals: list[Refusal] = []
+        self.error_count = 0
         self._timed: tuple[int, dict[str, float]] = (0, {})
 
     def add(self, record: Record, most_samples: int) -> None:
@@ -172,6 +198,10 @@ class Stream:
             self.moved_bytes += move.bytes
             what = move.source, move.target, move.bytes, move.reason
             self.episodes.add(Episode(record.step, record.step, *what, [move.when], [record.rank]))
+        if record.event == "error":
+            self.error_count += 1
+            refusal = Refusal(record.decision, record.time, record.steps, [record.rank])
+            self.refusals = _merged([*self.refusals, refusal])
 
     def total(self) -> Sample:
         return _together(self.samples.values())
@@ -202,6 +232,13 @@ class Run:
     @property
     def stride(self) -> int:
         return max(stream.stride for stream in self.streams)
+
+    @property
+    def error_count(self) -> int:
+        return sum(stream.error_count for stream in self.streams)
+
+    def refusals(self) -> list[Refusal]:
+        return _merged(refusal for stream in self.streams for refusal in stream.refusals)
 
     def total(self) -> Sample:
         return _together(stream.total() for stream in self.streams)

@@ -42,6 +42,8 @@ class Record(BaseModel):
     """The fields that a report uses. Others are ignored."""
 
     event: str
+    decision: str = ""
+    """Of an "error", its message."""
     time: _Seconds
     pid: int
     rank: _Count = 0

@@ -1,11 +1,12 @@
 """Draws a run: headroom, placement and time by step, with the reasons for its moves."""
 
 import statistics
+import textwrap
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from offloadctl.analysis.history import PHASES, Episode, Run, Sample, largest
+from offloadctl.analysis.history import PHASES, Episode, Refusal, Run, Sample, largest
 from offloadctl.analysis.pictures import (
     ALERT_COLOUR,
     INK_COLOUR,
@@ -30,6 +31,7 @@ _PHASE_COLOURS = {
 }
 _MOST_MARKS = 9
 _LINE_INCHES = 0.24
+_ERROR_COLUMNS, _ERROR_CHARS = 100, 800
 # A step that holds an evaluation or a checkpoint would flatten all the others.
 _TALLEST_OVER_MEDIAN = 5
 _BADGE: dict[str, Any] = {"color": "white", "size": 9, "weight": "bold", "ha": "center", "va": "center"}
@@ -42,6 +44,10 @@ def steps_of(episode: Episode) -> str:
 
 def route_of(episode: Episode) -> str:
     return f"{TIER_NAMES[episode.source]} to {TIER_NAMES[episode.target]}"
+
+
+def moment_of(refusal: Refusal) -> str:
+    return f"after step {refusal.steps:,}" if refusal.steps else "before the first step"
 
 
 class _Series:
@@ -83,7 +89,8 @@ def _draw_others(axes: "Axes", series: _Series, tiers: list[Tier]) -> None:
     axes.set_title("Used by the rest of the program")
     axes.set_ylabel(axes_label)
     axes.margins(y=0.15)
-    _legend(axes)
+    if tiers:
+        _legend(axes)
 
 
 def _draw_headroom(axes: "Axes", series: _Series, tier: Tier, tightest: str) -> None:
@@ -170,13 +177,23 @@ def _list_moves(axes: "Axes", episodes: list[Episode], count: int) -> None:
             axes.text(left, height, text, transform=axes.transAxes, va="center", size=10, in_layout=False)
 
 
+def _latest_error_lines(run: Run) -> list[str]:
+    if not (refusals := run.refusals()):
+        return []
+    text = f"Error {moment_of(refusals[-1])}: {shorten(refusals[-1].message, _ERROR_CHARS)}"
+    return textwrap.wrap(text, _ERROR_COLUMNS)
+
+
 def draw_timeline(run: Run, path: Path) -> None:
     series, total, (episodes, forgotten) = _Series(run), run.total(), run.episodes()
     marked = largest(episodes, _MOST_MARKS)
     memories = [tier for tier in TIERS if tier in total.headroom]
     heights = [0.8, *[1.0] * len(memories), 1.2, 0.55, *[1.3] * bool(total.timed_steps)]
     heights.append(_LINE_INCHES * max(len(marked), 0.1))
-    with picture(path, sum(heights) + 0.36 * len(heights) + 0.5) as figure:
+    error_lines = _latest_error_lines(run)
+    with picture(path, sum(heights) + 0.36 * len(heights) + 0.5 + _LINE_INCHES * len(error_lines)) as figure:
+        if error_lines:
+            figure.suptitle("\n".join(error_lines), x=0.01, ha="left", size=10, color=ALERT_COLOUR)
         *panels, listing = figure.subplots(len(heights), height_ratios=heights)
         _draw_others(panels[0], series, memories)
         for axes, tier in zip(panels[1:], memories, strict=False):

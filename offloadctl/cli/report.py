@@ -42,7 +42,7 @@ def report(
     tail: Annotated[int | None, size_option(help="Read only this much of the end, such as 100MiB.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show from a job's log what moved, why, and where the time went.
+    """Show from a job's log what moved, why, where the time went, and what did not fit.
 
     Give the job a policy with `log: run.jsonl` first.
     """

@@ -13,12 +13,13 @@ from rich.text import Text
 from offloadctl.analysis.history import PHASES, Episode, Run, Sample, Stream, largest
 from offloadctl.analysis.log_file import LogFile
 from offloadctl.analysis.pictures import TIER_NAMES
-from offloadctl.analysis.timeline import route_of, steps_of
+from offloadctl.analysis.timeline import moment_of, route_of, steps_of
 from offloadctl.cli.output import counted, plain, table
 from offloadctl.policy.placement import TIERS, Tier
 from offloadctl.units import format_bytes
 
 _MOST_MOVES, _MOST_FOLLOWED_MOVES, _MOST_RUNS = 20, 5, 10
+_MOST_ERRORS, _MOST_FOLLOWED_ERRORS = 5, 1
 
 
 def spell_ranks(ranks: list[int]) -> str:
@@ -113,10 +114,22 @@ def _time_table(total: Sample) -> Table:
 
 def _runs_table(runs: list[Run]) -> Table:
     rows = [
-        [str(number), _date(run.started), f"{run.steps:,}", spell_ranks(run.ranks)]
+        [str(number), _date(run.started), f"{run.steps:,}", spell_ranks(run.ranks), f"{run.error_count:,}"]
         for number, run in list(enumerate(runs, 1))[-_MOST_RUNS:]
     ]
-    return table([">run", "started", ">steps", "ranks"], rows, title="Choose another with --run")
+    return table([">run", "started", ">steps", "ranks", ">errors"], rows, title="Choose another with --run")
+
+
+def _errors(run: Run, most: int) -> Iterator[RenderableType]:
+    """No table, so that in a pipe each message is one line."""
+    shown = run.refusals()[-most:]
+    if earlier := run.error_count - sum(refusal.count for refusal in shown):
+        yield from ("", plain(f"Not shown: {counted(earlier, 'earlier error')}.", "bold red"))
+    for refusal in shown:
+        ranks = f" on rank{'s' * (len(refusal.ranks) > 1)} {spell_ranks(refusal.ranks)}"
+        what = "Error" if refusal.count == 1 else f"Error, {refusal.count:,} times, the last"
+        heading = f"{what} {moment_of(refusal)}{ranks * (len(run.ranks) > 1)}:"
+        yield from ("", plain(heading, "bold red"), plain(refusal.message))
 
 
 def overview(run: Run, number: int, runs: list[Run]) -> Iterator[RenderableType]:
@@ -128,6 +141,7 @@ def overview(run: Run, number: int, runs: list[Run]) -> Iterator[RenderableType]
         + f"; shown from step {first_step:,}"
         * (first_step > 1)
     )
+    yield from _errors(run, _MOST_ERRORS)
     yield from ("", _ranks_table(run), "", _headroom_table(total), "")
     shown, count = largest(episodes, _MOST_MOVES), len(episodes) + forgotten
     title = "Moves" if len(shown) == count else f"The {len(shown)} largest of {count:,} moves"
@@ -145,7 +159,7 @@ def _headroom_cell(stream: Stream, tier: Tier) -> Text:
 
 
 def present(run: Run) -> Group:
-    """Each rank as of its latest record, and the latest moves."""
+    """Each rank as of its latest record, the latest error, and the latest moves."""
     tiers, now = _tiers(run), time.time()
     rows: Iterator[list[str | Text]] = (
         [
@@ -158,22 +172,23 @@ def present(run: Run) -> Group:
     )
     free = (f">{TIER_NAMES[tier]} free" for tier in tiers[:-1])
     ranks = table([*_placement_columns(run), *free, ">step()", ">seen"], rows)
+    errors = _errors(run, _MOST_FOLLOWED_ERRORS)
     if episodes := run.episodes()[0][-_MOST_FOLLOWED_MOVES:]:
-        return Group(ranks, "", _moves_table(run, episodes, "The latest moves"))
-    return Group(ranks)
+        return Group(ranks, *errors, "", _moves_table(run, episodes, "The latest moves"))
+    return Group(ranks, *errors)
 
 
 def _latest(stream: Stream) -> dict[str, Any]:
-    return stream.latest.model_dump(exclude={"event", "moves", "between_steps"})
+    return stream.latest.model_dump(exclude={"event", "decision", "moves", "between_steps"})
 
 
 def present_state(run: Run) -> dict[str, Any]:
     moves = run.episodes()[0][-_MOST_FOLLOWED_MOVES:]
-    return {"ranks": [_latest(stream) for stream in run.streams], "moves": moves}
+    return {"ranks": [_latest(stream) for stream in run.streams], "moves": moves, "errors": run.refusals()}
 
 
 def _outline(run: Run) -> dict[str, Any]:
-    return {"started": run.started, "ended": run.ended, "steps": run.steps}
+    return {"started": run.started, "ended": run.ended, "steps": run.steps, "error_count": run.error_count}
 
 
 def _extremes(total: Sample) -> dict[str, Any]:
@@ -190,6 +205,7 @@ def summary(run: Run, number: int, runs: list[Run], logs: list[LogFile]) -> dict
     return {
         "run": number,
         **_outline(run),
+        "errors": run.refusals(),
         **_extremes(run.total()),
         "ranks": [_latest(stream) | _extremes(stream.total()) for stream in run.streams],
         "moves": episodes,

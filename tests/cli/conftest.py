@@ -3,11 +3,14 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from offloadctl.cli.main import main
+from tests.cli import logs
+from tests.training import Twins
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -58,3 +61,15 @@ def start_command():
     for child in children:
         with child:
             child.kill()
+
+
+@pytest.fixture(scope="module")
+def record(tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "log"
+    Twins(policy={"log": path, "nvme": "off"}).step().opt.close()
+    return partial(logs.record, json.loads(path.read_text()))
+
+
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "run.jsonl"

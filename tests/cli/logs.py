@@ -1,6 +1,7 @@
 """Logs of any length and shape, made from a record as a real run wrote it."""
 
 import json
+import re
 
 from offloadctl.units import MiB
 
@@ -33,3 +34,8 @@ def move(nbytes, reason="short of room under cpu.limit", source="cpu", target="n
 def append(path, *lines):
     with path.open("ab") as file:
         file.writelines(lines)
+
+
+def svg_text(path):
+    """matplotlib draws text as paths, and repeats it in comments."""
+    return re.findall(r"<!-- (.*?) -->", path.read_text())

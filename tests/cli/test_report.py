@@ -8,7 +8,6 @@ import sys
 import time
 import tracemalloc
 from contextlib import closing
-from functools import partial
 
 import pytest
 
@@ -18,27 +17,9 @@ from offloadctl.cli import report as report_command
 from offloadctl.sensors import REFRESH_SECONDS
 from offloadctl.units import MiB, format_bytes
 from tests import simulated_gpu
-from tests.cli import logs
 from tests.cli.conftest import ROOT
-from tests.cli.logs import STARTED, append, move
+from tests.cli.logs import STARTED, append, move, svg_text
 from tests.training import Twins, mlp
-
-
-@pytest.fixture(scope="module")
-def record(tmp_path_factory):
-    path = tmp_path_factory.mktemp("template") / "log"
-    Twins(policy={"log": path, "nvme": "off"}).step().opt.close()
-    return partial(logs.record, json.loads(path.read_text()))
-
-
-@pytest.fixture
-def log(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-def svg_text(path):
-    """matplotlib draws text as paths, and repeats it in comments."""
-    return re.findall(r"<!-- (.*?) -->", path.read_text())
 
 
 def test_the_example_is_reported_as_it_ran(command, log):
