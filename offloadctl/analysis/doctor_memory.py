@@ -39,6 +39,8 @@ def examine(diagnosis: Diagnosis, policy: Policy) -> None:
     with closing(Headroom(policy)) as headroom:
         _check_room(diagnosis, policy, headroom, HOST, HostSensor().capacity_bytes())
     _check_threads(diagnosis, updates_on_cpu=not gpus or policy.update_on == "cpu")
+    if not gpus:
+        _mention_idle_threads(diagnosis)
 
 
 def _check_room(
@@ -122,3 +124,15 @@ def _check_threads(diagnosis: Diagnosis, updates_on_cpu: bool) -> None:
         diagnosis.add("threads", "warning", f"{detail}: torch's updates on the CPU will be slow", fix)
     else:
         diagnosis.add("threads", "ok", detail)
+
+
+def _mention_idle_threads(diagnosis: Diagnosis) -> None:
+    # A single thread has no workers that could spin.
+    has_every_cpu = torch.get_num_threads() >= max(len(os.sched_getaffinity(0)), 2)
+    if has_every_cpu and not os.environ.get("OMP_WAIT_POLICY"):
+        diagnosis.add(
+            "idle threads",
+            "note",
+            "torch has a thread for every CPU. OMP_WAIT_POLICY=passive leaves idle cores to the disk "
+            "when weights or gradients are paged",
+        )

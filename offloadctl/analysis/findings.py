@@ -5,8 +5,8 @@ from typing import Literal
 
 from offloadctl.policy.placement import Tier
 
-Status = Literal["ok", "warning", "problem"]
-"""With a warning training works, but slower or with less room. With a problem it can fail."""
+Status = Literal["ok", "note", "warning", "problem"]
+"""A note is advice. A warning costs speed or room. With a problem training can fail."""
 
 
 @dataclass(frozen=True)

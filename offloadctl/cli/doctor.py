@@ -16,7 +16,7 @@ from offloadctl.policy.loader import load_policy
 from offloadctl.policy.schema import Policy
 from offloadctl.units import format_bytes
 
-_STYLES = {"ok": "green", "warning": "yellow", "problem": "bold red"}
+_STYLES = {"ok": "green", "note": "cyan", "warning": "yellow", "problem": "bold red"}
 
 
 def doctor(

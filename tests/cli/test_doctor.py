@@ -11,6 +11,8 @@ import pytest
 import torch
 
 from offloadctl.analysis import doctor, doctor_disk, doctor_memory
+from offloadctl.analysis.findings import Diagnosis
+from offloadctl.cli import doctor as doctor_command
 from offloadctl.tiers import engines, swap_file
 from offloadctl.units import GiB, MiB
 from tests import simulated_gpu
@@ -19,12 +21,12 @@ from tests.cli.conftest import ROOT
 
 @pytest.fixture
 def examine(command, tmp_path):
-    """The exit code, the tiers by name, and the findings that are not ok by topic."""
+    """The exit code, the tiers by name, and the warnings and problems by topic."""
 
     def run(policy=None, *arguments):
         (tmp_path / "policy.json").write_text(json.dumps(policy or {}, default=str))
         outcome = command("doctor", "--policy", tmp_path / "policy.json", "--json", *arguments)
-        faults = [finding for finding in outcome.json["findings"] if finding["status"] != "ok"]
+        faults = [finding for finding in outcome.json["findings"] if finding["status"] not in ("ok", "note")]
         assert all(finding["fix"] for finding in faults)
         by_topic = {finding["topic"]: "{status}: {detail}. {fix}".format(**finding) for finding in faults}
         return outcome.code, {tier["name"]: tier for tier in outcome.json["tiers"]}, by_topic
@@ -154,6 +156,39 @@ def test_threads_against_cores(examine, monkeypatch, threads, words):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     faults = examine()[2]
     assert words in faults["threads"] if words else "threads" not in faults
+
+
+@pytest.mark.parametrize(
+    ("threads", "cpus", "wait_policy", "has_gpu", "is_noted"),
+    [
+        (8, 8, None, False, True),
+        (7, 8, None, False, False),
+        (1, 1, None, False, False),
+        (8, 8, "passive", False, False),
+        (8, 8, "active", False, False),
+        pytest.param(8, 8, None, True, False, marks=pytest.mark.simulated_gpu),
+    ],
+)
+def test_a_note_on_idle_threads(command, monkeypatch, threads, cpus, wait_policy, has_gpu, is_noted):
+    if not has_gpu:
+        monkeypatch.setattr(doctor_memory, "DRIVER_LIBRARIES", {})
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    if wait_policy:
+        monkeypatch.setenv("OMP_WAIT_POLICY", wait_policy)
+    findings = command("doctor", "--json").json["findings"]
+    statuses = [finding["status"] for finding in findings if "OMP_WAIT_POLICY=passive" in finding["detail"]]
+    assert statuses == ["note"] * is_noted
+
+
+def test_a_note_is_shown_and_does_not_fail_strict(command, monkeypatch):
+    diagnosis = Diagnosis()
+    diagnosis.add("idle threads", "note", "some advice")
+    monkeypatch.setattr(doctor_command, "diagnose", lambda _: diagnosis)
+    outcome = command("doctor", "--strict")
+    assert outcome.code == 0
+    assert "note idle threads some advice 0 problems, 0 warnings" in " ".join(outcome.out.split())
 
 
 def test_a_broken_installation_is_a_finding(examine, monkeypatch):
