@@ -39,10 +39,10 @@ __all__ = [
 _MODULES = {
     "AdaptiveOffload": "optimizer",
     "Policy": "policy.schema",
-    "Stats": "runtime.stats",
+    "Stats": "control.stats",
     "load_policy": "policy.loader",
-    "offloaded_init": "runtime.builder",
-    "register_optimizer": "runtime.update_units",
+    "offloaded_init": "control.builder",
+    "register_optimizer": "update.units",
 }
 
 
