@@ -6,8 +6,8 @@ from offloadctl.cli import report as report_command
 from tests.cli.logs import STARTED, append, svg_text
 
 MESSAGE = (
-    "cpu: training needs at least 2 GiB, but cpu.limit allows 1 GiB. In use: parameters 600 MiB, activations, "
-    "data and libraries 400 MiB. To fit: raise cpu.limit by at least 1.1 GiB."
+    "cpu: training needs at least 2 GiB, but cpu.limit allows 1 GiB. In use: parameters 600 MiB, "
+    "activations, data and libraries 400 MiB. To fit: raise cpu.limit by at least 1.1 GiB."
 )
 
 
