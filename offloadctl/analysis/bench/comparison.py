@@ -67,7 +67,7 @@ class Comparison:
         rows = self._rows(self.modes, setup, progress)
         results = Results(self.workload, setup, rows, self.cpu_limit_bytes, self.gpu_limit_bytes)
         if self.sweep:
-            swept = self._rows(_sweep_modes(results), setup, progress)
+            swept = self._rows(sweep_modes(results), setup, progress)
             rows = rows + [replace(row, is_sweep=True) for row in swept]
         return replace(results, rows=_with_losses_compared(rows))
 
@@ -89,7 +89,7 @@ class Comparison:
         return f"Training in mode {mode.name}{under}{turn}"
 
 
-def _sweep_modes(results: Results) -> list[Mode]:
+def sweep_modes(results: Results) -> list[Mode]:
     """`adaptive` under limits that are spread evenly from the highest peak down to the lowest."""
     memory = results.setup.compute_memory
     # A small model's nvme-all can peak highest of all, because of its staging buffers.

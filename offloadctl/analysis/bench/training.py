@@ -72,7 +72,7 @@ def _bytes_by_tier(tensors: Iterable[object]) -> Counter[str]:
     return totals
 
 
-class _Training:
+class Training:
     def __init__(self, mode: Mode, workload: Workload, setup: Setup) -> None:
         self._workload, self._device = workload, _device(workload.device)
         self._device_module = torch.get_device_module(self._device)
@@ -87,10 +87,10 @@ class _Training:
         model = self._learner.model.to(self._device)
         if self._learner.is_random and self._device.type != "cpu":
             models.draw_again(model)
-        self._opt = workload.optimizer.of(model.parameters())
+        self.opt = workload.optimizer.of(model.parameters())
         if policy is not None:
             # It is never closed, because that would bring the weights home, and raise the peak.
-            self._opt = AdaptiveOffload(self._opt, policy, model if mode.moves_the_model else None)
+            self.opt = AdaptiveOffload(self.opt, policy, model if mode.moves_the_model else None)
         torch.manual_seed(1)
 
     def _now(self) -> float:
@@ -99,34 +99,34 @@ class _Training:
 
     def _step(self) -> float:
         workload = self._workload
-        self._opt.zero_grad()
+        self.opt.zero_grad()
         tokens = torch.randint(self._learner.vocabulary, (workload.batch, workload.sequence + 1))
         with torch.autocast(self._device.type, torch.bfloat16, workload.precision is Precision.AUTOCAST):
             loss = self._learner.loss(tokens.to(self._device))
         loss.backward()
-        self._opt.step()
+        self.opt.step()
         tick()
         return loss.item()
 
-    def _steps(self, count: int) -> tuple[list[float], list[float]]:
+    def steps(self, count: int) -> tuple[list[float], list[float]]:
         """Losses and seconds. The clock never stops, since a step's last writes outlast it."""
         losses, times = [], [self._now()]
         for index in range(count):
             losses.append(self._step())
-            if index == count - 1 and isinstance(self._opt, AdaptiveOffload):
-                self._opt.flush()
+            if index == count - 1 and isinstance(self.opt, AdaptiveOffload):
+                self.opt.flush()
             times.append(self._now())
         return losses, [end - start for start, end in pairwise(times)]
 
     def _written_bytes(self) -> int:
-        return self._opt.stats().disk_written_bytes if isinstance(self._opt, AdaptiveOffload) else 0
+        return self.opt.stats().disk_written_bytes if isinstance(self.opt, AdaptiveOffload) else 0
 
     def run(self) -> Run:
-        first_losses, _ = self._steps(1)
+        first_losses, _ = self.steps(1)
         footprints, written_bytes = [swap_footprint(self._workload.swap_folder)], self._written_bytes()
-        losses, step_seconds = self._steps(self._workload.steps)
+        losses, step_seconds = self.steps(self._workload.steps)
         footprints.append(swap_footprint(self._workload.swap_folder))
-        stats = self._opt.stats() if isinstance(self._opt, AdaptiveOffload) else None
+        stats = self.opt.stats() if isinstance(self.opt, AdaptiveOffload) else None
         parts = self._parts(stats.staging_bytes if stats else 0)
         return Run(
             peak_rss_bytes=sum(parts["cpu"].values()),
@@ -148,7 +148,7 @@ class _Training:
         kinds = {
             "parameters": _bytes_by_tier(params),
             "gradients": _bytes_by_tier(param.grad for param in params),
-            "optimizer": _bytes_by_tier(v for state in self._opt.state.values() for v in state.values()),
+            "optimizer": _bytes_by_tier(v for state in self.opt.state.values() for v in state.values()),
         }
         # What malloc has kept of freed activations is no part of the libraries.
         _native.trim_heap()
@@ -179,7 +179,7 @@ def train(mode: Mode, workload: Workload, setup: Setup) -> Run:
     """Every way of running out of memory that can be caught is a CapacityError."""
     try:
         with deterministic() if workload.deterministic else nullcontext():
-            return _Training(mode, workload, setup).run()
+            return Training(mode, workload, setup).run()
     except IncompleteStepError as error:
         if isinstance(cause := error.__cause__, CapacityError) or (cause and is_out_of_memory(cause)):
             raise CapacityError(str(error)) from None
