@@ -1,0 +1,31 @@
+"""Apart from the test, so that only the scenario's process imports transformers."""
+
+import os
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
+
+from offloadctl.integrations.transformers import OffloadTrainer
+from tests.children import MiB, cap_data
+
+
+def outgrow_the_data_limit(folder):
+    """The error's classes and message. Weights take 5 MiB, and each layer's activations over 100."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]  # A plain script has no launcher.
+    shape = dict(hidden_size=32, intermediate_size=2048, num_hidden_layers=6, num_attention_heads=1)
+    model, tokens = LlamaForCausalLM(LlamaConfig(vocab_size=256, **shape)), torch.arange(256)
+    trainer = OffloadTrainer(
+        model,
+        TrainingArguments(
+            folder, max_steps=1, per_device_train_batch_size=16, report_to=[], disable_tqdm=True, use_cpu=True
+        ),
+        train_dataset=[{"input_ids": tokens, "labels": tokens}] * 16,
+        offload_policy={"offload": "all"},
+    )
+    cap_data(400 * MiB)
+    try:
+        trainer.train()
+    except Exception as error:
+        return [kind.__name__ for kind in type(error).__mro__], str(error)
+    return ["no error"], "the activations fitted"
