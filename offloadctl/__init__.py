@@ -41,7 +41,7 @@ _MODULES = {
     "Policy": "policy.schema",
     "Stats": "control.stats",
     "load_policy": "policy.loader",
-    "offloaded_init": "control.builder",
+    "offloaded_init": "checkpoint.builder",
     "register_optimizer": "update.units",
 }
 

@@ -76,7 +76,7 @@ class StateLoader:
         self._final: set[int] | None = None
 
     def take_over(self) -> None:
-        """At wrapping: conform existing state, and give weights that lie in a mapped file their own memory."""
+        """At wrapping: conform existing state, and give weights in a mapped file their own memory."""
         self._conform()
         self._store.headroom.release_caches()
         mapped = MappedWeights(self._inventory, self._store, self._controller)

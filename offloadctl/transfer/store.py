@@ -120,7 +120,7 @@ class Store:
         for storage in (*self.storages, *self.pager.fetched):
             storage.end_loan(Loan.STEP)
         self.drain()
-        # An interrupt can leave a fetched storage that the pager does not know, or a seal that is out of date.
+        # An interrupt can leave a fetched storage that the pager does not know, or a stale seal.
         for storage in self.storages:
             if storage.guarded and not storage.evicted:
                 storage.update_seal() if storage.is_in_use else storage.stay()
