@@ -8,17 +8,17 @@ MiB = 1 << 20
 GiB = 1 << 30
 
 _PREFIXES = "KMGTP"
-_UNIT_BYTES = (
+UNIT_BYTES = (
     dict.fromkeys(("b", "byte", "bytes"), 1)
     | {f"{p}{end}": 1000**n for n, p in enumerate(_PREFIXES.lower(), 1) for end in ("", "b")}
     | {f"{p}{end}": 1024**n for n, p in enumerate(_PREFIXES.lower(), 1) for end in ("i", "ib")}
 )
-_QUANTITY = re.compile(
-    r"(?P<number>[+-]?(?:[0-9]+(?:_[0-9]+)*(?:\.[0-9]*)?|\.[0-9]+)(?:e[+-]?[0-9]{1,3})?)\s*(?P<unit>[a-z]*|%)"
-)
+# The policy's JSON Schema uses these two, so they must mean the same in JavaScript.
+DECIMAL, EXPONENT = r"([0-9]+(_[0-9]+)*(\.[0-9]*)?|\.[0-9]+)", "([eE][+-]?[0-9]{1,3})"
+_QUANTITY = re.compile(rf"(?P<number>[+-]?{DECIMAL}{EXPONENT}?)\s*(?P<unit>[a-z]*|%)")
 _MAX_QUANTITY_CHARS = 64
 # Below this, a number without a unit is far more likely to mean GiB or MiB than bytes.
-_MIN_BARE_BYTES = 1_000_000
+MIN_BARE_BYTES = 1_000_000
 _MAX_BYTES = 2**63 - 1
 _SIZE_HINT = "write a size such as 24GiB or 4.5GB"
 _SHARE_HINT = "write a share such as 80% or 0.8"
@@ -42,7 +42,7 @@ def format_bytes(n: int) -> str:
 def spell_size(n: int) -> str:
     """The shortest text that `parse_size` reads as exactly `n`."""
     units = ["B", *(f"{prefix}{end}" for prefix in _PREFIXES for end in ("iB", "B"))]
-    exact = (f"{n // size}{unit}" for unit in units if n % (size := _UNIT_BYTES[unit.lower()]) == 0)
+    exact = (f"{n // size}{unit}" for unit in units if n % (size := UNIT_BYTES[unit.lower()]) == 0)
     return min(exact, key=len)
 
 
@@ -94,13 +94,13 @@ def _split(text: str, hint: str) -> tuple[Decimal, str]:
 
 
 def _to_bytes(number: Decimal, unit: str) -> int:
-    if unit and unit not in _UNIT_BYTES:
+    if unit and unit not in UNIT_BYTES:
         raise ValueError("has an unknown unit; use B, KiB, MiB, GiB or TiB, or KB, MB, GB or TB")
-    if not unit and 0 < number < _MIN_BARE_BYTES:
+    if not unit and 0 < number < MIN_BARE_BYTES:
         likely = "GiB" if number < 1000 else "MiB"
         raise ValueError(f"has no unit; write {number}{likely}, or {number}B if you mean bytes")
     numerator, denominator = number.as_integer_ratio()
-    size = numerator * _UNIT_BYTES[unit or "b"] // denominator
+    size = numerator * UNIT_BYTES[unit or "b"] // denominator
     if size > _MAX_BYTES:
         raise ValueError(f"is too large; {_SIZE_HINT}")
     if number and not size:

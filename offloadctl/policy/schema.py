@@ -24,6 +24,7 @@ from offloadctl.policy.mistakes import SettingError, describe, unknown_key
 Kind = Literal["optimizer", "gradients", "parameters"]
 Engine = Literal["auto", "io_uring", "threads", "aiofiles"]
 UpdateOn = Literal["compute", "cpu"]
+ADAPTIVE, ALL_KINDS = "adaptive", "all"
 
 _Path = Annotated[Path, PlainSerializer(values.spell_path, when_used="json")]
 # Lets 33%, 33% and 33% through, and nothing looser.
@@ -134,7 +135,7 @@ class _Tier(_Model):
 
     @classmethod
     def _read(cls, key: str, value: object, base: Path | None) -> object:
-        if values.word(value) == "auto":
+        if values.word(value) == values.AUTO:
             return None
         if key == "reserve":
             return Amount.parse(0 if values.is_off(value) else value)
@@ -203,7 +204,7 @@ class NvmePolicy(_Tier):
     @classmethod
     def _read(cls, key: str, value: object, base: Path | None) -> object:
         if key == "path":
-            return () if values.word(value) == "auto" else values.read_folders(value, base)
+            return () if values.word(value) == values.AUTO else values.read_folders(value, base)
         if key == "engine":
             return values.read_choice(value, get_args(Engine))
         if key.endswith("limit") and values.word(value) == "off":
@@ -245,7 +246,7 @@ class Policy(_Model):
                 return None if values.is_off(value) else values.read_path(value, base)
             case "nvme" if values.is_off(value):
                 return {"limit": 0}
-        return {} if values.word(value) in ("auto", "on") else value
+        return {} if values.word(value) in (values.AUTO, "on") else value
 
     @model_validator(mode="after")
     def _check_fixed_shares(self) -> Self:
@@ -274,8 +275,8 @@ _LAYOUT: dict[str, tuple[str, ...]] = dict.fromkeys(Policy.model_fields, ()) | {
 
 def _read_placement(value: object) -> str | Shares:
     word = values.word(value)
-    if word in ("adaptive", "auto"):
-        return "adaptive"
+    if word in (ADAPTIVE, values.AUTO):
+        return ADAPTIVE
     if word in Shares.model_fields:
         raise SettingError(f"{describe(value)} needs a share; write {{{word}: 100%}}")
     if values.is_off(value):
@@ -287,9 +288,9 @@ def _read_kinds(value: object) -> tuple[str, ...] | None:
     items = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
     if len(items) == 1 and values.is_off(items[0]):
         return ()
-    if values.word(value) in ("auto", "on"):
+    if values.word(value) in (values.AUTO, "on"):
         return None
-    if values.word(value) == "all":
+    if values.word(value) == ALL_KINDS:
         return get_args(Kind)
     kinds = []
     for index, item in enumerate(value.split(",") if isinstance(value, str) else items):

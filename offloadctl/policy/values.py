@@ -15,7 +15,9 @@ from offloadctl.policy.mistakes import SettingError, closest, describe, either, 
 
 _T = TypeVar("_T")
 
-_WORDS = {"no": "off", "false": "off", "yes": "on", "true": "on"}
+AUTO = "auto"
+ON = ("on", "yes", "true")
+OFF = ("off", "no", "false", "none")
 _MAX_PATH_CHARS = 4095
 _MAX_FOLDERS = 64
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
@@ -25,16 +27,15 @@ _NOT_ONE_PATH = re.compile(r"[,:;\s]/|[,:;] ?~|^[A-Za-z]:\\")
 
 def word(value: object) -> str | None:
     """`value` as a lower-case word. Every spelling of a boolean becomes "on" or "off"."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if not isinstance(value, str):
+    if not isinstance(value, str | bool):
         return None
-    text = value.strip().lower()
-    return _WORDS.get(text, text)
+    text = (str(value) if isinstance(value, bool) else value).strip().lower()
+    # "none" stays apart: as the disk's limit it means no limit, and "off" means no disk.
+    return "on" if text in ON else "off" if text in OFF and text != "none" else text
 
 
 def is_off(value: object) -> bool:
-    return word(value) in ("off", "none")
+    return word(value) in OFF
 
 
 def read_flag(value: object) -> bool:
@@ -67,7 +68,7 @@ def read_path(value: object, base: Path | None) -> Path:
     text = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(text, str):
         raise SettingError(f"{describe(value)} is not a path; write it as text, such as ~/swap")
-    if word(value) in ("on", "off", "none", "auto"):
+    if word(value) in (*ON, *OFF, AUTO):
         raise SettingError(f"{describe(text)} is not a path; write one, or ./{text.strip()} if so named")
     if text.startswith(tuple(_CURLY_QUOTES)):
         raise SettingError(f"{describe(text)} is in curly quotes; use straight ones, or none")

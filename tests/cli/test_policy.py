@@ -7,6 +7,8 @@ import yaml
 from offloadctl import Policy, PolicyError, load_policy
 from offloadctl.analysis.policy_schema import policy_schema
 from offloadctl.policy.schema import GpuPolicy, MemoryPolicy, NvmePolicy, Shares
+from offloadctl.policy.values import AUTO, OFF, ON
+from offloadctl.units import UNIT_BYTES
 from tests.cli.conftest import ROOT
 
 FILES = [*sorted((ROOT / "configs").glob("*.yaml")), *sorted((ROOT / "tests/policy/stored").glob("*.yaml"))]
@@ -85,23 +87,8 @@ AMOUNTS = [
     "4096 bytes",
 ]
 AMOUNTS += ["80%", "80 %", "0.8", ".5", "1.0", "14", "24000", "1,5GB", "4XB", "-1GiB", "GiB", "50", "2.5"]
-WORDS = [
-    "auto",
-    "Auto",
-    "none",
-    "None",
-    "off",
-    "OFF",
-    "no",
-    "false",
-    "on",
-    "true",
-    "null",
-    "",
-    "[]",
-    "{}",
-    "maybe",
-]
+AMOUNTS += ["1__0GB", "1e1000B", *(f"2{unit}" for unit in UNIT_BYTES)]
+WORDS = [AUTO, *ON, *OFF, "adaptive", "all", "Auto", "None", "OFF", "null", "", "[]", "{}", "maybe"]
 SPELLINGS = {
     "nvme:\n  limit: %s": [*AMOUNTS, "0"],
     "cpu:\n  limit: %s": AMOUNTS,
