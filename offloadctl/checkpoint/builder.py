@@ -4,23 +4,24 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as modules
 
 from offloadctl.checkpoint.mapped_weights import MappedWeights
-from offloadctl.control.controller import Controller, Reason
+from offloadctl.control.controller import Reason
 from offloadctl.control.module_hooks import add_hooks
+from offloadctl.control.session import Session
+from offloadctl.control.stats import Reporter
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.guarded_class import copy_listeners
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.transfer.store_setup import new_store
-from offloadctl.update.config import UpdateConfig
-from offloadctl.update.inventory import Inventory
 
 
 def _move(param: Tensor, device: torch.device) -> None:
@@ -30,18 +31,30 @@ def _move(param: Tensor, device: torch.device) -> None:
     torch.utils.swap_tensors(param, moved)
 
 
+class _Admitted(nn.Module):
+    """Stands for the model, which does not exist yet."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.params: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        return self.params.values()
+
+
 class _Builder:
     def __init__(self, policy: Policy, device: torch.device | None, parameter_bytes: int | None) -> None:
         self._device = device
         self._maybe_mapped: list[Tensor] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._thread = threading.get_ident()
-        self._params: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        model = _Admitted()
+        self._params = model.params
         self._store = new_store(policy, {device or torch.empty(0).device}, parameter_bytes)
-        no_optimizer = torch.optim.SGD([{"params": []}])
-        self._inventory = Inventory(no_optimizer, None, self._store, UpdateConfig(False, False))
-        self._inventory.model_params = self._params.values
-        self._controller = Controller(self._inventory, self._store, policy)
+        # It is never started, so it has no hooks and no thread.
+        self.session = Session(torch.optim.SGD([{"params": []}]), policy, model, self._store)
+        self.session.reporter.log_to(Reporter.open_log(policy.log))
+        self._inventory, self._controller = self.session.inventory, self.session.controller
         self._mapped_weights = MappedWeights(self._inventory, self._store, self._controller)
         self._inventory.movable_kinds &= {Kind.PARAMETER}
 
@@ -82,7 +95,7 @@ class _Builder:
         gauge = headroom.read(device)
         if gauge.spare_bytes >= nbytes and self._controller.is_adaptive:
             return
-        with self._store.exclusive():
+        with self._store.logging_errors(), self._store.exclusive():
             headroom.release_caches()
             survey, extra = self._inventory.survey(), Counter({device: nbytes + gauge.reserve_bytes // 2})
             self._store.end_loans()
@@ -111,13 +124,12 @@ def offloaded_init(
     """
     home = None if device is None else torch.empty(0, device=device).device
     builder = _Builder(load_policy(policy), home, parameter_bytes)
-    with (
-        modules.register_module_parameter_registration_hook(builder.on_parameter),
-        modules.register_module_module_registration_hook(builder.on_module),
-    ):
+    with ExitStack() as log, ExitStack() as hooks:
+        log.callback(builder.session.reporter.log_to, None)
+        hooks.enter_context(modules.register_module_parameter_registration_hook(builder.on_parameter))
+        hooks.enter_context(modules.register_module_module_registration_hook(builder.on_module))
         copy_listeners.append(builder.on_copy)
-        try:
-            yield
-        finally:
-            copy_listeners.remove(builder.on_copy)
-    builder.finish()
+        hooks.callback(copy_listeners.remove, builder.on_copy)
+        yield
+        hooks.close()
+        builder.finish()

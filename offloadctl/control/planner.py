@@ -28,8 +28,6 @@ class Situation(NamedTuple):
     """What someone else is about to allocate."""
     paged_kinds: Collection[Kind] = ()
     """Those that were paged while the peak was measured, so that it includes their fetching."""
-    backward_bytes: int = 0
-    """The least that one weight's backward takes while it is paged."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +105,7 @@ def budgets(
         ceiling=Budget(
             min(room.hard_peak_bytes, hard_bytes),
             min(room.hard_peak_bytes, hard_bytes - least_bytes),
-            max([situation.backward_bytes, *(item.nbytes for item in of_model)]),
+            max((item.nbytes for item in of_model), default=0),
         ),
     )
 

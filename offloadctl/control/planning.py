@@ -63,13 +63,14 @@ class Planning:
 
     def _situation(self, device: torch.device, workspaces: Workspaces, extra_bytes: int = 0) -> Situation:
         room = self._forecast.room(device).less(self._unplaced_bytes[device])
-        workspace, paged_kinds = workspaces.get(device, _NO_WORKSPACE), self.paged_in_peak.get(device, ())
-        if room.is_measured:
-            return Situation(room, workspace, extra_bytes, paged_kinds)
-        # No peak includes the gradients yet. Whoever names extra bytes has counted them.
-        missing_bytes = 0 if extra_bytes else self._inventory.unplanned_gradient_bytes()[device]
-        room = room._replace(peak_bytes=room.peak_bytes - missing_bytes)
-        return Situation(room, workspace, extra_bytes, paged_kinds, self._inventory.backward_bytes(device))
+        if not (room.is_measured or extra_bytes):
+            # No peak includes the gradients yet. Whoever names extra bytes has counted them.
+            room = room._replace(
+                peak_bytes=room.peak_bytes - self._inventory.unplanned_gradient_bytes()[device]
+            )
+        return Situation(
+            room, workspaces.get(device, _NO_WORKSPACE), extra_bytes, self.paged_in_peak.get(device, ())
+        )
 
     def _plan_for(
         self, items: Sequence[Item], workspaces: Workspaces, extra: Bytes, disk_room_bytes: int = UNLIMITED

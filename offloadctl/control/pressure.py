@@ -11,7 +11,7 @@ from torch import Tensor
 from offloadctl.control.controller import Controller
 from offloadctl.control.watch import Watch
 from offloadctl.errors import OffloadError
-from offloadctl.memory.headroom import Gauge
+from offloadctl.memory.headroom import DEFAULT_RESERVE, Gauge
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors.cuda_graphs import is_capturing
@@ -170,17 +170,29 @@ class Pressure:
             self._next_check = self._hook_calls + share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
 
     def _begin_iteration(self) -> None:
-        """Make room for a peak like the last one, and refuse a pass that is sure to break a limit on RAM."""
-        self._iteration_has_begun = True
+        """Make room for a peak like the last one. An error that went to another model's hook comes again."""
         # Gradients settle in a long batch's large segments, which can go back only while there are none.
-        for gpu in self._fragmented:
-            self._headroom.release_caches(gpu)
+        while self._fragmented:
+            self._headroom.release_caches(self._fragmented.pop())
+        is_in_reserve = self._headroom.read(HOST).spare_bytes < self._forecast.swing_bytes(HOST)
+        if is_in_reserve and HOST in self._controller.plan.exhausted:
+            self._headroom.release_caches(HOST)  # Holes would hide a part of the swing.
         present = bytes_by_device((param.grad for param in self.trainable()), resident_only=True)
         swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
         expected = Counter({device: each[-1] for device, each in swings.items() if each})
         self.reserve(expected | self._first_gradient_bytes | self._kept_free, "in forward")
-        if len(swings[HOST]) > 1 and self._headroom.latest[HOST].is_resident_size:
-            self._controller.require_room(HOST, min(swings[HOST]))
+        if (gauge := self._headroom.latest[HOST]).is_resident_size:
+            self._require_room_for_pass(gauge, swings[HOST])
+        self._iteration_has_begun = True
+
+    def _require_room_for_pass(self, gauge: Gauge, swings: list[int]) -> None:
+        """No allocator refuses to cross a limit on RAM, so a pass that would has to be refused before."""
+        margin_bytes = min(gauge.reserve_bytes, DEFAULT_RESERVE.of(gauge.binding.limit_bytes)) // 4
+        if swings:
+            self._controller.require_room(HOST, min(swings) + margin_bytes)
+        elif backward_bytes := self._inventory.backward_bytes(HOST):
+            # The first pass also loads code, and starts threads and buffers.
+            self._controller.require_room(HOST, backward_bytes + 3 * margin_bytes)
 
     def stop(self) -> None:
         self._watch.stop(wait=True)

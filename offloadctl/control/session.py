@@ -24,6 +24,7 @@ from offloadctl.tiers.compute_threads import stop_threads
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.status import interrupts_deferred
+from offloadctl.transfer.store import Store
 from offloadctl.transfer.store_setup import adopt_orphans, new_store, orphaned_store
 from offloadctl.update import fused_sgd, loss_scaling
 from offloadctl.update.config import UpdateConfig
@@ -44,7 +45,9 @@ def _config(policy: Policy) -> UpdateConfig:
 class Session:
     """The wrapper, checkpoints and integrations all come in through here."""
 
-    def __init__(self, optimizer: Optimizer, policy: Policy, model: torch.nn.Module | None) -> None:
+    def __init__(
+        self, optimizer: Optimizer, policy: Policy, model: torch.nn.Module | None, store: Store | None = None
+    ) -> None:
         fused_sgd.refuse_in_advance(optimizer, optimizer.param_groups, _config(policy))
         patch_grad_scaler()
         self.model = model
@@ -52,7 +55,7 @@ class Session:
         sizes = bytes_by_device(
             [*model_params, *(p for group in optimizer.param_groups for p in group["params"])]
         )
-        self.store = orphaned_store(model_params) or new_store(policy, sizes, sizes.total())
+        self.store = store or orphaned_store(model_params) or new_store(policy, sizes, sizes.total())
         self.status = self.store.status
         self.inventory = Inventory(optimizer, model, self.store, _config(policy))
         self.controller = Controller(self.inventory, self.store, policy)

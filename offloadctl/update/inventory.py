@@ -24,7 +24,7 @@ from offloadctl.tensors.shards import is_sharded, local
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
 from offloadctl.update.config import MASTER, UpdateConfig
-from offloadctl.update.engine import EngineAdapter, Tensors
+from offloadctl.update.engine import EngineAdapter
 from offloadctl.update.inner import Group, State
 from offloadctl.update.state_probe import StateProbe, meta_like
 from offloadctl.update.units import unit_of
@@ -108,14 +108,13 @@ class Inventory:
         self.config = config
         self.engine = EngineAdapter()
         self.movable_kinds: set[Kind] = set()
-        self.model_params: Tensors = tuple if model is None else model.parameters
         self._model = model
         self._store = store
         self._probe = StateProbe(optimizer)
         self._without_gradients: set[int] = set()
 
     def kinds_of(self, policy: Policy) -> set[Kind]:
-        is_given = self.model_params is not tuple or self.engine.has_tensors
+        is_given = self._model is not None or self.engine.has_tensors
         possible = set(Kind) if is_given else {Kind.OPTIMIZER}
         kinds = possible if policy.offload is None else {_KINDS[name] for name in policy.offload}
         if not kinds <= possible:
@@ -136,6 +135,9 @@ class Inventory:
     def with_gradients(self) -> list[tuple[Group, Tensor]]:
         return [(group, param) for group, param in self.params() if param.grad is not None]
 
+    def model_params(self) -> Iterable[Tensor]:
+        return () if self._model is None else self._model.parameters()
+
     def all_params(self) -> list[Tensor]:
         return list({id(p): p for p in (*self.model_params(), *self.grouped())}.values())
 
@@ -148,12 +150,13 @@ class Inventory:
         return bytes_by_device(param for param in self.trainable() if stay and param.grad is None)
 
     def backward_bytes(self, device: torch.device) -> int:
-        """The least that backward takes for one paged weight: its gradients, and itself if it is read."""
+        """The most that backward is sure to take for one weight: its gradients, and itself if paged."""
         factors: dict[Tensor, int] = {}
         for module in self._model.modules() if self._model is not None else ():
-            for param in module.parameters(recurse=False):
-                if param.requires_grad and param.device == device and is_dense_and_real(param):
-                    own = 1 if isinstance(module, nn.Embedding) else 2
+            is_lookup = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            for param in () if is_lookup and module.sparse else module.parameters(recurse=False):
+                if param.requires_grad and param.device == device and is_manageable(param):
+                    own = 1 + (is_paged(param) and not is_lookup)
                     factors[param] = TIED_GRADIENTS if param in factors else own
         return max((factor * param.nbytes for param, factor in factors.items()), default=0)
 
