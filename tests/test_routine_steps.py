@@ -153,19 +153,16 @@ def test_a_model_that_becomes_16_bit_gets_its_masters():
     assert all("master_weight" in twins.opt.state[param] for param in twins.model.parameters())
 
 
-def test_gradients_that_were_placed_away_before_they_existed_come_back():
+def test_gradients_that_were_placed_away_come_back():
     with Machine() as machine:
         model = nn.Sequential(nn.Linear(33, 400), *(nn.Linear(400, 400) for _ in range(5)))
         twins = Twins(optim.SGD, {"offload": "gradients"}, model, pages=True)
         machine.fit(twins.opt, twins.model)
         twins.step(3)
         machine.leave_room(HOST, 2_700_000)
-        twins.opt.zero_grad()
-        loss = mlp_loss(twins.model, 0)
+        twins.step().opt.flush()
         machine.relax()
-        loss.backward()
-        twins.opt.flush()
-        assert twins.opt.stats().bytes["nvme"] > 0 == twins.opt.stats().moved_bytes
+        assert twins.opt.stats().bytes["nvme"] > 0
         assert twins.step(12).opt.stats().bytes["nvme"] == 0
         twins.assert_identical()
 

@@ -120,7 +120,7 @@ def test_the_kernel_gives_the_same_bits_once_steps_have_settled(dtype):
         reference.step(seed)
     assert_identical(list(model.parameters()), list(reference.model.parameters()))
     assert opt.state[model[0].weight]["step"] == 5
-    assert opt._session.stepper.last_path == "own"
+    assert len(opt._session.stepper._cached().native_ids) == len(opt.state)
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.Adafactor])

@@ -4,6 +4,7 @@ import logging
 import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -107,11 +108,11 @@ class Controller:
         except (CapacityError, DiskRefused) as error:
             # The disk has filled up or broken since it was read: see if the other tiers can do without it.
             plan = self.planning.make(survey, workspaces, extra, disk_is_full=True)
-            if plan.overfills_disk and reason is not Reason.PRESSURE:
-                raise
-            if must_fit and not plan.fits:
+            if must_fit and plan.missing_bytes:
                 raise self.planning.refusal(plan, extra) from error
             self._carry_out(plan, survey, reason)
+            if plan.overfills_disk:
+                raise
         return plan
 
     def _carry_out(self, plan: Plan, survey: Survey, reason: Reason) -> None:
@@ -282,7 +283,9 @@ class Controller:
     def _evict(self, extra: Bytes) -> bool:
         before = self._store.mover.moved_bytes
         if self.is_adaptive:
-            self.replan(Reason.PRESSURE, self._inventory.survey(), extra=extra)
+            # The pass may yet fit in the reserve. If the disk stays so, the next step will say it.
+            with suppress(CapacityError, DiskRefused):
+                self.replan(Reason.PRESSURE, self._inventory.survey(), extra=extra)
             self.free_staging()
         return self._store.mover.moved_bytes > before
 

@@ -62,8 +62,7 @@ class Plan:
 
 def fetch_bytes(largest_bytes: int, geometry: Geometry, reserve_bytes: int) -> int:
     """What paging tensors of up to this size takes: one in use, and a window in each direction."""
-    usual_bytes, most_bytes = window_bytes(geometry, reserve_bytes)
-    return largest_bytes + 2 * min(max(usual_bytes, largest_bytes), most_bytes)
+    return largest_bytes + 2 * window_bytes(geometry, reserve_bytes)
 
 
 def _paging_bytes(of_model: Sequence[Item], situation: Situation, geometry: Geometry, room_bytes: int) -> int:

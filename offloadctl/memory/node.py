@@ -49,7 +49,8 @@ class Needs:
         )
 
     def ram_claim(self, resident_bytes: int) -> RamClaim:
-        return RamClaim(resident_bytes, self.held_bytes, self.floor_bytes, self.wanted_bytes, self.is_settled)
+        floor_bytes = self.floor_bytes or resident_bytes - self.held_bytes  # Before a peak is known.
+        return RamClaim(resident_bytes, self.held_bytes, floor_bytes, self.wanted_bytes, self.is_settled)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ Note [What was read ahead is never stale]
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.disk import DiskTier
@@ -25,19 +25,13 @@ class LateWrite:
     told: Sequence[Callable[[Block], None] | None]
     """For each block: whom to tell where its bytes have arrived."""
 
-    def land(self) -> None:
-        for told, block in zip(self.told, self.writing.confirm(self._keep), strict=True):
-            if told is not None:
-                told(block)
-
-    def _keep(self, buffer: MemoryBlock) -> MemoryBlock:
-        """The step has returned, so bytes that no disk takes stay where they are. The next plan has a say."""
-        self.slot = None
-        return buffer
-
 
 class Overlap:
-    def __init__(self, disk: DiskTier, return_slot: Callable[[MemoryBlock], None]) -> None:
+    def __init__(
+        self, disk: DiskTier, return_slot: Callable[[MemoryBlock], None], reserve: Callable[[int], object]
+    ) -> None:
+        """`reserve` enters state that stays in RAM in the ledger."""
+        self._reserve = reserve
         self.late_writes: deque[LateWrite] = deque()
         self._disk = disk
         self._return_slot = weakref.WeakMethod(return_slot)
@@ -54,8 +48,16 @@ class Overlap:
 
     def land_writes(self) -> None:
         while self.late_writes:
-            self.late_writes[0].land()
+            write = self.late_writes[0]
+            for told, block in zip(write.told, write.writing.confirm(self._keep), strict=True):
+                if told is not None:
+                    told(block)
             self._release(self.late_writes.popleft().slot)
+
+    def _keep(self, buffer: MemoryBlock) -> MemoryBlock:
+        """The step has returned, so bytes that no disk takes stay where they are. The next plan has a say."""
+        self.late_writes[0].slot = None
+        return replace(buffer, reservation=self._reserve(buffer.nbytes))
 
     def expect(self, layouts: Sequence[Layout]) -> None:
         """What the next step will read first."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from offloadctl import _native
-from offloadctl.policy.placement import Tier, Use
+from offloadctl.policy.placement import Kind, Tier, Use
 from offloadctl.tiers.blocks import Block, MemoryBlock
 from offloadctl.tiers.disk import DiskTier
 from offloadctl.tiers.gpu import GpuLink
@@ -55,7 +56,7 @@ class Tiers:
         self._reserve = reserve
         self.disk = DiskTier(geometry.extent_bytes)
         self.stopwatch = self.disk.stopwatch
-        self.overlap = Overlap(self.disk, self.return_slot)
+        self.overlap = Overlap(self.disk, self.return_slot, partial(reserve, HOST, Kind.OPTIMIZER))
         self._slabs = _native.SlabPool()
         self._links: dict[torch.device, GpuLink] = {}
         self._idle_slots: dict[torch.device, list[MemoryBlock]] = {}

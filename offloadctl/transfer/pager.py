@@ -19,14 +19,9 @@ from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.transfer.timeline import Timeline
 
 
-def window_bytes(geometry: Geometry, reserve_bytes: int) -> tuple[int, int]:
-    """How much travels in the background in each direction: as a rule, and at most.
-
-    That adds to the peak at unforeseen moments, so the reserve must hold it. A larger storage is fetched
-    only when it is needed, and has left before the program goes on.
-    """
-    usual_bytes = max(min(geometry.ring_bytes(HOST), reserve_bytes // 2), geometry.slot_bytes)
-    return usual_bytes, max(reserve_bytes // 2, usual_bytes)
+def window_bytes(geometry: Geometry, reserve_bytes: int) -> int:
+    """How much may be on its way in, and how much on its way out."""
+    return max(min(geometry.ring_bytes(HOST), reserve_bytes // 2), geometry.slot_bytes)
 
 
 class Pager:
@@ -48,8 +43,12 @@ class Pager:
         return list(self._fetched)
 
     def fit_window(self, reserve_bytes: int) -> None:
-        self._window_bytes, self._most_window_bytes = window_bytes(self._geometry, reserve_bytes)
-        self._spare.most_bytes = self._window_bytes
+        """What travels in the background adds to the peak at unforeseen moments, so the reserve must hold it.
+
+        A larger storage is fetched only when it is needed, and has left before the program goes on.
+        """
+        self._window_bytes = self._spare.most_bytes = window_bytes(self._geometry, reserve_bytes)
+        self._most_window_bytes = max(reserve_bytes // 2, self._window_bytes)
 
     def fetch(self, storages: Sequence[ManagedStorage], make_room: Callable[[Bytes], None]) -> None:
         """Bring these leased storages onto their devices, and prefetch those that usually follow."""

@@ -18,7 +18,7 @@ State = dict[Any, Any]
 def replaced(owner: object, **attributes: object) -> Iterator[None]:
     """Give the owner these attributes for the duration."""
     originals = {name: getattr(owner, name) for name in attributes}
-    of_class = attributes.keys() - vars(owner).keys()
+    of_class = {name for name in attributes if name not in vars(owner)}
 
     def restore() -> None:
         for name, value in originals.items():

@@ -144,15 +144,12 @@ def update(
     )
 
 
-def _address(memory: Memory | None, length: int, dtypes: Container[torch.dtype] = _STATE_DTYPES) -> int:
+def _address(memory: Memory | None, length: int, dtypes: Iterable[torch.dtype] = _STATE_DTYPES) -> int:
     if memory is None:
         return 0
     is_plain = not isinstance(memory, Tensor) or (memory.is_cpu and memory.is_contiguous())
     if not (is_plain and memory.dtype in dtypes and memory.numel() == length):
-        raise ValueError(
-            f"expected {length} contiguous elements on the CPU, in float32 or for a weight or gradient in 16 "
-            f"bits, not {memory.numel()} of {memory.dtype}"
-        )
+        raise ValueError(f"expected {length} contiguous elements on the CPU, of one of {[*dtypes]}")
     if not (address := memory.data_ptr()) and length:
         raise ValueError("a slice's tensor has no memory")
     return address

@@ -23,7 +23,7 @@ from tests.training import Twins, mlp
 
 
 def test_the_example_is_reported_as_it_ran(command, log):
-    line = [sys.executable, ROOT / "examples/pressure.py", "--width", "768", "--steps", "15", "--log", log]
+    line = [sys.executable, ROOT / "examples/pressure.py", "--width", "768", "--steps", "18", "--log", log]
     printed = subprocess.check_output(
         line, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True, timeout=600
     )

@@ -21,7 +21,10 @@ from torch import nn, optim
 
 from offloadctl import AdaptiveOffload, CapacityError, StorageError
 from offloadctl.control.watch import Watch
+from offloadctl.policy.placement import Kind
+from offloadctl.tensors.registry import every_storage
 from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.transfer.mover import bytes_in
 from tests.faults.faulty_engine import FAULTS, FaultyEngine
 from tests.faults.simulated_sensors import Machine
 from tests.test_stand_ins import ByHand, backward
@@ -48,6 +51,20 @@ def small_model(device="cpu", dtype=torch.float32):
 
 def asks_for_a_checkpoint(error):
     return bool(re.search("[Ll]oad a checkpoint", str(error)))
+
+
+def assert_ledger_is_right(session):
+    """Against a count of the memory that the managed storages really have."""
+    store, storages = session.store, [s for s in every_storage() if s.store is session.store]
+    placed = (
+        bytes_in(block for s in storages for block in s.blocks) + session.controller.gradients.idle_bytes()
+    )
+    fetched = Counter()
+    for storage in storages:
+        (fetched if storage.blocks else placed)[storage.device] += storage.storage.nbytes()
+    for device in store.headroom.devices:
+        assert store.ledger.held_bytes(device, Kind) == placed[device]
+        assert store.ledger.held_bytes(device, ["fetched"]) == fetched[device]
 
 
 @dataclass
@@ -96,6 +113,8 @@ class _Simulation:
         self.reference = _Reference(copy.deepcopy(self.model), self.make, self.masters, update_on)
         kinds = [fault for faults in FAULTS.values() for fault in faults]
         self.rates = {fault: rng.choice((0.005, 0.02, 0.1)) for fault in rng.sample(kinds, rng.randint(1, 3))}
+        if "release error" in self.rates:
+            self.rates["release error"] = 0.5  # Space goes back in few calls.
         self.outages = {}
         self.endings = set()
         self.errors = 0
@@ -223,6 +242,8 @@ class _Simulation:
                 self.disturb()
                 remedy = self.attempt(actions[self.position])
                 self.endings.add(remedy)
+                if remedy is None:  # A traceback may keep blocks that no storage has.
+                    assert_ledger_is_right(self.opt._session)
                 self.position += remedy is None
                 while remedy == "load" and self.attempt(self.load):
                     pass

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from offloadctl.tiers.disk_io import Reading
+from offloadctl.tiers.disk_io import DiskRead
 from tests import simulated_gpu
 from tests.faults.faulty_engine import FAULTS
 from tests.faults.simulation import simulate
@@ -36,7 +36,7 @@ def test_a_seed_replays_exactly(folders):
 
 
 def test_it_catches_reads_that_are_not_verified(folders, monkeypatch):
-    verify = Reading.verify
-    monkeypatch.setattr(Reading, "verify", lambda reading: reading.wait() or verify(reading))
+    verify = DiskRead.verify
+    monkeypatch.setattr(DiskRead, "verify", lambda reading: reading.wait() or verify(reading))
     with pytest.raises(AssertionError, match=r"^value\["):
         [simulate(seed, folders, DEVICES) for seed in range(50)]

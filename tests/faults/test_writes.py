@@ -6,6 +6,7 @@ import os
 import pytest
 
 from offloadctl import CapacityError, StorageError
+from offloadctl.tiers.disk import DiskTier
 from tests.faults.runs import UNITS, Run, descriptor_count, swap_descriptors
 from tests.faults.simulation import asks_for_a_checkpoint
 from tests.training import ADAPTIVE, ON_DISK
@@ -20,9 +21,11 @@ def on(*folders):
 @units
 @pytest.mark.parametrize("skip", [0, 3])
 @pytest.mark.parametrize("steps", [0, 2], ids=["first step", "move"])
-def test_a_full_disk_leaves_the_step_ready_to_retry(make, steps, skip, engine):
+def test_a_full_disk_leaves_the_step_ready_to_retry(make, steps, skip, engine, monkeypatch):
     run = Run(make, ADAPTIVE).step(steps).backward()
     run.opt.set_policy(ON_DISK)
+    if skip:  # So that the disk fills up after some blocks, each has to ask for its own space.
+        monkeypatch.setattr(DiskTier, "expect", lambda *_: None)
     engine.inject("disk full", skip=skip)
     with pytest.raises(
         CapacityError, match=r"nvme: no folder can take .*No space left.*nvme\.path"

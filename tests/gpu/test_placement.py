@@ -103,8 +103,7 @@ def test_a_late_long_batch(machine):
     machine.clear()
     job = train(None)
     assert job.fractions[:3] == [0, 0, 0]
-    assert job.fractions[3] > 0.2
-    assert job.fractions[-1] == 0
+    assert min(job.fractions[3:]) > 0.2
     assert_identical(job.result(), expected)
 
 

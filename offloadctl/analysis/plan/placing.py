@@ -148,11 +148,13 @@ class Placer:
             )
         limit_bytes, reserve_bytes = self.limits[tier], self.reserve_bytes(tier)
         step_room_bytes = limit_bytes - reserve_bytes - step_bytes
+        # Short of RAM the runtime makes do with one slot, but an estimate should not count on that.
+        spare_slot_bytes = self._rings[tier] - self._geometry.slot_bytes if tier == "cpu" else 0
         room = Room(
             now_bytes=step_room_bytes,
             step_bytes=step_room_bytes,
             peak_bytes=limit_bytes - reserve_bytes - pass_bytes,
-            hard_now_bytes=limit_bytes - step_bytes,
+            hard_now_bytes=limit_bytes - step_bytes - spare_slot_bytes,
             hard_peak_bytes=limit_bytes - pass_bytes,
             reserve_bytes=reserve_bytes,
         )
