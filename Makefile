@@ -50,6 +50,7 @@ sanitize:
 bench: $(PACKAGE) $(TOOLS)
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python -m offloadctl bench --model openai-community/gpt2 --cpu-limit 2GiB --sweep --steps 11
+	$(BIN)/python benchmarks/fixed_placements.py
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/large_stack.py
 

@@ -1,6 +1,7 @@
 """Imports point down the layers, and never up."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -105,3 +106,10 @@ def test_the_optimizer_imports_no_framework():
     loaded = libraries_loaded_by("from offloadctl import AdaptiveOffload")
     assert "torch" in loaded
     assert not loaded & FRAMEWORKS
+
+
+def test_integrations_reach_the_runtime_only_through_the_session():
+    sources = [path.read_text() for path in (PACKAGE / "integrations").rglob("*.py")]
+    used = {name for source in sources for name in re.findall(r"session\.(\w+)", source)}
+    assert "reserve" in used
+    assert not used & {"store", "controller", "inventory", "stepper", "status", "reporter", "rescuer"}

@@ -18,7 +18,7 @@ from offloadctl.analysis.plan.footprint import Footprint, footprint_of
 from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
-from offloadctl.control.planner import Situation, fetch_bytes, make_plan
+from offloadctl.control.planner import Plan, Situation, fetch_bytes, make_plan
 from offloadctl.memory.forecast import Room
 from offloadctl.memory.headroom import DEFAULT_RESERVE
 from offloadctl.policy.placement import TIERS, Item, Kind, Tier
@@ -89,9 +89,10 @@ class Placer:
             Item(nbytes, _DEVICES[self._home], _KINDS[label] in kinds, _KINDS[label])
             for label, nbytes in tensors
         ]
-        situations = {torch.device(_DEVICES[tier]): self._situation(tier, kinds) for tier in self._memories}
-        held = nowhere()
-        splits = make_plan(items, situations, self._geometry, self.limits["nvme"]).splits
+        plan = self._plan(items, kinds, paging_bytes=0)
+        if plan.paging:
+            plan = self._plan(items, kinds, self._paging_bytes())
+        held, splits = nowhere(), plan.splits
         for (label, _), split in zip(tensors, splits, strict=True):
             for tier, nbytes in zip(TIERS, split, strict=True):
                 held[tier][label] += nbytes
@@ -133,8 +134,14 @@ class Placer:
             is_plain * max(self._footprint.weights), self._geometry, self.reserve_bytes(self._home)
         )
 
-    def _situation(self, tier: Tier, kinds: Sequence[Kind]) -> Situation:
-        """As after an iteration in which only gradients were paged: the trace has the one being made."""
+    def _plan(self, items: list[Item], kinds: Sequence[Kind], paging_bytes: int) -> Plan:
+        situations = {
+            torch.device(_DEVICES[t]): self._situation(t, kinds, paging_bytes) for t in self._memories
+        }
+        return make_plan(items, situations, self._geometry, self.limits["nvme"])
+
+    def _situation(self, tier: Tier, kinds: Sequence[Kind], paging_bytes: int) -> Situation:
+        """As after an iteration that was measured with its paging."""
         pass_bytes = step_bytes = self._resident.runtime[tier]
         if tier == self._home:
             # Gradients that stay peak late in backward, when most activations have gone. Those that may
@@ -142,7 +149,7 @@ class Placer:
             held = nowhere() | {tier: self._resident.held[tier].copy()}
             if Kind.GRADIENT in kinds:
                 del held[tier][GRADIENTS]
-            bare = replace(self._streamed(held), rings={})
+            bare = replace(self._streamed(held, paging_bytes), rings={})
             pass_bytes, step_bytes = (
                 u[tier].total() - held[tier].total() for u in (bare.in_a_pass(), bare.in_a_step())
             )
@@ -158,4 +165,4 @@ class Placer:
             hard_peak_bytes=limit_bytes - pass_bytes,
             reserve_bytes=reserve_bytes,
         )
-        return Situation(room, paged_kinds=[Kind.GRADIENT])
+        return Situation(room, paged_kinds=list(Kind))
