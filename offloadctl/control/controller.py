@@ -24,7 +24,7 @@ from offloadctl.tensors.eviction import start_guarding, stop_guarding
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import at_home, split_of
+from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.store import Store
 from offloadctl.units import format_bytes
 from offloadctl.update.inventory import Inventory, PlannedTensor, Survey
@@ -88,7 +88,7 @@ class Controller:
     def invalidate(self) -> None:
         """Have the next step look at every tensor again."""
         self.generation += 1
-        self._carried_out_at = None
+        self.plan, self._carried_out_at = replace(self.plan, exhausted=set()), None
 
     def tune_malloc(self) -> None:
         """From any thread."""
@@ -120,14 +120,12 @@ class Controller:
             self.plan = replace(self.plan, exhausted=plan.exhausted)
             return
         store, promotes, splits = self._store, reason is not Reason.PRESSURE, survey.splits(plan.splits)
-        targets = {
-            s: split for s, split in splits.items() if isinstance(s, ManagedStorage) and not s.is_fetched
-        }
-        self._adopt(plan, promotes, targets)
-        gradients = ((key, splits[g], g.device) for g, key in survey.gradient_params.items())
-        self.gradients.place(
-            {key: split for key, split, home in gradients if split != at_home(home, sum(split))}
-        )
+        # A storage that is in use goes back to the blocks that it has.
+        targets = {storage: splits[storage] for storage in survey.storages if not storage.is_fetched}
+        if plan.disk_bytes and not self._has_announced_disk:
+            self._announce_disk(plan, targets)
+        self._adopt(plan, promotes)
+        self.gradients.place(survey.gradient_params, splits)
         pending = store.mover.pending({s: split for s, split in targets.items() if not store.is_suspect(s)})
         coming_bytes = sum(max(split.nvme - split_of(s).nvme, 0) for s, split in pending.items())
         store.tiers.disk.expect(coming_bytes + sum(splits[tensor].nvme for tensor in survey.planned_state))
@@ -139,30 +137,25 @@ class Controller:
                 start_guarding(storage)
             elif promotes and (storage.guarded or storage in pending):
                 stop_guarding(storage)
-        items = zip(survey.storages, plan.items, strict=False)
-        self._held = weakref.WeakSet(
-            s for s, item in items if s.kind in self._inventory.movable_kinds and not item.movable
-        )
-        is_done = len(targets) == len(survey.storages) and not store.mover.pending(targets if pending else {})
+        held = (s for s, item in zip(survey.storages, plan.items, strict=False) if not item.movable)
+        self._held = weakref.WeakSet(s for s in held if s.kind in self._inventory.movable_kinds)
+        is_done = len(targets) == len(survey.storages) and not store.mover.pending(pending)
         if is_done and (promotes or not any(storage.guarded for storage in targets)):
             self._carried_out_at = self._ledger.generation
 
-    def _adopt(self, plan: Plan, promotes: bool, targets: Mapping[ManagedStorage, Split]) -> None:
-        if plan.disk_bytes and not self._has_announced_disk:
-            self._announce_disk(plan, targets)
+    def _adopt(self, plan: Plan, promotes: bool) -> None:
         if plan.paging and not self.paged_devices and Kind.PARAMETER in self._inventory.movable_kinds:
             forget_unguarded_graphs()
-        self.generation += plan.splits != self.plan.splits and bool(plan.streaming or self.plan.streaming)
+        if plan.splits != self.plan.splits and (plan.streaming or self.plan.streaming):
+            self.generation += 1
         self.plan, self._carried_out_at, self._ledger.gradient_quota = plan, None, plan.gradient_totals
         self.paged_devices = set(plan.paging) | (set() if promotes else self.paged_devices)
         reserves = (self._headroom.latest[d].reserve_bytes for d in self.paged_devices or plan.managed)
         self._store.pager.fit_window(min(reserves, default=0))
 
     def _announce_disk(self, plan: Plan, targets: Mapping[ManagedStorage, Split]) -> None:
-        weights = (storage for storage in targets if storage.kind == Kind.PARAMETER)
-        frozen = (
-            storage for storage in weights if not any(owner.requires_grad for owner in storage.owners())
-        )
+        weights = (s for s in targets if s.kind == Kind.PARAMETER)
+        frozen = (s for s in weights if not any(owner.requires_grad for owner in s.owners()))
         _logger.log(
             logging.INFO if self.policy.nvme.path else logging.WARNING,
             "offloadctl is keeping %s in %s, and writes %s there at every step. "
@@ -191,10 +184,9 @@ class Controller:
         if self.is_adaptive and not self.plan.streaming:
             # Tensors that have come since then count as the program's, so the ledger may have changed.
             return self.planning.all_fits(self.plan, workspaces)
-        is_unchanged = self._carried_out_at == self._ledger.generation and not any(
-            s.can_move() for s in self._held
-        )
-        return is_unchanged and self.planning.would_repeat(self.plan, workspaces)
+        if self._carried_out_at != self._ledger.generation or any(s.can_move() for s in self._held):
+            return False
+        return self.planning.would_repeat(self.plan, workspaces)
 
     def begin_step(self, continues_iteration: bool) -> None:
         if continues_iteration:
@@ -234,9 +226,8 @@ class Controller:
         """Place one weight that has just got its memory, at a time when readings miss the others."""
         if (placement := self.policy.placement) == "adaptive":
             # The next weight is resident twice for a moment, and may need the ring.
-            stays = self._headroom.read(HOST).spare_bytes >= 2 * storage.nbytes + self._geometry.ring_bytes(
-                HOST
-            )
+            needed_bytes = 2 * storage.nbytes + self._geometry.ring_bytes(HOST)
+            stays = self._headroom.read(HOST).spare_bytes >= needed_bytes
         else:
             stays = not placement.nvme
         if not stays and self.planning.disk_budget.folders:
@@ -253,15 +244,12 @@ class Controller:
         if not self._short_of(needed).keys() <= self.plan.exhausted:
             with self._store.exclusive():
                 self._headroom.release_caches()  # What only caches took is no reason to evict.
-                # The plan keeps room for promised gradients by itself. A little more than is missing goes,
-                # or the very next layer would have to stop again.
-                extra = Counter(
-                    {
-                        device: max(needed[device] - self._ledger.promised_bytes(device), 0)
-                        + reserve_bytes // 4
-                        for device, reserve_bytes in self._short_of(needed).items()
-                    }
-                )
+                extra: Bytes = Counter()
+                for device, reserve_bytes in self._short_of(needed).items():
+                    # The plan keeps room for promised gradients by itself. A little more than is missing
+                    # goes, or the very next layer would have to stop again.
+                    unpromised_bytes = max(needed[device] - self._ledger.promised_bytes(device), 0)
+                    extra[device] = unpromised_bytes + reserve_bytes // 4
                 has_moved = bool(extra) and self._evict(extra)
                 for device in extra if has_moved else ():
                     self._forecast.cap(device, self._ledger.committed_bytes(device))
@@ -276,9 +264,8 @@ class Controller:
         if self._headroom.latest[device].hard_bytes < nbytes:
             self._headroom.release_caches(device)
             if (missing_bytes := nbytes - self._headroom.read(device).hard_bytes) > 0:
-                raise self.planning.lack_of_memory(
-                    device, missing_bytes, self._ledger.held_bytes(device, Kind)
-                )
+                held_bytes = self._ledger.held_bytes(device, Kind)
+                raise self.planning.lack_of_memory(device, missing_bytes, held_bytes)
 
     def _evict(self, extra: Bytes) -> bool:
         before = self._store.mover.moved_bytes
@@ -303,16 +290,15 @@ class Controller:
         """On the monitor's thread, under the lock: move blocks from RAM to disk, but no resident storage."""
         self._store.tiers.overlap.land_writes()
         splits = {s: split_of(s) for s in list(self._store.storages) if s.state is State.OFFLOADED}
-        in_ram = [
-            Item(split.cpu, str(storage.device), True, storage.kind) for storage, split in splits.items()
-        ]
+        in_ram = [Item(split.cpu, str(s.device), True, s.kind) for s, split in splits.items()]
         if not (self.is_adaptive and (ram_bytes := sum(item.nbytes for item in in_ram))):
             return
-        gauge, used_bytes = self._headroom.read(HOST), sum(self._store.tiers.disk.bytes_by_folder().values())
-        free_bytes = (
-            self.planning.read_disk(self.plan.items).room_bytes - used_bytes - self._geometry.extent_bytes
+        gauge, disk = self._headroom.read(HOST), self.planning.read_disk(self.plan.items)
+        free_bytes = disk.room_bytes - sum(self._store.tiers.disk.bytes_by_folder().values())
+        # Cuts fall between extents, so up to one more leaves.
+        quota = ram_bytes - min(
+            gauge.reserve_bytes // 2 - gauge.spare_bytes, free_bytes - self._geometry.extent_bytes
         )
-        quota = ram_bytes - min(gauge.reserve_bytes // 2 - gauge.spare_bytes, free_bytes)
         kept = keep_within([item.nbytes for item in in_ram], in_ram, quota, self._geometry.extent_bytes)
         targets = {
             storage: Split(split.gpu, stays, split.nvme + split.cpu - stays)

@@ -14,9 +14,9 @@ from offloadctl.policy.placement import Split
 from offloadctl.tensors.eviction import start_guarding
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
-from offloadctl.transfer.mover import bytes_in, split_of_blocks
+from offloadctl.transfer.mover import at_home, bytes_in, split_of_blocks
 from offloadctl.transfer.store import Store
-from offloadctl.update.inventory import Inventory
+from offloadctl.update.inventory import Inventory, Placed
 
 
 @dataclass
@@ -48,8 +48,10 @@ class Gradients:
         self._homes: dict[int, _Home] = {}
         self._arrived: dict[int, Tensor] = {}
 
-    def place(self, splits: Mapping[int, Split]) -> None:
-        """`splits` has the id of each parameter whose gradients do not stay on its device."""
+    def place(self, params: Mapping[Placed, int], all_splits: Mapping[Placed, Split]) -> None:
+        """`params` has the id of each gradient's parameter."""
+        pairs = ((key, all_splits[gradient], gradient.device) for gradient, key in params.items())
+        splits = {key: split for key, split, device in pairs if split != at_home(device, sum(split))}
         kept = {key: home for key, home in self._homes.items() if home.split == splits.get(key)}
         self._homes = {key: kept.get(key) or _Home(split) for key, split in splits.items()}
 

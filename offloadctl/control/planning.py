@@ -34,6 +34,7 @@ class Planning:
         self._headroom, self._ledger, self._forecast = store.headroom, store.ledger, store.forecast
         self._geometry = store.tiers.geometry
         self._unplaced_bytes: Bytes = Counter()
+        """In the ledger and in no survey, such as the old state in a state dict that the user has kept."""
 
     @property
     def is_adaptive(self) -> bool:
@@ -50,9 +51,8 @@ class Planning:
                     "placement.gpu: the optimizer computes on the CPU, so none of its state can live on a "
                     "GPU; move the model first, or give that share to cpu"
                 )
-        if policy.update_on == "cpu" and any(
-            g.get("capturable") for g in self._inventory.optimizer.param_groups
-        ):
+        is_capturable = any(group.get("capturable") for group in self._inventory.optimizer.param_groups)
+        if policy.update_on == "cpu" and is_capturable:
             raise PolicyError(
                 "update_on: cpu cannot step an optimizer with capturable=True; drop one of them"
             )
@@ -65,12 +65,10 @@ class Planning:
         room = self._forecast.room(device).less(self._unplaced_bytes[device])
         if not (room.is_measured or extra_bytes):
             # No peak includes the gradients yet. Whoever names extra bytes has counted them.
-            room = room._replace(
-                peak_bytes=room.peak_bytes - self._inventory.unplanned_gradient_bytes()[device]
-            )
-        return Situation(
-            room, workspaces.get(device, _NO_WORKSPACE), extra_bytes, self.paged_in_peak.get(device, ())
-        )
+            gradient_bytes = self._inventory.unplanned_gradient_bytes()[device]
+            room = room._replace(peak_bytes=room.peak_bytes - gradient_bytes)
+        workspace = workspaces.get(device, _NO_WORKSPACE)
+        return Situation(room, workspace, extra_bytes, self.paged_in_peak.get(device, ()))
 
     def _plan_for(
         self, items: Sequence[Item], workspaces: Workspaces, extra: Bytes, disk_room_bytes: int = UNLIMITED
@@ -91,11 +89,8 @@ class Planning:
         return disk
 
     def make(self, survey: Survey, workspaces: Workspaces, extra: Bytes, disk_is_full: bool = False) -> Plan:
-        # Such as the old state in a state dict that the user has kept.
-        placed = bytes_on(list(self._store.storages)) + self._gradients.idle_bytes()
-        self._unplaced_bytes = (
-            Counter({d: self._ledger.held_bytes(d, Kind) for d in self._headroom.devices}) - placed
-        )
+        held = Counter({device: self._ledger.held_bytes(device, Kind) for device in self._headroom.devices})
+        self._unplaced_bytes = held - bytes_on(list(self._store.storages)) - self._gradients.idle_bytes()
         plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
         # A model's own views are mostly autograd's, which come and go.
         viewed = (s for s in survey.storages if s.kind == Kind.OPTIMIZER or s in survey.of_engine)
@@ -147,8 +142,7 @@ class Planning:
             room, space = self._forecast.room(device, gauge), workspaces.get(device, _NO_WORKSPACE)
             held_bytes = plan.totals[device] + self._unplaced_bytes[device]
             step_bytes = held_bytes + (space.own_step_bytes if with_own_step else space.temporary_bytes)
-            if gauge.hard_bytes < 0 or (
-                step_bytes and (held_bytes > room.peak_bytes or step_bytes > room.step_bytes)
-            ):
+            overflows = held_bytes > room.peak_bytes or step_bytes > room.step_bytes
+            if gauge.hard_bytes < 0 or (overflows and step_bytes):
                 return False
         return not plan.streaming

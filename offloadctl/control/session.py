@@ -66,8 +66,8 @@ class Session:
 
     def start(self, prepare: Callable[[], None]) -> None:
         """Place what exists once `prepare` has run, or refuse a job whose first step is sure not to fit."""
-        self.reporter.log_to(Reporter.open_log(self.policy.log))
         try:
+            self.reporter.log_to(Reporter.open_log(self.policy.log))
             with self.store.logging_errors(), self.store.exclusive():
                 adopt_orphans(self.store, self.inventory.model_params())
                 prepare()
@@ -269,7 +269,7 @@ class Session:
         self._hook_model()
         self.reporter.log_to(None)
         with self.store.exclusive():
-            self.controller.gradients.place({})
+            self.controller.gradients.place({}, {})
             closing.release(self.inventory, self.store, discard)
         stop_threads()
         self.rescuer.close()

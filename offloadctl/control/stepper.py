@@ -23,12 +23,11 @@ from offloadctl.tensors import cuda_graphs
 from offloadctl.tensors.eviction import stop_guarding
 from offloadctl.tensors.registry import managed_storage, managed_storages
 from offloadctl.tensors.shards import local
-from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 from offloadctl.update.inner import own_step
-from offloadctl.update.inventory import Inventory, PlannedTensor, Survey
+from offloadctl.update.inventory import Inventory, Placed, Survey
 from offloadctl.update.plan import StepCache, UpdatePlan
 from offloadctl.update.units import may_communicate
 from offloadctl.update.whole import step_everything
@@ -133,7 +132,7 @@ class Stepper:
         self._store.status.has_step_begun = True
         return result
 
-    def _stream(self, update: UpdatePlan, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> Any:
+    def _stream(self, update: UpdatePlan, splits: Mapping[Placed, Split]) -> Any:
         tiers, gpus = self._store.tiers, self._controller.plan.streaming & update.devices_of_slices - {HOST}
         self.last_path = "streamed"
         if cuda_graphs.is_capturing(gpus):

@@ -8,7 +8,6 @@ import os
 import weakref
 from enum import Enum
 from functools import cache
-from typing import ClassVar
 
 from offloadctl import _native
 from offloadctl.sensors.process import read_process_memory
@@ -30,6 +29,17 @@ class Thresholds(Enum):
     """What glibc raises them to by itself once tensors are freed. It adjusts none that was set."""
 
 
+_wishes: dict[int, Thresholds] = {}
+"""By the id of a `Heap`."""
+
+
+def _wish_for(key: int, wish: Thresholds) -> None:
+    if wish is not _wishes.get(key, Thresholds.DEFAULT):
+        _wishes.pop(key, None) if wish is Thresholds.DEFAULT else _wishes.update({key: wish})
+        wishes = [*_wishes.values(), Thresholds.DEFAULT]
+        _native.set_malloc_thresholds(*next(each for each in Thresholds if each in wishes).value)
+
+
 def _resident_bytes() -> int:
     return read_process_memory("/proc/self").resident_bytes
 
@@ -47,10 +57,8 @@ def _heap_start() -> int:
 
 
 class Heap:
-    _wishes: ClassVar["weakref.WeakKeyDictionary[Heap, Thresholds]"] = weakref.WeakKeyDictionary()
-    _in_force = Thresholds.DEFAULT
-
     def __init__(self) -> None:
+        weakref.finalize(self, _wish_for, id(self), Thresholds.DEFAULT).atexit = False
         self._least_bytes = 0
         self._trimmed_peak_bytes = 0
         self._has_huge_pages = False
@@ -74,15 +82,11 @@ class Heap:
             self._has_huge_pages = False
 
     def set_thresholds(self, wish: Thresholds) -> None:
-        Heap._wishes[self] = wish
-        wishes = list(Heap._wishes.values())
-        if (chosen := next(each for each in Thresholds if each in wishes)) is not Heap._in_force:
-            _native.set_malloc_thresholds(*chosen.value)
-            Heap._in_force = chosen
+        _wish_for(id(self), wish)
 
     def restore(self) -> None:
         """Undo this wrapper's changes to malloc."""
-        self.set_thresholds(Thresholds.DEFAULT)
+        _wish_for(id(self), Thresholds.DEFAULT)
         self.expect_no_more()
 
     def trim(self) -> None:

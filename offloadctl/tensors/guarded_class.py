@@ -48,7 +48,7 @@ def copy_if_evicted(tensor: Tensor) -> Tensor | None:
     if managed is None or not managed.blocks:
         return None
     copy = _on_snapshot(tensor)
-    # A visitor that could not leave is its own snapshot.
+    # A fetched storage that could not leave is its own snapshot.
     return None if managed_storage(copy) is managed else copy
 
 

@@ -47,12 +47,16 @@ class PlannedTensor:
     kind: Kind = Kind.OPTIMIZER
 
 
+Placed = ManagedStorage | PlannedTensor
+"""What a plan gives a place."""
+
+
 @dataclass
 class Survey:
     storages: dict[ManagedStorage, torch.device] = field(default_factory=dict)
     """Each with the device that its model computes on."""
     planned: list[PlannedTensor] = field(default_factory=list)
-    gradient_params: dict[ManagedStorage | PlannedTensor, int] = field(default_factory=dict)
+    gradient_params: dict[Placed, int] = field(default_factory=dict)
     """The id of the parameter that each gradient belongs to."""
     of_engine: set[ManagedStorage] = field(default_factory=set)
     """The masters and parameters that an engine owns."""
@@ -70,8 +74,8 @@ class Survey:
             for s in self.storages
         ] + [Item(t.like.nbytes, str(t.device), t.kind in movable_kinds, t.kind) for t in self.planned]
 
-    def splits(self, of_items: Sequence[Split]) -> dict[ManagedStorage | PlannedTensor, Split]:
-        subjects: list[ManagedStorage | PlannedTensor] = [*self.storages, *self.planned]
+    def splits(self, of_items: Sequence[Split]) -> dict[Placed, Split]:
+        subjects: list[Placed] = [*self.storages, *self.planned]
         return dict(zip(subjects, of_items, strict=True))
 
 

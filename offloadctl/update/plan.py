@@ -25,7 +25,7 @@ from offloadctl.transfer.store import Store
 from offloadctl.update.cores import one_core_spared
 from offloadctl.update.foreach import KernelChoice
 from offloadctl.update.inner import Group, State, replace_contents, step_part
-from offloadctl.update.inventory import Inventory, PlannedTensor, is_paged, leaves
+from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
 from offloadctl.update.resident_adam import resident_step, step_whole
 from offloadctl.update.slices import SlicedParam, sliced_jobs
 from offloadctl.update.ties import find_ties
@@ -160,7 +160,7 @@ class UpdatePlan:
             space.temporary_bytes = max(space.temporary_bytes, factor * batch_bytes)
         return spaces
 
-    def run(self, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> None:
+    def run(self, splits: Mapping[Placed, Split]) -> None:
         """Step, and create state where `splits` says. A failure before the first update changes nothing."""
         # Slices bypass the guard, which would refuse what a checkpoint has not replaced.
         self._store.require_readable(self._store.storages)
@@ -239,7 +239,7 @@ class UpdatePlan:
                 self._store.mark_stale(self._store.status.stop_halfway(error), stale)
             raise
 
-    def _prepare(self, item: WorkItem, splits: Mapping[ManagedStorage | PlannedTensor, Split]) -> SlicedParam:
+    def _prepare(self, item: WorkItem, splits: Mapping[Placed, Split]) -> SlicedParam:
         fresh = {t.key: self._store.empty(t.like, t.device, splits[t]) for t in item.planned}
         state = self._optimizer.state.get(item.param, {})
         writes_gradient = is_paged(local(item.param.grad)) and self._writes_gradient(item.group, item.param)
