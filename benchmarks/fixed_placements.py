@@ -140,7 +140,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    job = {"steps": 2, "batch": 1, "sequence": 128, "device": "cpu", "deterministic": False}
+    job = {"steps": 6, "batch": 1, "sequence": 128, "device": "cpu", "deterministic": False}
     workload = Workload(args.model, choose_folder(None), **job)
     comparison = Comparison(workload)
     setup = comparison.prepare()

@@ -259,6 +259,12 @@ class Controller:
                 self.require_room(device, 0)
         return has_moved
 
+    def leave_room_for_holes(self) -> None:
+        """Under the store's lock, after holes reached the reserve: have a little more state leave."""
+        state_bytes = self._ledger.held_bytes(HOST, [Kind.OPTIMIZER])
+        if self.is_saving_ram and state_bytes > (nbytes := self._headroom.latest[HOST].reserve_bytes // 8):
+            self._forecast.cap(HOST, self._ledger.committed_bytes(HOST) - nbytes)
+
     def require_room(self, device: torch.device, nbytes: int) -> None:
         """Under the store's lock: refuse to go on if the program's next bytes would break a limit."""
         if self._headroom.latest[device].hard_bytes < nbytes:

@@ -73,8 +73,8 @@ class Pressure:
         pages_first = is_first and Kind.PARAMETER in self._inventory.movable_kinds
         self._kept_free = self._gradient_spikes() if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
-        watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST])
-        self._hole_bytes = self._tolerated_hole_bytes() if watches_heap else None
+        self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
+        self._headroom.heap.tolerated_bytes = 0 if is_first else self._tolerated_hole_bytes()
         has_work = (
             controller.is_saving_ram or controller.paged_devices or self._store.tiers.disk.engine_in_use
         )
@@ -88,16 +88,16 @@ class Pressure:
         return spikes
 
     def _tolerated_hole_bytes(self) -> int:
-        """Trimming costs page faults in every pass, so holes may take the room that nothing else needs."""
-        controller, least_bytes = self._controller, 2 * self._store.tiers.geometry.slot_bytes
-        room = self._forecast.room(HOST, self._headroom.latest[HOST])
-        if not room.is_measured or (controller.is_saving_ram and controller.paged_devices):
-            return least_bytes
-        most_bytes = max(room.peak_bytes - self._store.ledger.committed_bytes(HOST), 0)
-        if controller.is_saving_ram:
-            spike_bytes, managed_bytes = self._gradient_spikes()[HOST], controller.plan.managed[HOST]
-            most_bytes = min(most_bytes + room.reserve_bytes // 2, spike_bytes, managed_bytes // 2)
-        return max(most_bytes, least_bytes)
+        """A trim costs page faults in every pass, which is slower than having a little more state on disk."""
+        controller = self._controller
+        if not controller.is_saving_ram:
+            room = self._forecast.room(HOST, self._headroom.latest[HOST])
+            return max(room.peak_bytes - self._store.ledger.committed_bytes(HOST), 0) * self._watches_heap
+        return (
+            0
+            if controller.paged_devices
+            else min(self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
+        )
 
     def monitor(self) -> float:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):
@@ -155,10 +155,9 @@ class Pressure:
                 self._controller.gradients.note(param)
             elif param is not None:
                 self._store.tiers.read_ahead()
-            if self._headroom.latest[HOST].spare_bytes < 0:
-                self._headroom.heap.trim_if_grown(self._store.tiers.geometry.ring_bytes(HOST))
-            elif self._hole_bytes is not None:
-                self._headroom.heap.trim_at_a_new_peak(self._hole_bytes)
+            trims = self._watches_heap or self._headroom.latest[HOST].spare_bytes < 0
+            if trims and self._headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes):
+                self._controller.leave_room_for_holes()
             self._hook_calls += 1
             if param is None and not self._iteration_has_begun:
                 self._begin_iteration()
@@ -174,22 +173,24 @@ class Pressure:
         # Gradients settle in a long batch's large segments, which can go back only while there are none.
         while self._fragmented:
             self._headroom.release_caches(self._fragmented.pop())
-        is_in_reserve = self._headroom.read(HOST).spare_bytes < self._forecast.swing_bytes(HOST)
+        gauges, committed_bytes = self._headroom.read_all(), self._store.ledger.committed_bytes(HOST)
+        is_in_reserve = self._forecast.room(HOST, gauges[HOST]).peak_bytes < committed_bytes
         if is_in_reserve and HOST in self._controller.plan.exhausted:
             self._headroom.release_caches(HOST)  # Holes would hide a part of the swing.
         present = bytes_by_device((param.grad for param in self.trainable()), resident_only=True)
         swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
-        expected = Counter({device: each[-1] for device, each in swings.items() if each})
+        # A plan leaves just enough for the last peak, so noise alone must not count as a shortage.
+        expected = Counter({d: swing - gauges[d].reserve_bytes // 4 for d, swing in swings.items() if swing})
         self.reserve(expected | self._first_gradient_bytes | self._kept_free, "in forward")
         if (gauge := self._headroom.latest[HOST]).is_resident_size:
             self._require_room_for_pass(gauge, swings[HOST])
         self._iteration_has_begun = True
 
-    def _require_room_for_pass(self, gauge: Gauge, swings: list[int]) -> None:
+    def _require_room_for_pass(self, gauge: Gauge, swing_bytes: int | None) -> None:
         """No allocator refuses to cross a limit on RAM, so a pass that would has to be refused before."""
         margin_bytes = min(gauge.reserve_bytes, DEFAULT_RESERVE.of(gauge.binding.limit_bytes)) // 4
-        if swings:
-            self._controller.require_room(HOST, min(swings) + margin_bytes)
+        if swing_bytes is not None:
+            self._controller.require_room(HOST, swing_bytes + margin_bytes)
         elif backward_bytes := self._inventory.backward_bytes(HOST):
             # The first pass also loads code, and starts threads and buffers.
             self._controller.require_room(HOST, backward_bytes + 3 * margin_bytes)

@@ -66,12 +66,12 @@ class _History:
     step_trend: Trend | None = None
     start_room_bytes: int | None = None
     swings: deque[int] = field(default_factory=lambda: deque(maxlen=2))
-    """How far room fell between the start of each of those iterations and its peak."""
+    """How far room fell from the start of each of those iterations to its peak, less the gradients' quota."""
     level_bytes: int = -sys.maxsize
     """What the program used at the last step."""
     baseline_bytes: int = -sys.maxsize
     hole_bytes: int = 0
-    """The parts of that level which are in use, and which malloc had only kept, when last told apart."""
+    """The part of that level which is in use, and the most that malloc was found to have only kept."""
     spike_bytes: int = 0
     """See Note [Spikes are remembered]."""
 
@@ -157,13 +157,15 @@ class Forecast:
             heights += [peak.program_bytes - past.level_bytes for peak in list(past.peaks)[-1:]]
             past.spike_bytes = max(0, *heights)
 
-    def begin_iteration(self, device: torch.device, gradient_bytes: int) -> list[int]:
-        """At the first module, with these gradients resident. Returns what the last iterations took more."""
+    def begin_iteration(self, device: torch.device, gradient_bytes: int) -> int | None:
+        """At the first module, with these gradients resident. Returns what both last iterations took more."""
         past, ledger = self._history(device), self._ledger
         spare_bytes = self._headroom.read(device).spare_bytes
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
         past.start_room_bytes = spare_bytes + held_bytes + gradient_bytes
-        return [max(swing + ledger.gradient_quota[device] - gradient_bytes, 0) for swing in past.swings]
+        return (
+            max(min(past.swings) + ledger.gradient_quota[device] - gradient_bytes, 0) if past.swings else None
+        )
 
     def swing_bytes(self, device: torch.device) -> int:
         """How far the last iteration's peak lay above its start without gradients."""
@@ -177,13 +179,11 @@ class Forecast:
             peak, past.peak = past.peak.worst(now), _Moment()
             noise_bytes = max(gauge.reserve_bytes // 4, self._extent_bytes)
             if past.start_room_bytes is not None:
-                past.swings.append(max(past.start_room_bytes - peak.room_bytes, 0))
+                past.swings.append(past.start_room_bytes - peak.room_bytes)
                 past.start_room_bytes = None
-            # Only a trim tells freed memory from used. It costs page faults, so RAM has to be short.
-            is_short = device == HOST and min(peak.room_bytes, _room_at_spike(past, now)) < wanted_ram_bytes
-            is_news = peak.program_bytes > past.baseline_bytes + past.spike_bytes + noise_bytes
-            trims = is_short and (is_news or self._steps % FIRST_PATIENCE_STEPS == 0)
-            self._note_spike(past, peak, now, self._after_trimming() if trims else None)
+            self._note_spike(
+                past, peak, now, noise_bytes, wanted_ram_bytes if device == HOST else -sys.maxsize
+            )
             past.peaks.append(peak if past.peaks else peak._replace(hard_room_bytes=now.hard_room_bytes))
             room_bytes = min(peak.room_bytes, _room_at_spike(past, now), past.cap_bytes)
             past.cap_bytes = sys.maxsize
@@ -191,24 +191,24 @@ class Forecast:
             past.step_trend = Trend.following(past.step_trend, now.room_bytes, noise_bytes)
         self._headroom.node.step_began()
 
-    def _after_trimming(self) -> _Moment:
-        self._headroom.release_caches(HOST)
-        return self._moment(HOST, self._headroom.read(HOST))
-
-    def _note_spike(self, past: _History, peak: _Moment, now: _Moment, trimmed: _Moment | None) -> None:
+    def _note_spike(
+        self, past: _History, peak: _Moment, now: _Moment, noise_bytes: int, wanted_bytes: int
+    ) -> None:
         """A spike is measured from the higher of its two ends, since what stays is no spike."""
-        level_bytes = now.program_bytes
-        if trimmed is None:
-            base_bytes = max(past.level_bytes, level_bytes)
-            past.baseline_bytes = min(max(past.baseline_bytes, level_bytes - past.hole_bytes), level_bytes)
-        else:
-            base_bytes = max(past.baseline_bytes, trimmed.program_bytes)
-            past.baseline_bytes = trimmed.program_bytes
-            past.hole_bytes = max(level_bytes - trimmed.program_bytes, 0)
-        past.spike_bytes, past.level_bytes = (
-            max(past.spike_bytes, peak.program_bytes - base_bytes),
-            level_bytes,
+        before_bytes, level_bytes = past.baseline_bytes, now.program_bytes
+        base_bytes, past.level_bytes = max(past.level_bytes, level_bytes), level_bytes
+        past.baseline_bytes = min(max(before_bytes, level_bytes - past.hole_bytes), level_bytes)
+        # Only a trim tells freed RAM from used. It costs page faults, so RAM has to be short.
+        is_short = min(peak.room_bytes, _room_at_spike(past, now)) < wanted_bytes
+        has_grown = (
+            max(peak.program_bytes - past.spike_bytes, past.baseline_bytes) > before_bytes + noise_bytes
         )
+        if is_short and (has_grown or self._steps % FIRST_PATIENCE_STEPS == 0):
+            self._headroom.release_caches(HOST)
+            past.baseline_bytes = self._moment(HOST, self._headroom.read(HOST)).program_bytes
+            past.hole_bytes = max(past.hole_bytes, level_bytes - past.baseline_bytes)
+            base_bytes = max(before_bytes, past.baseline_bytes)
+        past.spike_bytes = max(past.spike_bytes, peak.program_bytes - base_bytes)
 
     def continue_step(self) -> None:
         """At an engine's further call of `step`. No pass has run, so its absence is no sign of room."""
@@ -220,7 +220,8 @@ class Forecast:
 
     def cap(self, device: torch.device, room_bytes: int) -> None:
         """After an eviction in a pass: take this as the iteration's room, so nothing returns at once."""
-        self._history(device).cap_bytes = room_bytes
+        past = self._history(device)
+        past.cap_bytes = min(past.cap_bytes, room_bytes)
 
     def peak_depth_bytes(self, device: torch.device) -> int:
         """How much more the program used at its latest peak than it does now."""

@@ -59,6 +59,7 @@ def _heap_start() -> int:
 class Heap:
     def __init__(self) -> None:
         weakref.finalize(self, _wish_for, id(self), Thresholds.DEFAULT).atexit = False
+        self.tolerated_bytes = 0
         self._least_bytes = 0
         self._trimmed_peak_bytes = 0
         self._has_huge_pages = False
@@ -98,11 +99,19 @@ class Heap:
         if resident_bytes > self._least_bytes + by_bytes:
             self.trim()
 
-    def trim_at_a_new_peak(self, by_bytes: int) -> None:
-        """Keeps holes out of the peak, and leaves them alone below it."""
-        if _resident_bytes() > self._trimmed_peak_bytes + by_bytes:
+    def trim_holes(self, least_bytes: int, ceiling_bytes: int) -> bool:
+        """If they raise the peak by more than is tolerated, or take the resident size above the ceiling.
+
+        Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim. Returns
+        whether only the ceiling was the reason.
+        """
+        self._least_bytes = min(self._least_bytes, resident_bytes := _resident_bytes())
+        most_bytes = self._trimmed_peak_bytes + max(self.tolerated_bytes, least_bytes)
+        if resident_bytes > min(most_bytes, max(ceiling_bytes, self._least_bytes + least_bytes)):
             self.trim()
             self._trimmed_peak_bytes = max(self._trimmed_peak_bytes, self._least_bytes)
+            return resident_bytes <= most_bytes
+        return False
 
     def forget_peak(self) -> None:
         self._trimmed_peak_bytes = 0

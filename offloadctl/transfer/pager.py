@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from offloadctl.errors import CapacityError
-from offloadctl.memory.heap import Heap
+from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import Bytes, Ledger
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors.callers import Loan
@@ -25,11 +25,11 @@ def window_bytes(geometry: Geometry, reserve_bytes: int) -> int:
 
 
 class Pager:
-    def __init__(self, geometry: Geometry, ledger: Ledger, heap: Heap, scheduler: Scheduler) -> None:
+    def __init__(self, geometry: Geometry, ledger: Ledger, headroom: Headroom, scheduler: Scheduler) -> None:
         self.prefetches = True
         self._geometry = geometry
         self._ledger = ledger
-        self._heap = heap
+        self._headroom = headroom
         self._scheduler = scheduler
         self._window_bytes = self._most_window_bytes = geometry.ring_bytes(HOST)
         self._spare = SpareMemory(self._window_bytes)
@@ -64,7 +64,7 @@ class Pager:
         self._release_idle(keep={*ahead, *(s for s in self._last_used if s.kind == Kind.OPTIMIZER)})
         self._last_used = weakref.WeakSet(storages)
         if any(storage.device == HOST for storage in storages):
-            self._heap.trim_at_a_new_peak(self._window_bytes)
+            self._headroom.trim_holes(self._window_bytes)
         if not self._fits(self._unallocated(storages)):
             self.drain()
             make_room(self._unallocated(storages))
@@ -123,7 +123,7 @@ class Pager:
         """Start writing a new, guarded storage into `blocks`."""
         storage.enter(State.FETCHED, blocks)
         if storage.device == HOST:
-            self._heap.expect_more_of(storage.nbytes)
+            self._headroom.heap.expect_more_of(storage.nbytes)
         self._timeline.succeed(storage)
         self._release(storage)
 
@@ -178,7 +178,7 @@ class Pager:
         for storage in self._scheduler.queued(State.ARRIVING):
             self._scheduler.cancel(storage)
         self._last_used.clear()
-        self._heap.expect_no_more()
+        self._headroom.heap.expect_no_more()
         # Twice, because a storage that is not torch's own is vacated only once its transfer has let go.
         for _ in range(2):
             for storage in self.fetched:

@@ -57,7 +57,7 @@ class Store:
         self.tiers = Tiers(geometry, ledger.reserve)
         self.scheduler = Scheduler(self.tiers, headroom, ledger)
         self.mover = Mover(self.tiers, ledger, self.scheduler)
-        self.pager = Pager(geometry, ledger, headroom.heap, self.scheduler)
+        self.pager = Pager(geometry, ledger, headroom, self.scheduler)
         self.snapshots = Snapshots(self.tiers, headroom, self.forecast, self.scheduler)
         self.lock = threading.RLock()
         self.storages: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()

@@ -264,7 +264,7 @@ class UpdatePlan:
         self._final_groups[id(group)] = (group, changes)
         # A fused kernel allocates nothing, once its state exists.
         if self._creates_state or not group.get("fused"):
-            self._store.headroom.heap.trim_if_grown(2 * self._geometry.slot_bytes)
+            self._store.headroom.trim_holes(2 * self._geometry.slot_bytes)
         return states[: len(tensors)]
 
     def _step_natively(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
