@@ -11,7 +11,12 @@ from torch import Tensor
 from offloadctl.control.controller import Controller
 from offloadctl.control.watch import Watch
 from offloadctl.errors import OffloadError
-from offloadctl.memory.headroom import DEFAULT_RESERVE, Gauge
+from offloadctl.memory.headroom import (
+    DEFAULT_RESERVE,
+    FASTEST_GROWTH_BYTES_PER_SECOND,
+    NEAR_LIMIT_BYTES,
+    Gauge,
+)
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors.cuda_graphs import is_capturing
@@ -19,13 +24,9 @@ from offloadctl.tensors.predicates import is_dense_and_real
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
-from offloadctl.units import GiB
 from offloadctl.update.inventory import TIED_GRADIENTS, Inventory, bytes_by_device
 
-# Faster than a process can fault pages in, so a limit is never reached between two samples.
-_FASTEST_GROWTH_BYTES_PER_SECOND = 20 * GiB
-_SHORTEST_SECONDS, _USUAL_SECONDS, _LONGEST_SECONDS = 0.005, 0.05, 0.25
-_NEAR_LIMIT_BYTES = 2 * GiB
+_SHORTEST_SECONDS, _USUAL_SECONDS = 0.005, 0.05
 # Evicting less of a GPU than this would rescue too little to be worth a hook on every module.
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
@@ -50,15 +51,13 @@ class Pressure:
     def trainable(self) -> Iterator[Tensor]:
         return self._inventory.trainable()
 
-    def _beyond_near_bytes(self, gauge: Gauge) -> int:
-        """How much RAM stays spare at the next peak before a limit is near."""
-        swing_bytes = self._forecast.swing_bytes(HOST) + self._first_gradient_bytes[HOST]
-        return gauge.spare_bytes - swing_bytes - _NEAR_LIMIT_BYTES
+    def _swing_bytes(self) -> int:
+        return self._forecast.swing_bytes(HOST) + self._first_gradient_bytes[HOST]
 
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
         if device != HOST:
             return self._controller.plan.managed[device] >= _WORTHWHILE_GPU_SHARE * gauge.binding.limit_bytes
-        return self._beyond_near_bytes(gauge) < 0
+        return gauge.spare_bytes - self._swing_bytes() < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
         controller, gauges = self._controller, dict(self._headroom.latest)
@@ -68,7 +67,7 @@ class Pressure:
             d for d, g in gauges.items() if d != HOST and g.binding.reclaimable_bytes > g.reserve_bytes // 2
         ]
         # Until a peak is known, room is kept for what backward is sure to take.
-        is_first = not self._forecast.room(HOST, gauges[HOST]).is_measured
+        is_first = not self._forecast.is_measured
         self._first_gradient_bytes = self._inventory.unplanned_gradient_bytes() if is_first else Counter()
         pages_first = is_first and Kind.PARAMETER in self._inventory.movable_kinds
         self._kept_free = self._gradient_spikes() if pages_first else Counter()
@@ -90,14 +89,12 @@ class Pressure:
     def _tolerated_hole_bytes(self) -> int:
         """A trim costs page faults in every pass, which is slower than having a little more state on disk."""
         controller = self._controller
-        if not controller.is_saving_ram:
-            room = self._forecast.room(HOST, self._headroom.latest[HOST])
-            return max(room.peak_bytes - self._store.ledger.committed_bytes(HOST), 0) * self._watches_heap
-        return (
-            0
-            if controller.paged_devices
-            else min(self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
-        )
+        if controller.paged_devices or not self._watches_heap:
+            return 0
+        if controller.is_saving_ram:
+            return min(self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
+        room = self._forecast.room(HOST, self._headroom.latest[HOST])
+        return max(room.peak_bytes - self._store.ledger.committed_bytes(HOST), 0)
 
     def monitor(self) -> float:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):
@@ -117,13 +114,10 @@ class Pressure:
         return _SHORTEST_SECONDS if is_saving else self._seconds_to_next_sample(gauge)
 
     def _seconds_to_next_sample(self, gauge: Gauge) -> float:
-        seconds = min(gauge.spare_bytes / _FASTEST_GROWTH_BYTES_PER_SECOND, _USUAL_SECONDS)
-        if gauge.is_resident_size and not (
-            self._store.mover.moved_bytes or self._store.tiers.disk.engine_in_use
-        ):
+        seconds = min(gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _USUAL_SECONDS)
+        if not (self._store.mover.moved_bytes or self._store.tiers.disk.engine_in_use):
             # A sample takes a core from the program, and none is needed until the limit can be near.
-            far_seconds = self._beyond_near_bytes(gauge) / _FASTEST_GROWTH_BYTES_PER_SECOND
-            seconds = max(seconds, min(far_seconds, _LONGEST_SECONDS))
+            seconds = max(seconds, gauge.seconds_until_near(self._swing_bytes()))
         return max(seconds, _SHORTEST_SECONDS)
 
     def before_module(self, is_ours: bool) -> None:

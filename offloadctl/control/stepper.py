@@ -6,6 +6,7 @@
 """
 
 import logging
+import time
 from collections import ChainMap, Counter, deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
@@ -48,6 +49,8 @@ class Stepper:
         self._captures = Captures(inventory, store)
         self._caches: deque[dict[Hashable, StepCache]] = deque([{}], maxlen=_CACHED_ITERATIONS)
         """The latest iteration's first."""
+        self._roomy_until = 0.0
+        """Memory cannot run short before then, so a step that fits need not read it."""
         self._has_warned = False
 
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
@@ -57,14 +60,18 @@ class Stepper:
         if not self.continues_iteration:
             self._caches.appendleft({})
         self.last_path = "own"
-        if is_divisible and not may_communicate(self._inventory.optimizer):
+        own, cache = partial(own_step, self._inventory.optimizer, **kwargs), self._cached()
+        if not is_divisible or may_communicate(self._inventory.optimizer):
+            with self._store.forecast.paused():
+                result = self._step_whole(closure, cache, kwargs)
+        elif cache and cache.is_optimizers_own and time.monotonic() < self._roomy_until:
+            with self._store.lock:
+                result = self._undivided(own)
+        else:
             with self._store.exclusive():
                 self._controller.begin_step(self.continues_iteration)
-                result = self._step_divisible(kwargs)
+                result = self._step_divisible(own, cache, kwargs)
                 self._controller.end_step()
-        else:
-            with self._store.forecast.paused():
-                result = self._step_whole(closure, kwargs)
         self.steps += not self.continues_iteration
         return result
 
@@ -82,12 +89,13 @@ class Stepper:
             self._caches[0][key] = cache
         return cache
 
-    def _step_divisible(self, kwargs: dict[str, Any]) -> Any:
-        controller, own = self._controller, partial(own_step, self._inventory.optimizer, **kwargs)
+    def _step_divisible(self, own: Callable[[], Any], cache: StepCache | None, kwargs: dict[str, Any]) -> Any:
+        controller, self._roomy_until = self._controller, 0.0
         if not self.continues_iteration:
             self._store.tiers.read_ahead()  # Where no hook of backward did, as for an engine's masters.
-        if (cache := self._cached()) and controller.plan_holds(cache.workspaces):
+        if cache and controller.plan_holds(cache.workspaces):
             if self._own_step_fits(cache):
+                self._roomy_until = time.monotonic() + self._roomy_seconds(cache)
                 return self._undivided(own)
             self._clear_the_way()
             if not (update := UpdatePlan(self._inventory, self._store, (), kwargs, cache)).needs_a_survey:
@@ -109,6 +117,14 @@ class Stepper:
     def _own_step_fits(self, cache: StepCache) -> bool:
         planning, plan = self._controller.planning, self._controller.plan
         return cache.is_optimizers_own and planning.all_fits(plan, cache.workspaces, with_own_step=True)
+
+    def _roomy_seconds(self, cache: StepCache) -> float:
+        headroom, forecast = self._store.headroom, self._store.forecast
+        coming_bytes = forecast.swing_bytes(HOST) + sum(
+            space.own_step_bytes for space in cache.workspaces.values()
+        )
+        # A GPU can fill at once.
+        return headroom.latest[HOST].seconds_until_near(coming_bytes) if len(headroom.devices) == 1 else 0
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
         self._inventory.expect_these_gradients()
@@ -157,11 +173,13 @@ class Stepper:
                 _logger.warning("The optimizer's state stays in memory for now: %s", str(error))
             self._has_warned = True
 
-    def _step_whole(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
+    def _step_whole(
+        self, closure: Callable[[], Any] | None, cache: StepCache | None, kwargs: dict[str, Any]
+    ) -> Any:
         controller = self._controller
         with self._store.exclusive():
             controller.begin_step(self.continues_iteration)
-            is_resident = bool(self._cached()) and not controller.plan.streaming and controller.plan_holds({})
+            is_resident = bool(cache) and not controller.plan.streaming and controller.plan_holds({})
             if not is_resident:
                 controller.planning.check(self._survey(kwargs))
                 self.fetch_everything()

@@ -110,6 +110,10 @@ class Forecast:
                 self._headroom.node.note(self._ledger.committed_bytes(HOST))
 
     @property
+    def is_measured(self) -> bool:
+        return bool(self._history(HOST).peaks)
+
+    @property
     def is_paused(self) -> bool:
         return self._pauses > 0
 

@@ -16,9 +16,13 @@ from offloadctl.sensors.gpu import GpuSensor
 from offloadctl.sensors.host import HostSensor
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
 from offloadctl.tiers.tiers import HOST
-from offloadctl.units import MiB, format_bytes
+from offloadctl.units import GiB, MiB, format_bytes
 
 DEFAULT_RESERVE = Amount(share=0.1)
+NEAR_LIMIT_BYTES = 2 * GiB
+# Faster than a process can fault pages in, so a limit is never reached between two readings.
+FASTEST_GROWTH_BYTES_PER_SECOND = 20 * GiB
+_LONGEST_UNREAD_SECONDS = 0.25
 # The kernel kills without warning, so its limits count as reached this much earlier.
 _KILL_MARGIN_SHARE = 0.02
 _LARGEST_KILL_MARGIN_BYTES = 256 * MiB
@@ -40,6 +44,11 @@ class Gauge:
     """How much less was spare at some moment since the previous reading."""
     is_resident_size: bool
     """Whether the limit is on resident RAM. No allocator enforces that, and its missed peaks are exact."""
+
+    def seconds_until_near(self, coming_bytes: int) -> float:
+        """At the least, once these bytes are taken too. Only resident RAM fills at a bounded rate."""
+        far_bytes = (self.spare_bytes - coming_bytes - NEAR_LIMIT_BYTES) * self.is_resident_size
+        return min(far_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_UNREAD_SECONDS)
 
 
 class Headroom:
