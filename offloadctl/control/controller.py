@@ -63,6 +63,7 @@ class Controller:
         self._held: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
         """What the plan had to leave in place."""
         self._paged_in_pass: Mapping[torch.device, set[Kind]] = {}
+        """As of the last step. The first pass does not count, since it cannot prefetch yet."""
         self._has_announced_disk = False
         self.configure(policy)
         store.controller = weakref.ref(self)

@@ -104,7 +104,8 @@ class Session:
         if is_alone and is_dense:
             controller.planning.check(survey, extra=extra)
         controller.replan(Reason.WRAPPING, survey, extra=extra)
-        controller.end_step()
+        controller.tune_malloc()
+        controller.free_staging()
         self.store.forecast.restart_iteration()
 
     def _hook_model(self) -> None:
