@@ -64,6 +64,8 @@ class Controller:
         """What the plan had to leave in place."""
         self._paged_in_pass: Mapping[torch.device, set[Kind]] = {}
         """As of the last step. The first pass does not count, since it cannot prefetch yet."""
+        self._exhausted: set[torch.device] = set()
+        """Devices found to have nothing left to give in this iteration, so that hooks need not plan again."""
         self._has_announced_disk = False
         self.configure(policy)
         store.controller = weakref.ref(self)
@@ -89,7 +91,8 @@ class Controller:
     def invalidate(self) -> None:
         """Have the next step look at every tensor again."""
         self.generation += 1
-        self.plan, self._carried_out_at = replace(self.plan, exhausted=set()), None
+        self._carried_out_at = None
+        self._exhausted.clear()
 
     def tune_malloc(self) -> None:
         """From any thread."""
@@ -183,7 +186,7 @@ class Controller:
         if self._carried_out_at is None or self.paged_devices:
             return False
         if self.is_adaptive and not self.plan.streaming:
-            # Tensors that have come since then count as the program's, so the ledger may have changed.
+            # Where the tensors are does not depend on which they are, so the ledger may have changed.
             return self.planning.all_fits(self.plan, workspaces)
         if self._carried_out_at != self._ledger.generation or any(s.can_move() for s in self._held):
             return False
@@ -197,7 +200,7 @@ class Controller:
             self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.is_adaptive)
 
     def end_step(self) -> None:
-        self._paged_in_pass = self.plan.paging
+        self._paged_in_pass, self._exhausted = self.plan.paging, set()
         self.tune_malloc()
         self.free_staging()
 
@@ -242,7 +245,8 @@ class Controller:
     def reserve(self, needed: Bytes) -> bool:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
         has_moved = False
-        if not self._short_of(needed).keys() <= self.plan.exhausted:
+        is_worth_trying = not self._short_of(needed).keys() <= self._exhausted
+        if is_worth_trying or any(gauge.hard_bytes < 0 for gauge in self._headroom.latest.values()):
             with self._store.exclusive():
                 self._headroom.release_caches()  # What only caches took is no reason to evict.
                 extra: Bytes = Counter()
@@ -252,6 +256,7 @@ class Controller:
                     unpromised_bytes = max(needed[device] - self._ledger.promised_bytes(device), 0)
                     extra[device] = unpromised_bytes + reserve_bytes // 4
                 has_moved = bool(extra) and self._evict(extra)
+                self._exhausted |= extra.keys() & self.plan.exhausted if self.is_adaptive else extra.keys()
                 for device in extra if has_moved else ():
                     self._forecast.cap(device, self._ledger.committed_bytes(device))
         for device, gauge in list(self._headroom.latest.items()):

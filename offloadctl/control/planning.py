@@ -59,21 +59,21 @@ class Planning:
         self._headroom.configure(policy)
         self.policy, self.disk_budget, self._inventory.movable_kinds = policy, disk_budget, kinds
         self._store.tiers.disk.configure(disk_budget.folders, policy.nvme.engine)
-        self._forecast.forget_rooms()
+        self._forecast.forget()
 
-    def _situation(self, device: torch.device, workspaces: Workspaces, extra_bytes: int = 0) -> Situation:
+    def _situation(self, device: torch.device, workspaces: Workspaces, extra: Bytes) -> Situation:
         room = self._forecast.room(device).less(self._unplaced_bytes[device])
-        if not (room.is_measured or extra_bytes):
+        if not (room.is_measured or extra):
             # No peak includes the gradients yet. Whoever names extra bytes has counted them.
             gradient_bytes = self._inventory.unplanned_gradient_bytes()[device]
             room = room._replace(peak_bytes=room.peak_bytes - gradient_bytes)
         workspace = workspaces.get(device, _NO_WORKSPACE)
-        return Situation(room, workspace, extra_bytes, self.paged_in_peak.get(device, ()))
+        return Situation(room, workspace, extra[device], self.paged_in_peak.get(device, ()))
 
     def _plan_for(
         self, items: Sequence[Item], workspaces: Workspaces, extra: Bytes, disk_room_bytes: int = UNLIMITED
     ) -> Plan:
-        situations = {d: self._situation(d, workspaces, extra[d]) for d in self._headroom.devices}
+        situations = {d: self._situation(d, workspaces, extra) for d in self._headroom.devices}
         placement, kinds = self.policy.placement, self._inventory.movable_kinds
         shares = None if placement == "adaptive" else (placement, kinds)
         return make_plan(
@@ -140,7 +140,9 @@ class Planning:
         """Whether nothing needs to be offloaded, in a time that does not grow with the model."""
         for device, gauge in self._headroom.latest.items():
             room, space = self._forecast.room(device, gauge), workspaces.get(device, _NO_WORKSPACE)
-            held_bytes = plan.totals[device] + self._unplaced_bytes[device]
+            held_bytes = max(
+                plan.totals[device] + self._unplaced_bytes[device], self._ledger.held_bytes(device, Kind)
+            )
             step_bytes = held_bytes + (space.own_step_bytes if with_own_step else space.temporary_bytes)
             overflows = held_bytes > room.peak_bytes or step_bytes > room.step_bytes
             if gauge.hard_bytes < 0 or (overflows and step_bytes):

@@ -43,7 +43,8 @@ class Pressure:
         self._controller = controller
         self._on_eviction = on_eviction
         self._hook_calls = 0
-        self._watch = Watch(self)
+        self._is_setting_up = True
+        self._watch = Watch(self, weakref.WeakMethod(store.cancel_transfers))
         weakref.finalize(self, self._watch.stop, wait=False).atexit = False
         self.after_step()
         self._watch.start()
@@ -51,13 +52,10 @@ class Pressure:
     def trainable(self) -> Iterator[Tensor]:
         return self._inventory.trainable()
 
-    def _swing_bytes(self) -> int:
-        return self._forecast.swing_bytes(HOST) + self._first_gradient_bytes[HOST]
-
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
         if device != HOST:
             return self._controller.plan.managed[device] >= _WORTHWHILE_GPU_SHARE * gauge.binding.limit_bytes
-        return gauge.spare_bytes - self._swing_bytes() < NEAR_LIMIT_BYTES
+        return gauge.spare_bytes - self._forecast.swing_bytes(HOST) < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
         controller, gauges = self._controller, dict(self._headroom.latest)
@@ -66,9 +64,9 @@ class Pressure:
         self._fragmented = [
             d for d, g in gauges.items() if d != HOST and g.binding.reclaimable_bytes > g.reserve_bytes // 2
         ]
-        # Until a peak is known, room is kept for what backward is sure to take.
         is_first = not self._forecast.is_measured
-        self._first_gradient_bytes = self._inventory.unplanned_gradient_bytes() if is_first else Counter()
+        self._is_setting_up &= is_first
+        # Until a peak is known, room is kept for what backward can take at once.
         pages_first = is_first and Kind.PARAMETER in self._inventory.movable_kinds
         self._kept_free = self._gradient_spikes() if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
@@ -117,7 +115,7 @@ class Pressure:
         seconds = min(gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _USUAL_SECONDS)
         if not (self._store.mover.moved_bytes or self._store.tiers.disk.engine_in_use):
             # A sample takes a core from the program, and none is needed until the limit can be near.
-            seconds = max(seconds, gauge.seconds_until_near(self._swing_bytes()))
+            seconds = max(seconds, gauge.seconds_until_near(self._forecast.swing_bytes(HOST)))
         return max(seconds, _SHORTEST_SECONDS)
 
     def before_module(self, is_ours: bool) -> None:
@@ -126,6 +124,7 @@ class Pressure:
                 self._check(None)
         except OffloadError:
             if is_ours:
+                self._forecast.forget_swings()
                 raise
 
     def after_gradient(self, param: Tensor) -> None:
@@ -153,7 +152,10 @@ class Pressure:
             if trims and self._headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes):
                 self._controller.leave_room_for_holes()
             self._hook_calls += 1
-            if param is None and not self._iteration_has_begun:
+            if self._is_setting_up and param is None:
+                self._forecast.restart_iteration()
+                self._is_setting_up = False
+            if param is None and not self._iteration_has_begun and torch.is_grad_enabled():
                 self._begin_iteration()
             elif self._hook_calls >= self._next_check:
                 self.reserve(self._kept_free, "in forward" if param is None else "in backward")
@@ -175,7 +177,7 @@ class Pressure:
         swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
         # A plan leaves just enough for the last peak, so noise alone must not count as a shortage.
         expected = Counter({d: swing - gauges[d].reserve_bytes // 4 for d, swing in swings.items() if swing})
-        self.reserve(expected | self._first_gradient_bytes | self._kept_free, "in forward")
+        self.reserve(expected | self._kept_free, "in forward")
         if (gauge := self._headroom.latest[HOST]).is_resident_size:
             self._require_room_for_pass(gauge, swings[HOST])
         self._iteration_has_begun = True
@@ -187,7 +189,8 @@ class Pressure:
             self._controller.require_room(HOST, swing_bytes + margin_bytes)
         elif backward_bytes := self._inventory.backward_bytes(HOST):
             # The first pass also loads code, and starts threads and buffers.
-            self._controller.require_room(HOST, backward_bytes + 3 * margin_bytes)
+            margins = 1 if self._forecast.is_measured else 3
+            self._controller.require_room(HOST, backward_bytes + margins * margin_bytes)
 
     def stop(self) -> None:
         self._watch.stop(wait=True)

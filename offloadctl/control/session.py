@@ -238,7 +238,6 @@ class Session:
             )
         log = Reporter.open_log(policy.log)
         with self.store.exclusive():
-            self.store.forecast.forget_spikes()
             self.controller.configure(policy)
             self.inventory.config = _config(policy)
             self.inventory.survey()

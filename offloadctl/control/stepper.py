@@ -49,8 +49,6 @@ class Stepper:
         self._captures = Captures(inventory, store)
         self._caches: deque[dict[Hashable, StepCache]] = deque([{}], maxlen=_CACHED_ITERATIONS)
         """The latest iteration's first."""
-        self._roomy_until = 0.0
-        """Memory cannot run short before then, so a step that fits need not read it."""
         self._has_warned = False
 
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
@@ -64,7 +62,7 @@ class Stepper:
         if not is_divisible or may_communicate(self._inventory.optimizer):
             with self._store.forecast.paused():
                 result = self._step_whole(closure, cache, kwargs)
-        elif cache and cache.is_optimizers_own and time.monotonic() < self._roomy_until:
+        elif cache and time.monotonic() < cache.roomy_until:
             with self._store.lock:
                 result = self._undivided(own)
         else:
@@ -90,12 +88,12 @@ class Stepper:
         return cache
 
     def _step_divisible(self, own: Callable[[], Any], cache: StepCache | None, kwargs: dict[str, Any]) -> Any:
-        controller, self._roomy_until = self._controller, 0.0
+        controller = self._controller
         if not self.continues_iteration:
             self._store.tiers.read_ahead()  # Where no hook of backward did, as for an engine's masters.
         if cache and controller.plan_holds(cache.workspaces):
             if self._own_step_fits(cache):
-                self._roomy_until = time.monotonic() + self._roomy_seconds(cache)
+                cache.roomy_until = time.monotonic() + self._roomy_seconds(cache)
                 return self._undivided(own)
             self._clear_the_way()
             if not (update := UpdatePlan(self._inventory, self._store, (), kwargs, cache)).needs_a_survey:
@@ -138,6 +136,7 @@ class Stepper:
 
     def _undivided(self, step: Callable[[], Any]) -> Any:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
+        generation = self._store.ledger.generation
         try:
             with self._store.tiers.stopwatch.timing("computing"):
                 result = step()
@@ -146,6 +145,9 @@ class Stepper:
                 self._store.status.stop_halfway(error)
             raise
         self._store.status.has_step_begun = True
+        if self._store.ledger.generation != generation:
+            with self._store.lock:
+                self._inventory.survey()  # State that it has replaced must not pass for the program's memory.
         return result
 
     def _stream(self, update: UpdatePlan, splits: Mapping[Placed, Split]) -> Any:

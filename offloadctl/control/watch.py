@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -33,7 +33,9 @@ class Watched(Protocol):
 class Watch:
     """Holds its subject weakly. Hooks exist only while memory is near a limit, as they slow every module."""
 
-    def __init__(self, subject: Watched) -> None:
+    def __init__(self, subject: Watched, on_drop: weakref.WeakMethod[Callable[[], None]]) -> None:
+        """The monitor calls `on_drop` if the subject goes without being stopped. A destructor could not."""
+        self._on_drop = on_drop
         self._subject = weakref.ref(subject)
         self._pid = os.getpid()
         self._training_thread = threading.get_ident()
@@ -57,6 +59,8 @@ class Watch:
                 _logger.debug("The monitor could not act: %s", error)
                 delay_seconds = 1.0
             del subject
+        if self._subject() is None and not is_exiting() and (on_drop := self._on_drop()):
+            on_drop()
 
     def arm(self) -> None:
         """Safe from any thread. Backward hooks follow at the next forward pass."""

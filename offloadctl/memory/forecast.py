@@ -72,8 +72,9 @@ class _History:
     baseline_bytes: int = -sys.maxsize
     hole_bytes: int = 0
     """The part of that level which is in use, and the most that malloc was found to have only kept."""
+    height_bytes: int = 0
     spike_bytes: int = 0
-    """See Note [Spikes are remembered]."""
+    """The last peak's height above that, and the greatest. See Note [Spikes are remembered]."""
 
 
 class Forecast:
@@ -147,29 +148,29 @@ class Forecast:
             past.level_bytes = past.baseline_bytes = self._moment(device, gauge).program_bytes
         self._headroom.node.forget_peaks(self._ledger.committed_bytes(HOST))
 
-    def forget_rooms(self) -> None:
-        """Limits have changed, so only the heights of earlier peaks still hold."""
-        self._histories = {
-            d: _History(swings=h.swings, spike_bytes=h.spike_bytes) for d, h in self._histories.items()
-        }
-
-    def forget_spikes(self) -> None:
-        """All but the latest iteration's."""
+    def forget(self) -> None:
+        """The policy has changed. Of all that was seen, only the height of the latest peak still holds."""
         for device, gauge in self._headroom.read_all().items():
-            past, now = self._history(device), self._moment(device, gauge)
-            heights = [past.peak.program_bytes - max(now.program_bytes, past.level_bytes)]
-            heights += [peak.program_bytes - past.level_bytes for peak in list(past.peaks)[-1:]]
-            past.spike_bytes = max(0, *heights)
+            past = self._history(device)
+            base_bytes = max(self._moment(device, gauge).program_bytes, past.level_bytes)
+            height_bytes = max(past.height_bytes, past.peak.program_bytes - base_bytes)
+            self._histories[device] = _History(height_bytes=height_bytes, spike_bytes=height_bytes)
+
+    def forget_swings(self) -> None:
+        """After a refused pass, since the next one may be smaller."""
+        self._history(HOST).swings.clear()
 
     def begin_iteration(self, device: torch.device, gradient_bytes: int) -> int | None:
         """At the first module, with these gradients resident. Returns what both last iterations took more."""
         past, ledger = self._history(device), self._ledger
-        spare_bytes = self._headroom.read(device).spare_bytes
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
-        past.start_room_bytes = spare_bytes + held_bytes + gradient_bytes
-        return (
-            max(min(past.swings) + ledger.gradient_quota[device] - gradient_bytes, 0) if past.swings else None
-        )
+        past.start_room_bytes = self._headroom.read(device).spare_bytes + held_bytes + gradient_bytes
+        if not past.swings:
+            return None
+        swing_bytes = min(past.swings)
+        if len(past.swings) == 1:  # What that iteration took for good, it will not take again.
+            swing_bytes = min(swing_bytes, past.start_room_bytes - past.peaks[-1].room_bytes)
+        return max(swing_bytes + ledger.gradient_quota[device] - gradient_bytes, 0)
 
     def swing_bytes(self, device: torch.device) -> int:
         """How far the last iteration's peak lay above its start without gradients."""
@@ -212,7 +213,8 @@ class Forecast:
             past.baseline_bytes = self._moment(HOST, self._headroom.read(HOST)).program_bytes
             past.hole_bytes = max(past.hole_bytes, level_bytes - past.baseline_bytes)
             base_bytes = max(before_bytes, past.baseline_bytes)
-        past.spike_bytes = max(past.spike_bytes, peak.program_bytes - base_bytes)
+        past.height_bytes = max(peak.program_bytes - base_bytes, 0)
+        past.spike_bytes = max(past.spike_bytes, past.height_bytes)
 
     def continue_step(self) -> None:
         """At an engine's further call of `step`. No pass has run, so its absence is no sign of room."""

@@ -359,7 +359,7 @@ class ManagedStorage:
 
     def drop_in_forked_child(self) -> None:
         """Let go of the pages, which the parent would otherwise have to copy before it writes to them."""
-        with self.unsealed() as storage:
-            if storage.resizable() and not (self.is_held or storage.is_shared()):
-                self.state = State.OFFLOADED
+        if self.storage.resizable() and self.can_move():
+            self.enter(State.OFFLOADED, [])
+            with self.unsealed() as storage:
                 _native.advise_pages(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)

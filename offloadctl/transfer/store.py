@@ -25,7 +25,7 @@ from offloadctl.tensors.eviction import empty_offloaded, manage
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.recast import Recast
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
-from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.pipeline import ExtentCopy
@@ -204,6 +204,12 @@ class Store:
     def drain(self) -> None:
         with self.paging():
             self.pager.drain()
+
+    def cancel_transfers(self) -> None:
+        """Nobody will poll the queue any more, and it would keep its storages and the swap file for ever."""
+        with self.lock, unobserved():
+            for storage in (*self.scheduler.queued(State.ARRIVING), *self.scheduler.queued(State.LEAVING)):
+                self.scheduler.cancel(storage)
 
     def mark_stale(self, reason: str, storages: Iterable[ManagedStorage]) -> None:
         """After work that stopped halfway: the offloaded bytes of these storages may be stale."""

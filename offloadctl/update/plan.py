@@ -51,7 +51,7 @@ class Workspace:
     """Temporaries without which the divided step would certainly fail."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class StepCache:
     """What one step found out, for the next ones with the same parameters and placement."""
 
@@ -60,6 +60,8 @@ class StepCache:
     plain_ids: frozenset[int] = frozenset()
     native_ids: frozenset[int] = frozenset()
     """Resident parameters that need no work item: the optimizer or the kernel takes them as they are."""
+    roomy_until: float = 0.0
+    """Memory cannot run short before then, so the optimizer's own step needs no reading."""
 
 
 class UpdatePlan:
