@@ -17,7 +17,12 @@ _managed: dict[int, tuple["weakref.ref[UntypedStorage]", ManagedStorage]] = {}
 def register(managed: ManagedStorage) -> None:
     """For as long as the storage lives."""
     key = managed.storage._cdata
-    _managed[key] = (weakref.ref(managed.storage, lambda _: _managed.pop(key, None)), managed)
+    _managed[key] = (weakref.ref(managed.storage, lambda _: _forget(key)), managed)
+
+
+def _forget(key: int) -> None:
+    if entry := _managed.pop(key, None):
+        entry[1].reservations = {}  # A survey may keep the managed storage for a little longer.
 
 
 def unregister(managed: ManagedStorage) -> None:
