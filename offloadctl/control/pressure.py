@@ -153,7 +153,7 @@ class Pressure:
                 self._controller.leave_room_for_holes()
             self._hook_calls += 1
             if self._is_setting_up and param is None:
-                self._forecast.restart_iteration()
+                self._forecast.forget_peak()
                 self._is_setting_up = False
             if param is None and not self._iteration_has_begun and torch.is_grad_enabled():
                 self._begin_iteration()

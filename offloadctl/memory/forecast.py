@@ -140,13 +140,19 @@ class Forecast:
         self._mapped_files.add(mapped_file)
         self._had_mapped_files = True
 
-    def restart_iteration(self) -> None:
+    def forget_peak(self) -> None:
         """Drop the peak so far, which came from setting up or loading, and will not come again."""
-        for device, gauge in self._headroom.read_all().items():
-            past = self._history(device)
-            past.peak, past.start_room_bytes = _Moment(), None
-            past.level_bytes = past.baseline_bytes = self._moment(device, gauge).program_bytes
+        for device in self._headroom.read_all():
+            self._history(device).peak = _Moment()
         self._headroom.node.forget_peaks(self._ledger.committed_bytes(HOST))
+
+    def restart_iteration(self) -> None:
+        """After tensors have joined the ledger outside a step: measure from here."""
+        self.forget_peak()
+        for device, gauge in self._headroom.latest.items():
+            past = self._history(device)
+            past.level_bytes = past.baseline_bytes = self._moment(device, gauge).program_bytes
+            past.start_room_bytes = None
 
     def forget(self) -> None:
         """The policy has changed. Of all that was seen, only the height of the latest peak still holds."""
