@@ -145,6 +145,9 @@ class Pressure:
                 return
             if self._controller.paged_devices:
                 self._store.pager.end_launch_loans()
+                if param is not None:
+                    with self._store.paging():
+                        self._store.pager.release_large()
                 self._controller.gradients.note(param)
             elif param is not None:
                 self._store.tiers.read_ahead()
@@ -185,12 +188,17 @@ class Pressure:
     def _require_room_for_pass(self, gauge: Gauge, swing_bytes: int | None) -> None:
         """No allocator refuses to cross a limit on RAM, so a pass that would has to be refused before."""
         margin_bytes = min(gauge.reserve_bytes, DEFAULT_RESERVE.of(gauge.binding.limit_bytes)) // 4
-        if swing_bytes is not None:
-            self._controller.require_room(HOST, swing_bytes + margin_bytes)
-        elif backward_bytes := self._inventory.backward_bytes(HOST):
+        if swing_bytes is None:
+            if not (swing_bytes := self._inventory.backward_bytes(HOST)):
+                return
             # The first pass also loads code, and starts threads and buffers.
-            margins = 1 if self._forecast.is_measured else 3
-            self._controller.require_room(HOST, backward_bytes + margins * margin_bytes)
+            margin_bytes *= 1 if self._forecast.is_measured else 3
+        elif self._controller.paged_devices:
+            # No swing includes the ring, and the first one includes no prefetching.
+            tiers, has_prefetched = self._store.tiers, bool(self._controller.planning.paged_in_peak)
+            swing_bytes += tiers.geometry.ring_bytes(HOST) - tiers.staging_bytes(HOST)
+            margin_bytes *= 1 if has_prefetched else 2
+        self._controller.require_room(HOST, swing_bytes + margin_bytes)
 
     def stop(self) -> None:
         self._watch.stop(wait=True)

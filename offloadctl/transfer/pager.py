@@ -156,6 +156,10 @@ class Pager:
                 idle_bytes -= storage.nbytes
                 self._release(storage)
 
+    def release_large(self) -> None:
+        """In backward, where the next fetch may come only after the peak."""
+        self._release_idle(keep={s for s in self.fetched if s.nbytes <= self._most_window_bytes})
+
     def _on_end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
         was_leaving = not storage.evicted
         if not has_succeeded:

@@ -19,7 +19,7 @@ from tests.children import MiB
 from tests.limits.processes import ballast, peak_bytes, resident_bytes_when_warm
 from tests.long import IS_LONG
 
-DEFAULT_SEEDS = (0, 1, 2, 4, 7, 8, 9, 10)
+DEFAULT_SEEDS = (0, 1, 2, 4, 7, 8, 9, 10, 11, 23)
 REPLAYED = os.environ.get("OFFLOADCTL_LIMITS_SEED")
 SEEDS = [int(REPLAYED)] if REPLAYED else range(150) if IS_LONG else DEFAULT_SEEDS
 OPTIMIZERS = {
