@@ -84,7 +84,9 @@ def test_an_engines_masters_and_parameters_move(device, offload, in_memory):
 def test_the_calls_of_one_iteration_do_not_make_the_forecast_forget_its_peak():
     zero = Zero(ADAPTIVE, count=2 * FIRST_PATIENCE_STEPS + 1)
     zero.opt.set_policy({"cpu": {"limit": "8GiB", "reserve": "16MiB"}})
-    torch.ones(256 << 20, dtype=torch.uint8)
+    peak = torch.ones(256 << 20, dtype=torch.uint8)
+    zero.opt.stats()  # A reading, which the monitor might take too late.
+    del peak
     zero.step(0)
     limit = zero.opt.stats().limits["cpu"]
     assert limit.room_bytes < limit.limit_bytes - limit.used_bytes - (128 << 20)
