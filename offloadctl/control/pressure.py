@@ -89,10 +89,13 @@ class Pressure:
         controller = self._controller
         if controller.paged_devices or not self._watches_heap:
             return 0
-        if controller.is_saving_ram:
-            return min(self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
         room = self._forecast.room(HOST, self._headroom.latest[HOST])
-        return max(room.peak_bytes - self._store.ledger.committed_bytes(HOST), 0)
+        unused_bytes = max(room.peak_bytes - self._store.ledger.committed_bytes(HOST), 0)
+        if not controller.is_saving_ram:
+            return unused_bytes
+        # Until a peak has shown them, they come on top of the planned one, so the reserve must hold them.
+        most_bytes = unused_bytes + room.reserve_bytes * 3 // 4
+        return min(most_bytes, self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
 
     def monitor(self) -> float:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):
