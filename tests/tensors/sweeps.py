@@ -83,6 +83,8 @@ def described(value):
     if value.is_nested or value.is_meta:
         return kind
     with torch.inference_mode(value.is_inference()):
+        if any(names := getattr(value, "names", ())):  # Older torch has named tensors.
+            return names, described(value.rename(None))
         dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
     dense = dense.clone(memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
     # NaN has many bit patterns, and which one a kernel gives can depend on alignment.
@@ -164,7 +166,7 @@ def operators(folder, most_samples, part, parts):
     for op in databases.op_db[part::parts]:
         supported = op.supported_dtypes("cpu")
         dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if d in supported), None)
-        if dtype is None or op.has_nondeterministic_output or "empty" in op.name:
+        if dtype is None or getattr(op, "has_nondeterministic_output", False) or "empty" in op.name:
             continue
         torch.default_generator.manual_seed(0)
         has_gradient = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
