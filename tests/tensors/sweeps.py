@@ -83,8 +83,6 @@ def described(value):
     if value.is_nested or value.is_meta:
         return kind
     with torch.inference_mode(value.is_inference()):
-        if any(names := getattr(value, "names", ())):  # Older torch has named tensors.
-            return names, described(value.rename(None))
         dense = value.detach().dequantize() if value.is_quantized else value.detach().to_dense()
     dense = dense.clone(memory_format=torch.contiguous_format).resolve_conj().resolve_neg()
     # NaN has many bit patterns, and which one a kernel gives can depend on alignment.
@@ -230,6 +228,8 @@ class Marked(torch.Tensor):
 # Their results are addresses, or memory that nobody has written.
 _UNREPEATABLE = ("data_ptr", "const_data_ptr", "__hash__", "new_empty", "new_empty_strided", "new")
 _UNREPEATABLE += ("resize", "resize_", "resize_as", "resize_as_")
+# Naming dimensions is refused for a guarded tensor, and newer torch no longer has it.
+_NAMING = ("refine_names", "rename", "rename_")
 _OF_ANY_OBJECT = {*dir(type("Empty", (), {})), "__torch_function__", "__torch_dispatch__", "__annotations__"}
 
 
@@ -260,7 +260,12 @@ def methods(folder, most_samples, part, parts):
     """Each public member, with every list of arguments that a resident tensor takes."""
     comparison = Comparison(folder)
     public = (n for n in dir(torch.Tensor) if n.startswith("__") or not n.startswith("_"))
-    names = {*public} - _OF_ANY_OBJECT - {*_UNREPEATABLE} | {"__repr__", "__str__", "__format__", "__eq__"}
+    names = {*public} - _OF_ANY_OBJECT - {*_UNREPEATABLE, *_NAMING} | {
+        "__repr__",
+        "__str__",
+        "__format__",
+        "__eq__",
+    }
     receivers = [torch.rand(4, 4), torch.rand(4, 4).requires_grad_(), torch.rand(1), torch.randint(3, (4, 4))]
     for name, receiver in itertools.product(sorted(names)[part::parts], receivers):
         taken = (args for args in _argument_lists() if _is_taken(receiver, name, args))
