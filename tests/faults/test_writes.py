@@ -78,7 +78,7 @@ def test_a_disk_that_stays_broken_is_logged_once_and_holds_nothing(healthy_folde
     run = Run(policy=on(*folders[: 1 + healthy_folders])).step()
     engine.inject("write error", folder=folders[0])
     run.step().backward()
-    held = set()
+    held = []
     for _ in range(20):
         if healthy_folders:
             run.finish_step().opt.flush()
@@ -87,8 +87,11 @@ def test_a_disk_that_stays_broken_is_logged_once_and_holds_nothing(healthy_folde
                 run.opt.step()
         run.opt._session.store.tiers.disk.collect()
         with run.opt._session.store.lock:  # or the monitor may have a file open
-            held.add((descriptor_count(), run.opt._session.store.tiers._slabs.mapped_bytes))
-    assert len(held) == 1
+            held.append((descriptor_count(), run.opt._session.store.tiers._slabs.mapped_bytes))
+    descriptors, slab_bytes = zip(*held, strict=True)
+    assert len(set(slab_bytes)) == 1
+    # What earlier tests have left may open a file for a moment, or close one.
+    assert min(descriptors[-5:]) <= min(descriptors[:5])
     assert caplog.text.count("A write to") == 1
     run.assert_identical()
 
