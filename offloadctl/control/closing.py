@@ -7,6 +7,7 @@ from offloadctl.policy.placement import Kind
 from offloadctl.tensors import guard
 from offloadctl.tensors.eviction import stop_guarding
 from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.pipeline import batched
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
@@ -21,6 +22,16 @@ def require_room_for_weights(inventory: Inventory, store: Store) -> None:
             "closing brings the weights home, which",
             "Nothing was released. Call save() and then close(discard=True); or allow more memory.",
         )
+
+
+def _fetch(store: Store, batch: list[ManagedStorage]) -> None:
+    """What does not read back stays guarded, and raises for whoever uses it."""
+    try:
+        store.mover.fetch(batch)
+    except StorageError:
+        for storage in [storage for storage in batch if storage.evicted]:
+            with suppress(StorageError):
+                store.mover.fetch([storage])
 
 
 def release(inventory: Inventory, store: Store, discard: bool) -> None:
@@ -38,10 +49,7 @@ def release(inventory: Inventory, store: Store, discard: bool) -> None:
             for storage in batch:
                 store.discard(storage)
         elif are_weights or fits:
-            # What does not read back stays guarded, and raises for whoever uses it.
-            for storages in (batch, *([storage] for storage in batch)):
-                with suppress(StorageError):
-                    store.mover.fetch([storage for storage in storages if storage.evicted])
+            _fetch(store, batch)
     for storage in owners:
         stop_guarding(storage, for_good=True)
     for param in inventory.model_params():
