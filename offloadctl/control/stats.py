@@ -184,7 +184,7 @@ class Reporter:
             self._traffic = self._store.mover.traffic.copy()
             self._store.headroom.least_free_bytes = {}
         self._log = log
-        self.note_moves("between steps")
+        self.note_moves("between steps" if self._stepper.steps else "when wrapping")
 
     def begin_step(self) -> None:
         self._before_call = self._lap.take()
