@@ -81,8 +81,8 @@ def _paging_bytes(of_model: Sequence[Item], situation: Situation, geometry: Geom
     return gradient_bytes if weights_stay else one_kind_bytes + min(gradient_bytes, largest_bytes)
 
 
-def budgets(
-    device: torch.device, situation: Situation, geometry: Geometry, of_model: Sequence[Item] = ()
+def _budgets(
+    device: torch.device, situation: Situation, geometry: Geometry, of_model: Sequence[Item]
 ) -> Budgets:
     """What may stay on the device, so that the pass, the step and this moment each have their room."""
     room, workspace, ring_bytes = situation.room, situation.workspace, geometry.ring_bytes(device)
@@ -121,7 +121,7 @@ def make_plan(
     devices, by_name = {str(device): device for device in situations}, {}
     for name, device in devices.items():
         of_model = [item for item in items if item.kind != Kind.OPTIMIZER and item.home == name]
-        by_name[name] = budgets(device, situations[device], geometry, of_model)
+        by_name[name] = _budgets(device, situations[device], geometry, of_model)
     if shares:
         free = [item for item in items if item.kind in shares[1]]
         shared = iter(place_by_shares(free, shares[0].gpu, shares[0].cpu, geometry.extent_bytes))
