@@ -15,6 +15,7 @@ from offloadctl.errors import (
 if TYPE_CHECKING:
     from offloadctl.checkpoint.builder import offloaded_init
     from offloadctl.control.stats import Stats
+    from offloadctl.integrations.launcher.enabling import enable
     from offloadctl.optimizer import AdaptiveOffload
     from offloadctl.policy.loader import load_policy
     from offloadctl.policy.schema import Policy
@@ -30,6 +31,7 @@ __all__ = [
     "PolicyError",
     "Stats",
     "StorageError",
+    "enable",
     "load_policy",
     "offloaded_init",
     "register_optimizer",
@@ -40,6 +42,7 @@ _MODULES = {
     "AdaptiveOffload": "optimizer",
     "Policy": "policy.schema",
     "Stats": "control.stats",
+    "enable": "integrations.launcher.enabling",
     "load_policy": "policy.loader",
     "offloaded_init": "checkpoint.builder",
     "register_optimizer": "update.units",

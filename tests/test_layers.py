@@ -15,8 +15,8 @@ TOP_TO_BOTTOM = [
     "__main__",
     "cli",
     "analysis",
-    "integrations",
     "__init__",
+    "integrations",
     "optimizer",
     "inner_hooks",
     "checkpoint",
@@ -32,7 +32,7 @@ TOP_TO_BOTTOM = [
     "errors",
     "_native",
 ]
-FRAMEWORKS = {"accelerate", "colossalai", "deepspeed", "lightning", "transformers"}
+FRAMEWORKS = {"accelerate", "colossalai", "deepspeed", "lightning", "pytorch_lightning", "transformers"}
 
 
 def imported_names(source, package):
