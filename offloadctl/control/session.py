@@ -62,6 +62,7 @@ class Session:
         self.stepper = Stepper(self.inventory, self.store, self.controller)
         self.rescuer = Rescuer(self.inventory, self.store, self.controller)
         self.reporter = Reporter(self.inventory, self.store, self.controller, self.stepper, self.rescuer)
+        self.totals = self.reporter.totals
         self._is_model_hooked: bool | None = None
 
     def start(self, prepare: Callable[[], None]) -> None:
@@ -244,9 +245,10 @@ class Session:
             self.store.forecast.restart_iteration()
         self.reporter.log_to(log)
 
-    def hold(self, masters: Tensors | None, parameters: Tensors | None) -> None:
-        """Place an engine's own tensors too: its masters as state, and its parameters as weights."""
-        self.inventory.engine.masters, self.inventory.engine.parameters = masters, parameters
+    def hold(self, masters: Tensors | None, parameters: Tensors | None, gradients: Tensors | None = None) -> None:
+        """Place an engine's own tensors too. Its masters count as state."""
+        engine = self.inventory.engine
+        engine.masters, engine.parameters, engine.gradients = masters, parameters, gradients
         self.set_policy(self.policy)
 
     def place_arrivals(self) -> None:

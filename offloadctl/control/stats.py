@@ -22,9 +22,10 @@ from offloadctl.control.stepper import Stepper
 from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.memory.headroom import Gauge
 from offloadctl.memory.ledger import home_tier
-from offloadctl.policy.placement import TIERS
-from offloadctl.tensors.aliases import has_process_group
+from offloadctl.policy.placement import TIERS, Kind
+from offloadctl.sensors.launcher import current_rank
 from offloadctl.tiers.stopwatch import Stopwatch
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home, split_of
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
@@ -79,6 +80,22 @@ class Stats:
         return {prefix + name.replace(":", ""): value for name, value in numbers.items()}
 
 
+@dataclass
+class Totals:
+    """A run up to its last step. It refers to nothing, so it can be read after the wrapper has gone."""
+
+    steps: int = 0
+    retries: int = 0
+    most_ram_bytes: int = 0
+    """The most that lay in RAM instead of on a GPU."""
+    most_disk_bytes: int = 0
+    moved_bytes: int = 0
+    disk_read_bytes: int = 0
+    disk_written_bytes: int = 0
+    stalled_seconds: float = 0.0
+    """Spent moving tensors and waiting for the disk."""
+
+
 def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str, float]]:
     for name, value in fields.items():
         if isinstance(value, Mapping):
@@ -105,13 +122,6 @@ def _added(first: dict[str, float], second: dict[str, float]) -> dict[str, float
     return {phase: seconds + second[phase] for phase, seconds in first.items()}
 
 
-def _rank() -> int:
-    if has_process_group():
-        return torch.distributed.get_rank()
-    # A launcher sets this before the program makes its process group.
-    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else 0
-
-
 class Reporter:
     def __init__(
         self, inventory: Inventory, store: Store, controller: Controller, stepper: Stepper, rescuer: Rescuer
@@ -121,6 +131,7 @@ class Reporter:
         self._controller = controller
         self._stepper = stepper
         self._rescuer = rescuer
+        self.totals = Totals()
         self._lap = _Lap(store.tiers.stopwatch)
         self._step = self._between_steps = self._before_call = dict.fromkeys(self._lap.take(), 0.0)
         self._log: BinaryIO | None = None
@@ -200,6 +211,21 @@ class Reporter:
             between = {phase: between[phase] for phase in ("moving", "waiting", "other")}
             self._record("step", f"{self._stepper.last_path} step", between_steps=between)
         self._policy = self._controller.policy
+        self._update_totals()
+
+    def _update_totals(self) -> None:
+        totals, store, disk = self.totals, self._store, self._store.tiers.disk
+        totals.steps, totals.retries = self._stepper.steps, self._rescuer.retries
+        if self._stepper.last_path == "own" and not (store.mover.traffic or disk.bytes_written):
+            return
+        if len(store.headroom.devices) > 1:
+            totals.most_ram_bytes = max(totals.most_ram_bytes, store.ledger.held_bytes(HOST, Kind))
+        with store.lock:
+            totals.most_disk_bytes = max(totals.most_disk_bytes, sum(disk.bytes_by_folder().values()))
+        totals.moved_bytes = store.mover.moved_bytes
+        totals.disk_read_bytes, totals.disk_written_bytes = disk.bytes_read, disk.bytes_written
+        seconds = store.tiers.stopwatch.seconds
+        totals.stalled_seconds = seconds["moving"] + seconds["waiting"]
 
     def record_eviction(self, when: str) -> None:
         self.note_moves(when)
@@ -235,7 +261,7 @@ class Reporter:
         if self._log is None:
             return
         record = {"event": event, "time": time.time(), "pid": os.getpid(), "decision": decision}
-        record |= {"rank": _rank(), "host": socket.gethostname(), "started": self._started}
+        record |= {"rank": current_rank(), "host": socket.gethostname(), "started": self._started}
         stats, headroom = asdict(self.stats()), self._store.headroom
         least_free, headroom.least_free_bytes = headroom.least_free_bytes, {}
         for device, free_bytes in list(least_free.items()):

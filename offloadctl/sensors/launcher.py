@@ -35,8 +35,8 @@ def current_job() -> Job | None:
             return Job(_name(identity), ranks)
     if (ranks := _slurm_tasks()) > 1:
         return Job(_name(("SLURM_JOB_ID", "SLURM_STEP_ID")), ranks)
-    if (world_size := _world_size()) > 1:
-        return Job(_name(_RENDEZVOUS), min(world_size, _siblings(os.getpid())))
+    if (ranks := world_size()) > 1:
+        return Job(_name(_RENDEZVOUS), min(ranks, _siblings(os.getpid())))
     return None
 
 
@@ -58,13 +58,22 @@ def _slurm_tasks() -> int:
     return 0
 
 
-def _world_size() -> int:
+def current_rank() -> int:
+    return _of_the_group("get_rank", "RANK")
+
+
+def world_size() -> int:
+    return max(_of_the_group("get_world_size", "WORLD_SIZE"), 1)
+
+
+def _of_the_group(getter: str, variable: str) -> int:
+    """A launcher sets the variable before the program makes its process group."""
     distributed = sys.modules.get("torch.distributed")
     # Another thread may be halfway through importing it.
-    if hasattr(distributed, "get_world_size") and distributed and distributed.is_initialized():
+    if hasattr(distributed, getter) and distributed and distributed.is_initialized():
         with suppress(ValueError):  # The group was destroyed just now.
-            return int(distributed.get_world_size())
-    return _count(os.environ.get("WORLD_SIZE", ""))
+            return int(getattr(distributed, getter)())
+    return int(text) if re.fullmatch(r"[0-9]{1,9}", text := os.environ.get(variable, "").strip()) else 0
 
 
 @functools.cache
