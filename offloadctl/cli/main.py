@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
-from offloadctl.cli import bench, doctor, plan, policy, report
+from offloadctl.cli import bench, doctor, plan, policy, report, run
 from offloadctl.cli.output import ExitCode, print_error
 from offloadctl.errors import CapacityError, OffloadError
 
@@ -34,13 +34,15 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     cls=_Commands,
-    help="Measure, plan and inspect the offloading of PyTorch training state across GPU, RAM and NVMe.",
+    help="Run, measure, plan and inspect the offloading of PyTorch training state across GPU, RAM and NVMe.",
     epilog="Exit codes: 0 fine, 1 the answer is no or problems were found, 2 bad input, 130 Ctrl-C.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+# The command's own options are not ours, with or without a "--" before it.
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
 app.command()(doctor.doctor)
 app.command()(plan.plan)
 app.command()(report.report)

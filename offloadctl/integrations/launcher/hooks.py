@@ -1,22 +1,19 @@
-"""Which of our modules hooks into which framework, once the program has imported it."""
+"""Which of our modules hooks into which framework. `offloadctl run` reads it, so it imports little."""
 
-from functools import partial
-from importlib import import_module
-
-import wrapt
-
-from offloadctl.integrations.launcher.launch import Launch
+import os
 
 # A framework's module, and the one of ours whose `hook(launch)` is called after its import.
 HOOKS: dict[str, str] = {
-    # "transformers.trainer": "offloadctl.integrations.transformers",
+    "torch": "offloadctl.integrations.launcher.first_step",
+    "accelerate.accelerator": "offloadctl.integrations.accelerate",
+    "transformers.modeling_utils": "offloadctl.integrations.pretrained",
+    "transformers.trainer": "offloadctl.integrations.transformers",
+    "deepspeed": "offloadctl.integrations.deepspeed",
 }
 
 
-def hook_on_import(launch: Launch) -> None:
-    for framework, ours in HOOKS.items():
-        wrapt.register_post_import_hook(partial(_hook, ours, launch), framework)
-
-
-def _hook(ours: str, launch: Launch, _framework: object) -> None:
-    import_module(ours).hook(launch)
+def integrations() -> set[str]:
+    """The modules of ours that import a framework, if a program imports them by itself."""
+    package = os.path.dirname(os.path.dirname(__file__))  # noqa: PTH120
+    names = {name.partition(".")[0] for name in os.listdir(package)} - {"launcher"}  # noqa: PTH208
+    return {f"offloadctl.integrations.{name}" for name in names if name[:1].isalpha()}
