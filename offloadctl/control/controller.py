@@ -218,13 +218,13 @@ class Controller:
     def create(
         self, tensors: Sequence[PlannedTensor], spared: Bytes | None = None
     ) -> dict[PlannedTensor, Tensor]:
-        """Unfilled state tensors, each in the tier that has room. It leaves `spared` bytes free if it can."""
+        """Unfilled tensors, each in the tier that has room. It leaves `spared` bytes free if it can."""
         self._headroom.release_caches()
         survey = self._inventory.survey(also=tensors)
         if spared and not self.planning.make(survey, {}, spared).fits:
             spared = None
         splits = survey.splits(self.replan(Reason.ALLOCATING, survey, extra=spared).splits)
-        return {tensor: self._store.empty(tensor.like, tensor.device, splits[tensor]) for tensor in tensors}
+        return {t: self._store.empty(t.like, t.device, splits[t], t.kind) for t in tensors}
 
     def admit(self, storage: ManagedStorage) -> None:
         """Place one weight that has just got its memory, at a time when readings miss the others."""

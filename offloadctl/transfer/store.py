@@ -81,10 +81,10 @@ class Store:
         storage.store = self
         self.record(storage)
 
-    def empty(self, like: Tensor, device: torch.device, split: Split) -> Tensor:
-        """An unfilled state tensor, laid out as `like`, in the place that a plan gave it."""
+    def empty(self, like: Tensor, device: torch.device, split: Split, kind: Kind = Kind.OPTIMIZER) -> Tensor:
+        """An unfilled tensor, laid out as `like`, in the place that a plan gave it."""
         if split != at_home(device, like.nbytes):
-            blocks = list(self.mover.new_blocks(device, split, like.itemsize, Kind.OPTIMIZER))
+            blocks = list(self.mover.new_blocks(device, split, like.itemsize, kind))
             return empty_offloaded(like, device, blocks, self)
         tensor = torch.empty_like(like, device=device)
         manage(tensor, self).has_our_memory = True

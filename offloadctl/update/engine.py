@@ -21,7 +21,8 @@ class EngineAdapter:
     def __init__(self) -> None:
         self.masters: Tensors | None = None
         self.parameters: Tensors | None = None
-        """Both are asked at every survey, and yield whole buffers, not views of them."""
+        self.gradients: Tensors | None = None
+        """All are asked at every survey, and yield whole buffers, not views of them."""
         self._stepped_ids: set[int] = set()
         self._last_stepped: weakref.ref[Tensor] | None = None
 

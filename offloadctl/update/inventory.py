@@ -59,7 +59,7 @@ class Survey:
     gradient_params: dict[Placed, int] = field(default_factory=dict)
     """The id of the parameter that each gradient belongs to."""
     of_engine: set[ManagedStorage] = field(default_factory=set)
-    """The masters and parameters that an engine owns."""
+    """The masters, parameters and gradients that an engine owns."""
     tensors: list[Tensor] = field(default_factory=list)
     """Keeps the storages alive while they are moved."""
 
@@ -221,6 +221,7 @@ class Inventory:
         for tensors, kind in (
             (self.engine.parameters, Kind.PARAMETER),
             (self.engine.masters, Kind.OPTIMIZER),
+            (self.engine.gradients, Kind.GRADIENT),
         ):
             for tensor in tensors() if tensors else ():
                 if is_manageable(tensor) and (storage := self.storage(tensor, kind)).store is self._store:
