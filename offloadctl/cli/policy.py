@@ -15,7 +15,7 @@ from offloadctl.analysis.policy_schema import policy_schema
 from offloadctl.cli import output
 from offloadctl.cli.output import ExitCode, JsonOption
 from offloadctl.errors import OffloadError, PolicyError
-from offloadctl.policy.from_deepspeed import translate
+from offloadctl.policy.from_accelerate import translate_file
 from offloadctl.policy.loader import load_policy
 from offloadctl.policy.schema import Amount, Shares
 from offloadctl.units import format_bytes
@@ -91,7 +91,10 @@ def schema(as_json: JsonOption = True) -> None:
 
 @app.command("from-deepspeed")
 def from_deepspeed(
-    config: Annotated[Path, typer.Argument(help="DeepSpeed's JSON configuration.", metavar="DS_CONFIG")],
+    config: Annotated[
+        Path,
+        typer.Argument(help="DeepSpeed's JSON configuration, or accelerate's YAML.", metavar="DS_CONFIG"),
+    ],
     policy_file: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Write the policy here, not to stdout."),
@@ -105,7 +108,7 @@ def from_deepspeed(
 ) -> None:
     """Turn a ds_config's offload_optimizer and offload_param into a policy, and say what was dropped."""
     _check_destinations([path for path in (policy_file, config_file) if path], force)
-    translation = translate(config)
+    translation = translate_file(str(config))
     text = yaml.safe_dump(translation.policy, sort_keys=False, allow_unicode=True)
     if policy_file:
         write_whole(policy_file, text.encode())

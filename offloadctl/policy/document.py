@@ -53,7 +53,7 @@ class _Decoder(yaml.reader.Reader):
         """Left to the parser."""
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     try:
         return str(_Decoder(data).buffer).removeprefix("\ufeff").removesuffix("\0")
     except yaml.reader.ReaderError as error:
@@ -63,7 +63,7 @@ def _decode(data: bytes) -> str:
 
 def parse_document(data: bytes) -> object:
     """The one document in `data`, or None if there is none."""
-    text = _decode(data)
+    text = decode(data)
     if space := _FALSE_SPACE.search(text):
         reason = (
             f"U+{ord(space[1]):04X}, a non-breaking or other special space; replace it with a plain space"
@@ -206,7 +206,7 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> DocumentError:
     if "\t" in source:
         advice = "use spaces, not tabs"
     elif source.startswith("```"):
-        advice = "remove the Markdown fence around the policy"
+        advice = "remove the Markdown fence around the text"
     elif "${" in source:
         advice = "inside [...] or {...}, put a path with ${NAME} in quotes"
     else:

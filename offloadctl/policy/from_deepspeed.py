@@ -2,28 +2,28 @@
 
 import copy
 import os
-from collections import Counter
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import hjson  # type: ignore[import-untyped]
-
 from offloadctl import units
 from offloadctl.errors import PolicyError
 from offloadctl.policy import values
-from offloadctl.policy.document import MAX_BYTES, DocumentError
-from offloadctl.policy.loader import _located, load_policy
-from offloadctl.policy.mistakes import SettingError, closest, describe
+from offloadctl.policy.ds_file import mistakes_in, parse, read_text
+from offloadctl.policy.loader import load_policy
+from offloadctl.policy.mistakes import SettingError, closest, describe, shorten
 
 _ZERO = "zero_optimization"
 _STATE, _PARAMS = "offload_optimizer", "offload_param"
 _KINDS = {_STATE: "optimizer", _PARAMS: "parameters"}
-_OLD_SWITCHES = {_STATE: "cpu_offload", _PARAMS: "cpu_offload_param"}
+_OLD_SWITCHES = {_STATE: ("cpu_offload",), _PARAMS: ("cpu_offload_param", "cpu_offload_params")}
 _DEVICES = ("none", "cpu", "nvme", "auto")
 _READ = {_STATE: ("device", "nvme_path", "ratio"), _PARAMS: ("device", "nvme_path")}
+_LIKE_AN_OFFLOAD_KEY = re.compile(r"off?[-_ ]?load|nvme|^device$", re.IGNORECASE)
+_WHERE = f"offloading is set in the blocks {_STATE} and {_PARAMS}, inside {_ZERO}"
 _OWN_BUFFERS = "offloadctl sizes, pins and overlaps its own buffers"
 _DROPPED = {
     _STATE: dict.fromkeys(("pin_memory", "buffer_count", "pipeline_read", "pipeline_write"), _OWN_BUFFERS)
@@ -64,43 +64,8 @@ def translate(config: Mapping[str, Any] | str | os.PathLike[str]) -> Translation
     if not isinstance(config, str | os.PathLike):
         raise PolicyError(f"{describe(config)} is not a ds_config; pass a JSON file's path or a mapping")
     name = os.fsdecode(config)
-    try:
-        return _translate(parse(_read(name)))
-    except DocumentError as error:
-        raise _located(name, error.line, error) from None
-    except SettingError as error:
-        raise _located(name, None, error) from None
-
-
-def _read(name: str) -> str:
-    try:
-        with Path(name).open(encoding="utf-8-sig") as file:
-            text = file.read(MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise DocumentError(None, f"cannot be read ({getattr(error, 'strerror', error)})") from None
-    if len(text) > MAX_BYTES:
-        raise DocumentError(None, "over 1 MiB, which is too large for a ds_config; is it the right file?")
-    return text
-
-
-def parse(text: str) -> dict[str, Any]:
-    """DeepSpeed reads Hjson, so its files may have comments and trailing commas."""
-    try:
-        document = hjson.loads(text, object_pairs_hook=_without_repeats)
-    except hjson.HjsonDecodeError as error:
-        raise DocumentError(error.lineno, f"not JSON ({error.msg})") from None
-    except (RecursionError, IndexError):
-        raise DocumentError(None, "not JSON (it is nested too deeply, or ends too early)") from None
-    if not isinstance(document, dict) or not document:
-        raise DocumentError(None, 'not a ds_config, which has keys such as "zero_optimization"')
-    return document
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    for key, count in Counter(key for key, _ in pairs).items():
-        if count > 1:
-            raise SettingError("repeated key; keep one", (key,))
-    return dict(pairs)
+    with mistakes_in(name):
+        return _translate(parse(read_text(name)))
 
 
 def _translate(config: dict[str, Any]) -> Translation:
@@ -112,23 +77,36 @@ def _translate(config: dict[str, Any]) -> Translation:
     _refuse_16_bit_masters(config)
     zero = config.get(_ZERO, False)
     if isinstance(zero, bool):
-        return Translation({}, config, [])
+        return Translation({}, config, list(notes_on_strays(config, _WHERE)))
     if not isinstance(zero, Mapping):
         raise SettingError(f'{describe(zero)} is not understood; write {{"stage": 2}} or the like', (_ZERO,))
     zero = config[_ZERO] = dict(zero)
     notes: list[str] = []
     try:
         _refuse_other_offloaders(zero)
-        blocks = {name: block for name in _KINDS if (block := _take_block(zero, name))}
+        blocks = {name: block for name in _KINDS if (block := _take_block(zero, name, notes))}
         _divide_parameters(zero, blocks, notes)
         policy = _policy(list(blocks.values()), notes)
     except SettingError as error:
         raise error.under(_ZERO) from None
     if zero.pop("cpu_offload_use_pin_memory", None) is not None:
         notes.append(f"cpu_offload_use_pin_memory is dropped: {_OWN_BUFFERS}.")
+    notes += notes_on_strays(config | {_ZERO: {key: zero[key] for key in zero if key not in _KINDS}}, _WHERE)
     if "aio" in config:
         notes.append("aio is left to DeepSpeed, and does not affect offloadctl's disk transfers.")
     return Translation(load_policy(policy).to_mapping(), config, notes)
+
+
+def notes_on_strays(section: Mapping[str, Any], advice: str, path: str = "") -> Iterator[str]:
+    """For the keys that look like offload settings, in what is left once the real ones are taken out."""
+    for key, value in section.items():
+        name = path + shorten(str(key))
+        if name == "compile":  # Its own offload keys act only with deepcompile, which is refused.
+            continue
+        if _LIKE_AN_OFFLOAD_KEY.search(str(key)):
+            yield f"{name} is not read, since it is misplaced or misspelt: {advice}."
+        elif isinstance(value, Mapping):
+            yield from notes_on_strays(value, advice, f"{name}.")
 
 
 def _refuse_other_offloaders(zero: Mapping[str, Any]) -> None:
@@ -151,12 +129,16 @@ def _is_on(config: Mapping[str, Any], section: str, key: str) -> bool:
     return isinstance(block := config.get(section), Mapping) and values.word(block.get(key)) == "on"
 
 
-def _take_block(zero: dict[str, Any], name: str) -> _Block | None:
+def _take_block(zero: dict[str, Any], name: str, notes: list[str]) -> _Block | None:
     settings = zero.pop(name, None)
-    if values.word(zero.pop(_OLD_SWITCHES[name], None)) == "on":
-        if settings is not None:
-            raise SettingError(f"says the same as {name}; keep one", (_OLD_SWITCHES[name],))
-        settings = {"device": "cpu"}
+    for switch in [switch for switch in _OLD_SWITCHES[name] if switch in zero]:
+        if values.word(zero.pop(switch)) != "on":
+            notes.append(f"{switch} is obsolete and not true, so it is dropped.")
+        elif settings is not None:
+            raise SettingError(f"says the same as {name}; keep one", (switch,))
+        else:
+            settings = {"device": "cpu"}
+            notes.append(f'{switch} is obsolete, and is read as {name} with the device "cpu".')
     if settings is None:
         return None
     if settings == "auto":

@@ -74,6 +74,32 @@ def test_each_setting_without_effect_has_a_note():
     }
 
 
+def test_obsolete_switches_are_read_and_named():
+    result = translate(ds_config(cpu_offload=True, cpu_offload_params=True))
+    assert result.policy == translate(ds_config(CPU, CPU)).policy
+    assert result.config["zero_optimization"] == {"stage": 3}
+    assert [note.split()[:3] for note in result.notes] == [
+        [key, "is", "obsolete,"] for key in ("cpu_offload", "cpu_offload_params")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"offload_optimizer": CPU}, "offload_optimizer"),
+        (ds_config() | {"offload_optimizer": CPU}, "offload_optimizer"),
+        (ds_config() | {"optimizer": {"params": {"cpu_offload": True}}}, "optimizer.params.cpu_offload"),
+        (ds_config(offload_params=CPU), "zero_optimization.offload_params"),
+        (ds_config(offload_optimizer_device="cpu"), "zero_optimization.offload_optimizer_device"),
+        (ds_config(nvme_path="/a"), "zero_optimization.nvme_path"),
+    ],
+)
+def test_a_misplaced_offload_key_is_named(config, key):
+    result = translate(config)
+    assert result.policy == {}
+    assert [note.partition(" is not read")[0] for note in result.notes] == [key]
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -114,10 +140,13 @@ def test_a_file_may_have_a_bom_crlf_comments_and_trailing_commas(tmp_path):
         ('{"a": 1, "a": 2}', "ds.json: a: repeated key"),
         ("[1]", "ds.json: not a ds_config"),
         ("", "ds.json: not a ds_config"),
+        ('{"model_type": "gpt2", "bf16": true}', "ds.json: not a ds_config"),
+        ("offload: optimizer\n", "ds.json: not a ds_config"),
+        ('\n```json\n{"zero_optimization": {}}\n```', "ds.json:2: remove the Markdown fence"),
         ("[" * 100_000, "ds.json: not JSON"),
         (None, "ds.json: cannot be read .No such file"),
     ],
-    ids=["syntax", "repeat", "list", "empty", "deep", "missing"],
+    ids=["syntax", "repeat", "list", "empty", "model", "policy", "fence", "deep", "missing"],
 )
 def test_a_bad_file_is_named(tmp_path, text, message):
     if text is not None:
