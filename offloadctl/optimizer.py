@@ -73,6 +73,18 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     return whole
 
 
+class _WithInnersSignature:
+    """A method that passes its arguments on. Accelerate inspects it to see which it may pass."""
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self._method = method
+
+    def __get__(self, wrapper: "AdaptiveOffload | None", _owner: object = None) -> Callable[..., None]:
+        if wrapper is None:
+            return self._method
+        return wraps(getattr(wrapper.optimizer, self._method.__name__))(partial(self._method, wrapper))
+
+
 class AdaptiveOffload(Optimizer):
     """Wraps an optimizer, and moves its state between GPU, RAM and disk as headroom changes.
 
@@ -146,6 +158,7 @@ class AdaptiveOffload(Optimizer):
         """For `patch_grad_scaler`."""
         return self._session.unscaling()
 
+    @_WithInnersSignature
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self.optimizer.zero_grad(*args, **kwargs)
         self._session.rescuer.zeroed.note(self._session.inventory.grouped())

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from offloadctl.control.controller import Reason
 from offloadctl.control.module_hooks import add_hooks
 from offloadctl.control.session import Session
 from offloadctl.control.stats import Reporter
+from offloadctl.memory.headroom import Headroom
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.guarded_class import copy_listeners
 from offloadctl.tensors.predicates import is_manageable
+from offloadctl.tiers.gpu import DRIVER_LIBRARIES
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store_setup import new_store
 
 
@@ -42,7 +45,9 @@ class _Admitted(nn.Module):
         return self.params.values()
 
 
-class _Builder:
+class Builder:
+    """Places parameters one by one, before there is an optimizer."""
+
     def __init__(self, policy: Policy, device: torch.device | None, parameter_bytes: int | None) -> None:
         self._device = device
         self._maybe_mapped: list[Tensor] = []
@@ -65,8 +70,11 @@ class _Builder:
     def on_module(self, _module: nn.Module, _name: str, child: nn.Module | None) -> None:
         # A layer that was deep-copied never registered its parameters.
         if child is not None:
-            self._modules.update(child.modules())
-            self._admit(child.parameters())
+            self.admit_all(child)
+
+    def admit_all(self, model: nn.Module) -> None:
+        self._modules.update(model.modules())
+        self._admit(model.parameters())
 
     def on_copy(self, param: Tensor) -> None:
         self._admit([param])
@@ -114,6 +122,20 @@ class _Builder:
 
 
 @contextmanager
+def building(policy: Policy, device: torch.device | None, parameter_bytes: int | None) -> Iterator[Builder]:
+    builder = Builder(policy, device, parameter_bytes)
+    with ExitStack() as log, ExitStack() as hooks:
+        log.callback(builder.session.reporter.log_to, None)
+        hooks.enter_context(modules.register_module_parameter_registration_hook(builder.on_parameter))
+        hooks.enter_context(modules.register_module_module_registration_hook(builder.on_module))
+        copy_listeners.append(builder.on_copy)
+        hooks.callback(copy_listeners.remove, builder.on_copy)
+        yield builder
+        hooks.close()
+        builder.finish()
+
+
+@contextmanager
 def offloaded_init(
     policy: PolicySource = None, device: torch.device | str | None = None, parameter_bytes: int | None = None
 ) -> Iterator[None]:
@@ -122,14 +144,45 @@ def offloaded_init(
     `device` is where they will compute. Then pass the model to `AdaptiveOffload` as `model=`.
     Knowing the model's `parameter_bytes` keeps the staging buffers small for a small model.
     """
-    home = None if device is None else torch.empty(0, device=device).device
-    builder = _Builder(load_policy(policy), home, parameter_bytes)
-    with ExitStack() as log, ExitStack() as hooks:
-        log.callback(builder.session.reporter.log_to, None)
-        hooks.enter_context(modules.register_module_parameter_registration_hook(builder.on_parameter))
-        hooks.enter_context(modules.register_module_module_registration_hook(builder.on_module))
-        copy_listeners.append(builder.on_copy)
-        hooks.callback(copy_listeners.remove, builder.on_copy)
+    with building(load_policy(policy), None if device is None else _indexed(device), parameter_bytes):
         yield
-        hooks.close()
-        builder.finish()
+
+
+def _indexed(device: torch.device | str) -> torch.device:
+    return torch.empty(0, device=device).device
+
+
+def _has_room(policy: Policy, device: torch.device, nbytes: int) -> bool:
+    with closing(Headroom(policy)) as headroom:
+        headroom.watch(device)
+        return headroom.read(device).spare_bytes >= nbytes
+
+
+def _may_overflow(policy: Policy) -> bool:
+    """Whether parameters may leave, and no block of the user's own is placing them already."""
+    return (policy.offload is None or "parameters" in policy.offload) and not copy_listeners
+
+
+def _limits_of(policy: Policy) -> Policy:
+    """Fixed shares wait for the wrapper, since an engine may take the model apart first."""
+    return policy.model_copy(update={"placement": "adaptive"})
+
+
+def building_if_short(
+    policy: Policy, parameter_bytes: int, peak_bytes: int
+) -> AbstractContextManager[Builder | None]:
+    """For a load into RAM that would take `peak_bytes`. While they fit, it does nothing."""
+    if not _may_overflow(policy) or _has_room(policy, HOST, peak_bytes):
+        return nullcontext()
+    return building(_limits_of(policy), None, parameter_bytes)
+
+
+def move_if_short(policy: Policy, model: nn.Module, device: torch.device) -> None:
+    """Ahead of `model.to(device)`: if the parameters do not fit there, move them and place the overflow."""
+    if device.type not in DRIVER_LIBRARIES or not _may_overflow(policy):
+        return
+    device = _indexed(device)
+    nbytes = sum(p.nbytes for p in model.parameters() if p.device != device and is_manageable(p))
+    if nbytes and not _has_room(policy, device, nbytes):
+        with building(_limits_of(policy), device, nbytes) as builder:
+            builder.admit_all(model)

@@ -11,7 +11,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl import _native
-from offloadctl.checkpoint.mapped_loading import MappedLoading
+from offloadctl.checkpoint.mapped_loading import MappedLoading, outside_the_data_limit
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.tensors.aliases import storage_id, storage_of
@@ -29,19 +29,22 @@ def has_offloaded_weights(model: nn.Module) -> bool:
     return any(map(is_paged, model.parameters()))
 
 
-def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
-    """In bounded memory, as far as `state_dict` is what `torch.load(mmap=True)` gave."""
+def taken_by(mapped: MappedLoading, contents: Any) -> Any:
+    """`contents`, with its large tensors left in their mapped files, and the others copied out."""
     files = unchanged_files()
-    in_file = [leaf for leaf in tree_leaves(state_dict) if isinstance(leaf, Tensor) and _lies_in(files, leaf)]
+    in_file = [leaf for leaf in tree_leaves(contents) if isinstance(leaf, Tensor) and _lies_in(files, leaf)]
     large = {storage_id(tensor): tensor for tensor in in_file if tensor.numel() > 1}
     # The optimizer keeps its counters as they come. One deep copy of all leaves those that were tied so.
     counters = copy.deepcopy({id(tensor): tensor for tensor in in_file if storage_id(tensor) not in large})
+    for tensor in large.values():
+        mapped.take(tensor)
+    return tree_map_only(Tensor, lambda tensor: counters.get(id(tensor), tensor), contents)
+
+
+def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
+    """In bounded memory, as far as `state_dict` is what `torch.load(mmap=True)` gave."""
     with MappedLoading(opt._session) as mapped:
-        for tensor in large.values():
-            mapped.take(tensor)
-        opt.load_state_dict(
-            tree_map_only(Tensor, lambda tensor: counters.get(id(tensor), tensor), state_dict)
-        )
+        opt.load_state_dict(taken_by(mapped, state_dict))
 
 
 @contextmanager
@@ -60,10 +63,11 @@ def weights_read_once(model: nn.Module) -> Iterator[None]:
             if isinstance(source := state_dict.get(prefix + name), Tensor) and _lies_in(files, source):
                 copied.append(storage_of(source))
 
-    with ExitStack() as hooks:
+    with outside_the_data_limit(), ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_load_state_dict_pre_hook(before_module))
         yield
+        copied.clear()
 
 
 def _lies_in(files: list[range], tensor: Tensor) -> bool:

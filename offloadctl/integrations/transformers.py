@@ -1,43 +1,38 @@
-"""Hugging Face's `Trainer`, with its optimizer wrapped, and with checkpoints in bounded memory."""
+"""Hugging Face's `Trainer`: `OffloadTrainer`, and the hook that does the same for any trainer."""
 
 import inspect
-import json
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
-
-from offloadctl.checkpoint import job
-from offloadctl.checkpoint.digests import digest_of
-from offloadctl.checkpoint.load import load_checkpoint
-from offloadctl.checkpoint.reading import MANIFEST, read_stamp
-from offloadctl.errors import CheckpointError, OffloadError
-from offloadctl.integrations.trainers import (
-    has_offloaded_weights,
-    load_mapped_state,
-    logged_scalars,
-    weights_read_once,
-)
-from offloadctl.optimizer import AdaptiveOffload
-from offloadctl.policy.loader import PolicySource, load_policy
+from torch import nn
 
 try:
     import transformers
     from accelerate.optimizer import AcceleratedOptimizer
-    from transformers.trainer_utils import get_last_checkpoint
+    from transformers.trainer import Trainer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"{error}. Run: pip install 'offloadctl[transformers]'", name=error.name
     ) from error
 
+from offloadctl.errors import OffloadError
+from offloadctl.integrations import trainer_checkpoints as checkpoints
+from offloadctl.integrations.accelerate import Wrapping, engine_of, require_covered, surround, wrapper_in
+from offloadctl.integrations.launcher.launch import Launch, warn
+from offloadctl.integrations.trainer_passes import run_pass
+from offloadctl.integrations.trainers import logged_scalars
+from offloadctl.optimizer import AdaptiveOffload
+from offloadctl.policy.loader import PolicySource, load_policy
+from offloadctl.update.inner import replaced
+
 _TESTED_VERSION = "5.27.1"
-# With "optimizer" in the name, a stock Trainer fails to resume, where it would start from empty state.
-_STATE_FOLDER = "optimizer-offloadctl"
-_STOCK_STATE_FILE, _SCHEDULER_FILE = "optimizer.pt", "scheduler.pt"
-_PROGRESS_FILE = "trainer_state.json"
-# The private methods that are overridden, each with the arguments that it must be given.
+# The private methods that are surrounded, each with the arguments that it must be given.
 _SEAMS = {
+    "_inner_training_loop": [],
+    "_move_model_to_device": ["model", "device"],
     "_save_optimizer_and_scheduler": ["output_dir"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
     "_load_from_checkpoint": ["resume_from_checkpoint"],
@@ -45,7 +40,101 @@ _SEAMS = {
 }
 
 
-class OffloadTrainer(transformers.Trainer):
+def _train(
+    wrapping: Wrapping,
+    train: Callable[..., Any],
+    trainer: Any,
+    resume_from_checkpoint: str | bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The object's own methods are replaced, because a subclass need not call those that it overrides."""
+    checkpoints.require_one_save(trainer, resume_from_checkpoint)
+    with replaced(
+        trainer,
+        _inner_training_loop=partial(_loop, wrapping, trainer._inner_training_loop, trainer),
+        training_step=partial(_training_step, trainer.training_step, trainer),
+    ):
+        return train(resume_from_checkpoint, *args, **kwargs)
+
+
+def _loop(
+    wrapping: Wrapping,
+    loop: Callable[..., Any],
+    trainer: Any,
+    batch_size: int | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """By now the trial has its model and its accelerator."""
+    accelerator = trainer.accelerator
+    prepare = partial(
+        wrapping.prepare, [_as_it_will_run(trainer, trainer.model)], accelerator.prepare, accelerator
+    )
+    with replaced(accelerator, prepare=prepare), ExitStack() as engine:
+        if wrapping.is_explicit and engine_of(accelerator) == "DeepSpeed":
+            from offloadctl.integrations.deepspeed import taken_over
+
+            engine.enter_context(taken_over(wrapping.policy))
+        return loop(batch_size, *args, **kwargs)
+
+
+def _as_it_will_run(trainer: Any, model: nn.Module) -> nn.Module:
+    return nn.DataParallel(model) if trainer.args.n_gpu > 1 else model
+
+
+def _training_step(step: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    if (opt := wrapper_in(trainer.optimizer)) is None:
+        return step(*args, **kwargs)
+    return run_pass(opt, step, trainer, *args, **kwargs)
+
+
+def _move_model(
+    wrapping: Wrapping, move: Callable[..., None], trainer: Any, model: nn.Module, device: torch.device
+) -> None:
+    if trainer.args.n_gpu <= 1:
+        wrapping.make_room_for(model, trainer.accelerator, device)
+    move(model, device)
+
+
+def _log(log: Callable[..., None], trainer: Any, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+    if "loss" in logs and (opt := wrapper_in(trainer.optimizer)) is not None:
+        logs |= logged_scalars(opt)
+    log(logs, *args, **kwargs)
+
+
+def hook(launch: Launch) -> None:
+    def unless_its_own(
+        around: Callable[..., Any], method: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        is_done = isinstance(trainer, OffloadTrainer)
+        return method(*args, **kwargs) if is_done else around(method, trainer, *args, **kwargs)
+
+    def for_launch(
+        around: Callable[..., Any], method: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        return around(Wrapping(type(trainer).__name__, launch), method, trainer, *args, **kwargs)
+
+    OffloadTrainer._launch = launch
+    if problem := _moved_seam():
+        # The hook on accelerate still wraps the optimizer.
+        warn(f"{problem} Its checkpoints may need memory for all of the state, and no pass is repeated.")
+        return
+    arounds: dict[str, Callable[..., Any]] = {
+        "train": partial(for_launch, _train),
+        "_move_model_to_device": partial(for_launch, _move_model),
+        "log": _log,
+        "save_model": checkpoints.save,
+        "_save_optimizer_and_scheduler": checkpoints.save,
+        "_load_optimizer_and_scheduler": checkpoints.load_state,
+        "_load_from_checkpoint": checkpoints.load_weights,
+        "_load_best_model": checkpoints.load_weights,
+    }
+    for name, around in arounds.items():
+        surround(Trainer, name, partial(unless_its_own, around))
+
+
+class OffloadTrainer(Trainer):
     """`Trainer`, with one more argument: `offload_policy`, a path, a mapping or a `Policy`.
 
     It also mixes into a subclass, as in `class MyTrainer(OffloadTrainer, Seq2SeqTrainer)`.
@@ -54,12 +143,21 @@ class OffloadTrainer(transformers.Trainer):
     `offloaded_init`.
     """
 
+    _launch: Launch | None = None
+
     def __init__(self, *args: Any, offload_policy: PolicySource = None, **kwargs: Any) -> None:
-        _require_seams()
-        self._offload_policy = None if offload_policy is None else load_policy(offload_policy)
+        if problem := _moved_seam():
+            raise OffloadError(f"{problem} Or pass optimizers=(AdaptiveOffload(optimizer), None) to Trainer.")
+        policy = None if offload_policy is None else load_policy(offload_policy)
+        self._wrapping = Wrapping(type(self).__name__, self._launch, policy, is_explicit=True)
         self._optimizer: Any = None
         super().__init__(*args, **kwargs)
-        self._require_supported()
+        require_covered(engine_of(self.accelerator))
+        if any(word in (name := self.args.optim.value) for word in ("layerwise", "lomo")):
+            raise OffloadError(
+                f'optim="{name}" updates weights during backward and never calls step(), so offloadctl '
+                "cannot place its state. Choose another optimizer."
+            )
 
     @property
     def optimizer(self) -> Any:
@@ -67,146 +165,57 @@ class OffloadTrainer(transformers.Trainer):
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
-        """Trainer and its subclasses create optimizers in many places, and all of them end up here."""
+        """Wraps at once, so that `offload` is there early, unless an engine will replace the parameters."""
+        policy = self._wrapping.own_policy
         if isinstance(optimizer, AdaptiveOffload):
-            if self._offload_policy is not None and optimizer is not self.offload:
-                optimizer.set_policy(self._offload_policy)
-        elif optimizer is not None and not isinstance(optimizer, AcceleratedOptimizer):
-            self._require_supported()
-            optimizer = self._wrapped(optimizer)
+            if policy is not None and optimizer is not self.offload:
+                optimizer.set_policy(policy)
+        elif not isinstance(optimizer, AcceleratedOptimizer | None) and engine_of(self.accelerator) in (
+            None,
+            "DDP",
+        ):
+            optimizer = self._wrapping.wrap(optimizer, self.accelerator, _as_it_will_run(self, self.model))
         self._optimizer = optimizer
 
     @property
     def offload(self) -> AdaptiveOffload | None:
-        """The wrapper, once there is an optimizer."""
-        held = self._optimizer
-        while isinstance(held, AcceleratedOptimizer):
-            held = held.optimizer
-        return held if isinstance(held, AdaptiveOffload) else None
+        """The wrapper, once there is an optimizer. Under FSDP2 and DeepSpeed, once training has begun."""
+        return wrapper_in(self._optimizer)
 
-    def _wrapped(self, optimizer: Optimizer) -> AdaptiveOffload:
-        kinds = set(load_policy(self._offload_policy).offload or ())
-        moves_model = kinds - {"optimizer"} or has_offloaded_weights(self.model)
-        return AdaptiveOffload(optimizer, self._offload_policy, self.model if moves_model else None)
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        return _train(self._wrapping, super().train, self, *args, **kwargs)
 
-    def _require_supported(self) -> None:
-        parallelism = getattr(self.accelerator, "parallelism_config", None)
-        engines = {
-            "DeepSpeed": self.is_deepspeed_enabled,
-            "FSDP": self.is_fsdp_enabled or self.args.fsdp,
-            "tensor parallelism": getattr(parallelism, "tp_enabled", False)
-            or getattr(self, "is_distributed_loading_by_transformers", False),
-        }
-        if engine := next((name for name, is_on in engines.items() if is_on), None):
-            raise OffloadError(
-                f"{type(self).__name__} cannot offload under {engine}, where Trainer leaves the optimizer "
-                "and its checkpoints to the engine. Run it on one device or under DDP; or write the loop "
-                "yourself, with offloadctl.integrations.deepspeed.initialize or with fully_shard."
-            )
-        if any(word in (name := self.args.optim.value) for word in ("layerwise", "lomo")):
-            raise OffloadError(
-                f'optim="{name}" updates weights during backward and never calls step(), so offloadctl '
-                "cannot place its state. Choose another optimizer."
-            )
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        _move_model(self._wrapping, super()._move_model_to_device, self, model, device)
 
-    def _require_offload(self) -> AdaptiveOffload:
-        if (opt := self.offload) is None:
-            raise OffloadError(
-                "This trainer's optimizer was prepared by accelerate before offloadctl could wrap it. "
-                "Give the trainer the optimizer itself."
-            )
-        return opt
+    def log(self, *args: Any, **kwargs: Any) -> None:
+        _log(super().log, self, *args, **kwargs)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self._require_offload()._session.explaining_passes():
-            return super().training_step(*args, **kwargs)
-
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> Any:
-        # With a disk for each node, Trainer takes whatever is the latest on each.
-        if (peers := job.all_ranks()).are_all_here:
-            with peers.together():
-                checkpoint = resume_from_checkpoint
-                found = _describe(
-                    get_last_checkpoint(self.args.output_dir) if checkpoint is True else checkpoint
-                )
-            peers.require_same(found)
-        return super().train(resume_from_checkpoint, *args, **kwargs)
-
-    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs:
-            logs |= logged_scalars(self._require_offload())
-        super().log(logs, *args, **kwargs)
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        checkpoints.save(super().save_model, self, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        # Under DDP all ranks hold the same state.
-        if self.args.should_save:
-            folder = Path(output_dir)
-            self._require_offload().save(folder / _STATE_FOLDER, weights=False)
-            torch.save(self.lr_scheduler.state_dict(), folder / _SCHEDULER_FILE)
-            # It would be an earlier run's, and be taken for this one's.
-            (folder / _STOCK_STATE_FILE).unlink(missing_ok=True)
+        checkpoints.save(super()._save_optimizer_and_scheduler, self, output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
-            return
-        opt, folder = self._require_offload(), Path(checkpoint)
-        if (folder / _STOCK_STATE_FILE).is_file():
-            load_mapped_state(opt, _read(folder / _STOCK_STATE_FILE, mmap=True))
-        elif (folder / _STATE_FOLDER).exists():
-            load_checkpoint(
-                opt._loader, opt.load_state_dict, _latest_part(folder), False, peers=job.all_ranks()
-            )
-        elif (folder / _SCHEDULER_FILE).exists():
-            raise CheckpointError(f"{folder} has a scheduler's state, but the optimizer's is missing.")
-        else:
-            return  # It was saved with save_only_model.
-        self.lr_scheduler.load_state_dict(_read(folder / _SCHEDULER_FILE, mmap=False))
+        checkpoints.require_state(self, checkpoint)
+        checkpoints.load_state(super()._load_optimizer_and_scheduler, self, checkpoint)
 
     def _load_from_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with weights_read_once(self.model):
-            super()._load_from_checkpoint(*args, **kwargs)
+        checkpoints.load_weights(super()._load_from_checkpoint, self, *args, **kwargs)
 
     def _load_best_model(self, *args: Any, **kwargs: Any) -> None:
-        with weights_read_once(self.model):
-            super()._load_best_model(*args, **kwargs)
+        checkpoints.load_weights(super()._load_best_model, self, *args, **kwargs)
 
 
-def _latest_part(checkpoint: Path) -> Path:
-    """The folder of the state, or a rank's subfolder of it if a job of several saved it."""
-    parts = [path.parent for path in (checkpoint / _STATE_FOLDER).rglob(MANIFEST)]
-    return max(
-        parts, key=lambda part: read_stamp(part, MANIFEST).microseconds, default=checkpoint / _STATE_FOLDER
-    )
-
-
-def _describe(checkpoint: str | bool | None) -> str:
-    """Equal on ranks that are about to resume from one save."""
-    if isinstance(checkpoint, bool | None) or not (folder := Path(checkpoint)).is_dir():
-        return "none"
-    # Trainer writes this last.
-    if not (folder / _PROGRESS_FILE).is_file():
-        return f"{folder.name} without {_PROGRESS_FILE}"
-    found = f"one after step {json.loads((folder / _PROGRESS_FILE).read_text()).get('global_step')}"
-    if (folder / _STOCK_STATE_FILE).is_file():
-        return f"{found} ({digest_of(folder / _STOCK_STATE_FILE)})"
-    if (folder / _STATE_FOLDER).exists():
-        stamp = read_stamp(_latest_part(folder), MANIFEST)
-        return f"{found} (job {stamp.job or stamp.fingerprint})"
-    return f"{found} without the optimizer's state"
-
-
-def _read(path: Path, mmap: bool) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-
-
-def _require_seams() -> None:
-    """An override that Trainer no longer calls would fail in silence."""
+def _moved_seam() -> str | None:
+    """A method that Trainer no longer calls would be surrounded in vain."""
     for name, expected in _SEAMS.items():
-        method = getattr(transformers.Trainer, name, None)
+        method = getattr(Trainer, name, None)
         parameters = list(inspect.signature(method).parameters.values())[1:] if method else []
         if method is None or [p.name for p in parameters if p.default is p.empty] != expected:
-            raise OffloadError(
+            return (
                 f"transformers {transformers.__version__} differs from what offloadctl was tested with: "
-                f"Trainer has no {name}({', '.join(expected)}). Install transformers=={_TESTED_VERSION}, or "
-                "pass optimizers=(AdaptiveOffload(optimizer), None) to the stock Trainer."
+                f"Trainer has no {name}({', '.join(expected)}). Install transformers=={_TESTED_VERSION}."
             )
+    return None

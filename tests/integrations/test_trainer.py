@@ -12,13 +12,12 @@ def test_the_stock_trainer_takes_the_wrapper(tmp_path, world_size, bf16):
 
 
 @pytest.mark.parametrize(("world_size", "bf16"), [pytest.param(1, True, marks=long), (2, False)])
-def test_offload_trainer_matches_the_stock_one_and_its_checkpoints_load_on_one_rank(
+def test_offload_trainer_matches_the_stock_one_and_its_checkpoints_old_and_new_load_on_one_rank(
     tmp_path, world_size, bf16
 ):
     history = framework_ranks().run("offload_trainer_parity", world_size, folder=tmp_path, bf16=bf16)[0]
     logged = [entry["offload/bytes/nvme"] for entry in history if "offload/bytes/nvme" in entry]
     assert logged[0] > logged[2] > logged[1] == 0
-    assert len(list(tmp_path.glob(f"state/checkpoint-{STEPS}/**/offloadctl.json"))) == 1
     assert framework_ranks().run("offload_trainer_resumes", 1, folder=tmp_path) == [{STEPS}]
 
 
@@ -43,16 +42,9 @@ def test_what_cannot_work_is_refused_by_name(tmp_path):
     framework_ranks().run("offload_trainer_refusals", 1, folder=tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("name", "engine"),
-    [
-        ("FSDP", {"fsdp": True}),
-        ("DeepSpeed", {"deepspeed": {"train_batch_size": "auto", "zero_optimization": {"stage": 2}}}),
-    ],
-)
-def test_an_engine_in_the_arguments_is_refused(tmp_path, name, engine):
-    for failure in framework_ranks().attempt("offload_trainer_under", 2, folder=tmp_path, **engine):
-        assert f"OffloadError: OffloadTrainer cannot offload under {name}" in str(failure)
+def test_an_engine_that_is_not_covered_is_refused(tmp_path):
+    for failure in framework_ranks().attempt("offload_trainer_under_fsdp1", 2, folder=tmp_path):
+        assert "OffloadError: offloadctl cannot offload under FSDP1" in str(failure)
 
 
 def test_lora_trains_and_resumes_as_under_the_stock_trainer(tmp_path):
@@ -63,8 +55,7 @@ def test_a_model_that_was_built_offloaded_trains_and_resumes_in_bounded_memory(t
     [(rise_bytes, placed)] = framework_ranks().run("offload_trainer_with_offloaded_init", 1, folder=tmp_path)
     assert rise_bytes < 2 * LARGE_STATE_BYTES / 3  # Staging and the paging window, whatever the model.
     assert placed["nvme"] > 1.4 * LARGE_STATE_BYTES
-    saved = (tmp_path / "checkpoint-1/optimizer-offloadctl").iterdir()
-    assert sum(path.stat().st_size for path in saved) < 1.1 * LARGE_STATE_BYTES
+    assert (tmp_path / "checkpoint-1/optimizer.pt").stat().st_size < 1.1 * LARGE_STATE_BYTES
 
 
 def test_the_example_trains_and_resumes(tmp_path):

@@ -22,6 +22,7 @@ from transformers import (
 from offloadctl import AdaptiveOffload, CheckpointError, OffloadError, offloaded_init
 from offloadctl.integrations.transformers import OffloadTrainer
 from tests.integrations import frameworks
+from tests.integrations.accelerate_engines import allow_fsdp_on_the_cpu
 from tests.integrations.frameworks import STEPS, Net, Shifts, adamw, peak_rise, samples, weights
 from tests.integrations.ranks import ROOT
 from tests.training import ON_DISK, assert_identical
@@ -118,12 +119,21 @@ def offload_trainer_with_lora(folder):
         assert_identical(_trained(trainer, resume), expected)
 
 
+def _store_as_version_0_2_did(opt, checkpoint):
+    opt.save(checkpoint / "optimizer-offloadctl", weights=False)
+    (checkpoint / "optimizer.pt").unlink()
+
+
 def offload_trainer_resumes(folder):
     """Returns the steps that the state has counted."""
+    expected = _trained(_gpt2_trainer(Trainer, folder / "fewer"), folder / "state")
     trainer = _gpt2_trainer(OffloadTrainer, folder / "fewer", ON_DISK)
-    _trained(trainer, folder / "state")
-    with pytest.raises(FileNotFoundError, match=r"optimizer\.pt"):
-        _trained(_gpt2_trainer(Trainer, folder / "fewer"), folder / "state")
+    assert_identical(_trained(trainer, folder / "state"), expected)
+    earlier = _gpt2_trainer(OffloadTrainer, folder / "fewer", ON_DISK)
+    _resume_and_stop(earlier, str(checkpoint := folder / f"state/checkpoint-{STEPS // 2}"))
+    _store_as_version_0_2_did(earlier.offload, checkpoint)
+    trainer = _gpt2_trainer(OffloadTrainer, folder / "fewer", ON_DISK)
+    assert_identical(_trained(trainer, folder / "state"), expected)
     return {int(state["step"]) for state in trainer.offload.state.values()}
 
 
@@ -138,16 +148,16 @@ def offload_trainer_keeps_the_best(folder):
     return trainer.state.best_global_step, sorted(path.name for path in (folder / "mixed").iterdir())
 
 
-def _resume_and_stop(trainer):
+def _resume_and_stop(trainer, checkpoint=True):
     with (
         patch.object(trainer, "training_step", side_effect=InterruptedError),
         pytest.raises(InterruptedError),
     ):
-        trainer.train(True)
+        trainer.train(checkpoint)
 
 
 def offload_trainer_memory(folder, device):
-    """Returns the rises in a save, a resume and a stock checkpoint's resume, of RAM or of the device."""
+    """Returns the rises in a save, a resume and an older checkpoint's resume, of RAM or of the device."""
     if device != "cpu":
         os.environ["ACCELERATE_TORCH_DEVICE"] = str(frameworks.install_simulated_gpu())
 
@@ -179,7 +189,7 @@ def offload_trainer_memory(folder, device):
         measured(lambda: first._save_checkpoint(first.model, None)),
         measured(lambda: _resume_and_stop(second)),
     ]
-    torch.save(first.offload.state_dict(), checkpoint / "optimizer.pt")
+    _store_as_version_0_2_did(first.offload, checkpoint)
     rises.append(measured(lambda: _resume_and_stop(third)))
     return rises, [trainer.offload.stats().bytes for trainer in (second, third)]
 
@@ -194,7 +204,7 @@ def offload_trainer_refusals(folder):
     with pytest.raises(OffloadError, match="during backward"):
         build(optim="galore_adamw_layerwise")
     build(max_steps=1).train()
-    (folder / "checkpoint-1/optimizer-offloadctl").rename(folder / "elsewhere")
+    (folder / "checkpoint-1/optimizer.pt").rename(folder / "elsewhere")
     with pytest.raises(CheckpointError, match="the optimizer's is missing"):
         build().train(True)
 
@@ -225,8 +235,10 @@ def offload_trainer_with_a_disk_each(folder):
     return {int(state["step"]) for state in resumed.offload.state.values()}
 
 
-def offload_trainer_under(folder, **engine):
-    OffloadTrainer(Net(), _arguments(folder, **engine), train_dataset=samples())
+def offload_trainer_under_fsdp1(folder):
+    allow_fsdp_on_the_cpu()
+    arguments = _arguments(folder, fsdp=True, fsdp_config={"version": 1, "sync_module_states": False})
+    OffloadTrainer(Net(), arguments, train_dataset=samples())
 
 
 def offload_trainer_with_offloaded_init(folder):

@@ -1,0 +1,260 @@
+"""Wraps the optimizers that accelerate prepares, which are Trainer's too, except those of DeepSpeed."""
+
+import re
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import wrapt
+from accelerate.accelerator import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.optim import Optimizer
+
+from offloadctl.checkpoint.builder import move_if_short
+from offloadctl.errors import OffloadError
+from offloadctl.integrations.accelerate_files import reading_state, writing_state
+from offloadctl.integrations.launcher.launch import Launch
+from offloadctl.integrations.trainers import has_offloaded_weights, weights_read_once
+from offloadctl.optimizer import AdaptiveOffload
+from offloadctl.policy.loader import load_policy
+from offloadctl.policy.schema import Policy
+from offloadctl.update.inner import replaced
+
+_preparing: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_left_unwrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_wrapped_unseen: "weakref.WeakValueDictionary[int, AdaptiveOffload]" = weakref.WeakValueDictionary()
+"""By the id of the optimizer within, which the program may still hold."""
+
+
+def wrapper_in(optimizer: Any) -> AdaptiveOffload | None:
+    """However many wrappers of accelerate and DeepSpeed are around it."""
+    while optimizer is not None and not isinstance(optimizer, AdaptiveOffload):
+        optimizer = getattr(optimizer, "optimizer", None)
+    return optimizer
+
+
+def engine_of(accelerator: Any) -> str | None:
+    kind = accelerator.distributed_type.value
+    if getattr(getattr(accelerator, "parallelism_config", None), "tp_enabled", False):
+        return "tensor parallelism"
+    if kind == "FSDP":
+        return "FSDP2" if getattr(accelerator, "is_fsdp2", False) else "FSDP1"
+    if kind.startswith("MULTI_"):
+        return "DDP"
+    return {"NO": None, "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}.get(kind, kind)
+
+
+def require_covered(engine: str | None) -> None:
+    if engine not in (None, "DDP", "FSDP2", "DeepSpeed"):
+        raise OffloadError(
+            f"offloadctl cannot offload under {engine}. It can on one device, and under DDP, FSDP2 and ZeRO."
+        )
+
+
+def _require_steps(optimizer: Optimizer) -> None:
+    name = type(optimizer).__name__
+    if re.fullmatch(r"(Ada)?Lomo|\w*DummyOptimizer", name):
+        raise OffloadError(
+            f"{name} leaves the updates to hooks that run during backward, so offloadctl cannot place their "
+            "state. Choose an optimizer that is not layerwise."
+        )
+
+
+class _FusedUnderScaler(AcceleratedOptimizer):
+    """A fused optimizer skips an overflow inside its `step`, so accelerate never reports one.
+
+    The wrapper has the scaler skip it instead. Reporting that would hold the scheduler back by a step.
+    """
+
+    step_was_skipped = False
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """What to wrap with, and for whom."""
+
+    name: str
+    """Of the framework or the trainer, for messages."""
+    launch: Launch | None
+    own_policy: Policy | None = None
+    is_explicit: bool = False
+    """Whether the program itself asks for offloading. Then what cannot be wrapped is an error."""
+
+    @property
+    def policy(self) -> Policy:
+        return load_policy(self.own_policy or (self.launch.policy if self.launch else None))
+
+    def moves_weights_of(self, model: nn.Module) -> bool:
+        is_named = bool(set(self.policy.offload or ()) - {"optimizer"})
+        return not self.is_explicit or is_named or has_offloaded_weights(model)
+
+    def wrap(self, optimizer: Optimizer, accelerator: Any, model: nn.Module | None) -> AdaptiveOffload:
+        require_covered(engine := engine_of(accelerator))
+        _require_steps(optimizer)
+        model = model if model is not None and self.moves_weights_of(model) else None
+        opt = AdaptiveOffload(optimizer, _suited(self.policy, accelerator, model), model)
+        if self.launch:
+            self.launch.wrapped(opt, f"{self.name} under {engine}" if engine else self.name)
+        return opt
+
+    def prepare(
+        self,
+        models: Sequence[nn.Module] | None,
+        prepare: Callable[..., Any],
+        accelerator: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Around a `prepare` method. Only afterwards are the parameters final, and on their device."""
+        if accelerator in _preparing:
+            return prepare(*args, **kwargs)
+        _preparing.add(accelerator)
+        try:
+            with _unwrapped_for_schedulers(accelerator, [*args, *kwargs.values()]):
+                result = prepare(*args, **kwargs)
+        finally:
+            _preparing.discard(accelerator)
+        self.wrap_prepared(accelerator, models)
+        return result
+
+    def wrap_prepared(
+        self, accelerator: Any, models: Sequence[nn.Module] | None, can_wait: bool = True
+    ) -> None:
+        """An optimizer that is prepared ahead of its model waits for that, while it can."""
+        for prepared in accelerator._optimizers if engine_of(accelerator) != "DeepSpeed" else ():
+            if wrapper_in(prepared) is None and prepared not in _left_unwrapped:
+                model = _trained_by(prepared, accelerator._models if models is None else models)
+                if model is not None or not can_wait or models is not None:
+                    self._wrap_within(prepared, accelerator, model)
+            is_fused = getattr(
+                getattr(wrapper_in(prepared), "optimizer", None), "_step_supports_amp_scaling", False
+            )
+            if is_fused and prepared.scaler is not None and type(prepared) is AcceleratedOptimizer:
+                prepared.__class__ = _FusedUnderScaler
+
+    def _wrap_within(self, prepared: Any, accelerator: Any, model: nn.Module | None) -> None:
+        try:
+            prepared.optimizer = self.wrap(prepared.optimizer, accelerator, model)
+        except OffloadError as error:
+            # Its subclasses say that the policy or the machine is at fault, which the user must hear.
+            if self.is_explicit or self.launch is None or type(error) is not OffloadError:
+                raise
+            _left_unwrapped.add(prepared)
+            self.launch.left_unwrapped(f"{type(prepared.optimizer).__name__} in {self.name}", str(error))
+        else:
+            _wrapped_unseen[id(prepared.optimizer.optimizer)] = prepared.optimizer
+            # With a scaler it keeps the optimizer's `step`. This has it take the wrapper's.
+            prepared.__setstate__({})
+
+    def make_room_for(self, model: nn.Module, accelerator: Any, device: torch.device) -> None:
+        """Ahead of the framework's `model.to(device)`. Engines need the weights in place."""
+        is_placed = getattr(model, "hf_device_map", None) or getattr(model, "is_quantized", False)
+        if engine_of(accelerator) is None and not is_placed and self.moves_weights_of(model):
+            move_if_short(_suited(self.policy, accelerator, model), model, device)
+
+
+def _trained_by(optimizer: Optimizer, models: Sequence[nn.Module]) -> nn.Module | None:
+    stepped = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    owners = [model for model in models if any(id(param) in stepped for param in model.parameters())]
+    return nn.ModuleList(owners) if len(owners) > 1 else next(iter(owners), None)
+
+
+def _suited(policy: Policy, accelerator: Any, model: nn.Module | None) -> Policy:
+    """Without the kinds that cannot move here, where the user has no call of their own to adapt."""
+    if model is None:
+        fixed = {"gradients", "parameters"}
+    else:
+        is_compiled = accelerator.state.dynamo_plugin.backend.value != "NO" or any(
+            hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()
+        )
+        # Compiled kernels and DataParallel's copies read the weights past the guard.
+        is_read_unseen = is_compiled or isinstance(model, nn.DataParallel)
+        fixed = {"parameters"} if is_read_unseen and not has_offloaded_weights(model) else set()
+    if not fixed or (policy.offload is None and model is None):
+        return policy
+    kinds = load_policy({"offload": "all"}).offload if policy.offload is None else policy.offload
+    return policy.model_copy(update={"offload": tuple(kind for kind in kinds or () if kind not in fixed)})
+
+
+@contextmanager
+def _unwrapped_for_schedulers(accelerator: Any, arguments: Sequence[Any]) -> Iterator[None]:
+    """Accelerate finds a scheduler's optimizer by identity, and the program knows the unwrapped one."""
+    scheduled = [
+        each.optimizer for each in arguments if isinstance(each, torch.optim.lr_scheduler.LRScheduler)
+    ]
+    with ExitStack() as patches:
+        for prepared in accelerator._optimizers:
+            if (opt := wrapper_in(prepared)) is not None and opt.optimizer in scheduled:
+                patches.enter_context(replaced(prepared, optimizer=opt.optimizer))
+        yield
+
+
+def surround(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """`around` gets the bound method, its object, and the arguments."""
+    wrapt.wrap_function_wrapper(
+        cls, name, lambda method, self, args, kwargs: around(method, self, *args, **kwargs)
+    )
+
+
+def hook(launch: Launch) -> None:
+    wrapping = Wrapping("accelerate", launch)
+
+    def prepare_model(
+        prepare: Callable[..., Any],
+        accelerator: Any,
+        model: nn.Module,
+        device_placement: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if accelerator.device_placement if device_placement is None else device_placement:
+            wrapping.make_room_for(model, accelerator, accelerator.device)
+        return prepare(model, device_placement, *args, **kwargs)
+
+    def once_wrapped(method: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        wrapping.wrap_prepared(accelerator, None, can_wait=False)
+        return method(*args, **kwargs)
+
+    surround(Accelerator, "prepare_model", prepare_model)
+    surround(Accelerator, "save_state", _save_state)
+    surround(Accelerator, "load_state", _load_state)
+    for name in ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"):
+        surround(Accelerator, name, partial(wrapping.prepare, None))
+    for name in ("backward", "load_state"):
+        surround(Accelerator, name, once_wrapped)
+    for name in ("unscale_", "step"):
+        surround(torch.amp.GradScaler, name, _for_the_wrapper)
+
+
+def _for_the_wrapper(
+    method: Callable[..., Any], _scaler: object, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """A scaler would take an optimizer and its wrapper for two, and unscale their gradients twice."""
+    return method(_wrapped_unseen.get(id(optimizer), optimizer), *args, **kwargs)
+
+
+def _wrappers(accelerator: Any) -> dict[int, AdaptiveOffload]:
+    """By the index that their files have. DeepSpeed reads and writes its own."""
+    found = map(wrapper_in, accelerator._optimizers if engine_of(accelerator) != "DeepSpeed" else ())
+    return {index: opt for index, opt in enumerate(found) if opt is not None}
+
+
+def _save_state(save: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    with writing_state(next(iter(_wrappers(accelerator).values()), None)):
+        return save(*args, **kwargs)
+
+
+def _load_state(load: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    with ExitStack() as bounds:
+        if wrappers := _wrappers(accelerator):
+            kwargs.setdefault(
+                "map_location", "cpu"
+            )  # With several GPUs, each would get all the weights twice.
+            bounds.enter_context(weights_read_once(nn.ModuleList(accelerator._models)))
+            bounds.enter_context(reading_state(wrappers))
+        return load(*args, **kwargs)

@@ -1,0 +1,307 @@
+"""Unedited programs for Trainer and accelerate, in a process that has called `enable`."""
+
+import io
+import os
+from collections import defaultdict
+from contextlib import redirect_stderr
+from copy import deepcopy
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
+
+import offloadctl
+from offloadctl.integrations.accelerate import wrapper_in
+from offloadctl.integrations.trainers import has_offloaded_weights
+from offloadctl.integrations.transformers import OffloadTrainer
+from tests import simulated_gpu
+from tests.children import MiB, cap_data, status_bytes
+from tests.integrations import frameworks, stock_script
+from tests.integrations.accelerate_engines import allow_fsdp_on_the_cpu
+from tests.integrations.frameworks import Net, adamw, peak_rise, samples
+from tests.training import ON_DISK
+
+
+def _start(way, policy):
+    """Returns the trainer's class."""
+    if way == "prefix":
+        offloadctl.enable(policy)
+    return partial(OffloadTrainer, offload_policy=policy) if way == "OffloadTrainer" else Trainer
+
+
+def create_model(folder, **sizes):
+    stock_script.create(folder, **sizes)
+
+
+def stock_runs(way, runs, policy=ON_DISK, **arguments):
+    """`runs` has the folder that each resumes from, by its own. Returns their outcomes, and what was said."""
+    cls = _start(way, policy)
+    with redirect_stderr(io.StringIO()) as said:
+        outcomes = [
+            stock_script.run(resume, output=output, cls=cls, **arguments) for output, resume in runs.items()
+        ]
+    return outcomes, [line for line in said.getvalue().splitlines() if line.startswith("offloadctl:")]
+
+
+def under_zero(model, folder, stages):
+    """By stage: the outcomes of Trainer, of OffloadTrainer, and of each from the other one's checkpoint."""
+    import deepspeed  # Only here, since the other scenarios would pay for it.
+
+    deepspeed.init_distributed("gloo")
+    outcomes, offloading = {}, _start("OffloadTrainer", ON_DISK)
+    for stage in stages:
+        config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
+        config |= {"gradient_accumulation_steps": "auto", "zero_optimization": {"stage": stage}}
+        runs = [(Trainer, "bare", None), (offloading, "offloaded", None)]
+        runs += [(Trainer, "left", folder / "offloaded"), (offloading, "resumed", folder / "bare")]
+        outcomes[stage] = [
+            stock_script.run(resume, model=model, output=folder / name, cls=cls, deepspeed=deepcopy(config))
+            for cls, name, resume in runs
+        ]
+    return outcomes
+
+
+def out_of_memory_under_zero(model, folder):
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")
+    config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+
+    def train(*failure):
+        zero = config | {"zero_optimization": {"stage": 2}}
+        trainer = stock_script.build(model, folder, cls=_Counting, save_strategy="no", deepspeed=zero)
+        if failure:
+            _fail_once(trainer, *failure)
+        return stock_script.finish(trainer)[0]
+
+    expected = train()
+    offloadctl.enable()
+    assert train("forward", 2) == expected
+    with pytest.raises(offloadctl.CapacityError, match="forward or backward"):
+        train("backward", 2)
+
+
+def _resume_and_stop(trainer, checkpoint):
+    with (
+        patch.object(trainer, "training_step", side_effect=InterruptedError),
+        pytest.raises(InterruptedError),
+    ):
+        trainer.train(str(checkpoint))
+
+
+def checkpoint_memory(model, folder, engine):
+    """Returns how far RAM rises in a save and in loading the state, and the bytes on disk after that."""
+    offloadctl.enable(ON_DISK | {"offload": "optimizer"})
+    build = partial(stock_script.build, model, folder, engine, gradient_accumulation_steps=1)
+    first, second = build(max_steps=1, save_strategy="no"), build(max_steps=2)
+    first.train()
+    first.save_model(str(folder / "warm-up"))
+    with peak_rise() as saving:
+        first._save_checkpoint(first.model, None)
+    first.accelerator.wait_for_everyone()
+    _resume_and_stop(second, folder / "checkpoint-1")
+    with peak_rise() as loading:
+        second._load_optimizer_and_scheduler(str(folder / "checkpoint-1"))
+    return saving.nbytes, loading.nbytes, wrapper_in(second.optimizer).stats().bytes["nvme"]
+
+
+def under_a_data_limit(model, folder, extra_bytes, way, resume=None):
+    stock_script.run(model=stock_script.create(folder / "small"), output=folder / "warm-up", max_steps=1)
+    if extra_bytes:
+        cap_data(extra_bytes)
+    return stock_script.run(resume, model=model, output=folder / way, cls=_start(way, None))
+
+
+def _plain_loop(folder, engine, resumes, order="together"):
+    if engine == "fsdp2":
+        allow_fsdp_on_the_cpu()
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2) if engine == "fsdp2" else None
+    accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
+    if engine == "scaled":
+        accelerator.scaler = torch.amp.GradScaler("cpu")  # Accelerate makes one only on a GPU.
+    net = Net()
+    own = torch.optim.AdamW(net.parameters(), lr=0.01, fused=engine == "scaled")
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(own, 0.9)
+    loader = DataLoader(samples(12 * accelerator.num_processes), batch_size=2)
+    if order == "together":
+        model, optimizer, loader, scheduler = accelerator.prepare(net, own, loader, scheduler)
+    else:
+        optimizer, model, loader, scheduler = map(accelerator.prepare, (own, net, loader, scheduler))
+    assert scheduler.optimizers is not accelerator._optimizers
+    if resumes:
+        accelerator.load_state(resumes)
+    for index, batch in list(enumerate(loader))[3 if resumes else 0 :]:
+        overflows = engine == "scaled" and index == 1
+        accelerator.backward(model(**batch)["loss"] * (torch.inf if overflows else 1))
+        if engine == "scaled":
+            accelerator.scaler.unscale_(own)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad(set_to_none=False)
+        if index == 2:
+            accelerator.save_state(folder)
+    opt = wrapper_in(optimizer)
+    return stock_script.digest(net), opt.stats().bytes["nvme"] if opt else 0
+
+
+def plain_loops(way, runs, engine):
+    _start(way, ON_DISK)
+    orders = ["together"] if engine == "fsdp2" else ["together", "one by one"]
+    return [
+        _plain_loop(folder, engine, resumes, order) for folder, resumes in runs.items() for order in orders
+    ]
+
+
+def what_is_left_alone(folder):
+    """Returns what was said about an optimizer that is wrapped already, a layerwise one and FSDP1."""
+    offloadctl.enable(ON_DISK)
+    with redirect_stderr(io.StringIO()) as said:
+        net = Net()
+        own = offloadctl.AdaptiveOffload(adamw(net))
+        arguments = TrainingArguments(folder, **stock_script.settings(save_strategy="no"))
+        trainer = Trainer(net, arguments, train_dataset=samples(), optimizers=(own, None))
+        trainer.train()
+        assert trainer.optimizer.optimizer is own
+        assert (own.stats().steps, own.stats().bytes["nvme"]) == (stock_script.STEPS, 0)
+
+        layerwise = dict(optim="galore_adamw_layerwise", optim_target_modules=["layers"], optim_args="rank=2")
+        layerwise |= dict(gradient_accumulation_steps=1, lr_scheduler_type="constant", save_strategy="no")
+        arguments = TrainingArguments(folder, **stock_script.settings(**layerwise))
+        trainer = Trainer(Net(), arguments, train_dataset=samples())
+        trainer.train()
+        assert stock_script.digest(trainer.model) != stock_script.digest(Net())
+
+        allow_fsdp_on_the_cpu()
+        accelerator = Accelerator(cpu=True, fsdp_plugin=FullyShardedDataParallelPlugin(fsdp_version=1))
+        net = Net()
+        optimizer = accelerator.prepare(adamw(net))
+        accelerator.backward(net(torch.ones(33))["loss"])
+        assert wrapper_in(optimizer) is None
+    return [line for line in said.getvalue().splitlines() if line.startswith("offloadctl:")]
+
+
+def with_a_compiled_model():
+    """Returns the kinds that may move."""
+    offloadctl.enable(ON_DISK)
+    accelerator, net = Accelerator(cpu=True), Net()
+    model, optimizer = accelerator.prepare(torch.compile(net, backend="eager"), adamw(net))
+    for _ in range(2):
+        accelerator.backward(model(torch.ones(33))["loss"])
+        optimizer.step()
+    return optimizer.optimizer.policy.offload
+
+
+class _Counting(Trainer):
+    """Keeps books as TRL's trainers do, and takes its batch apart."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.tokens, self.metrics = 0, {"train": defaultdict(list)}
+
+    def compute_loss(self, model, inputs, **_):
+        labels = inputs.pop("labels")
+        self.tokens += labels.numel()
+        self.metrics["train"]["noise"].append(torch.rand(()).item())
+        return model(**inputs, labels=labels).loss
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        model.train()
+        self.accelerator.backward(loss := self.compute_loss(model, inputs))
+        return loss.detach()
+
+
+def _fail_once(trainer, where, micro_batch, spoil=None):
+    def allocate(*_):
+        if len(trainer.metrics["train"]["noise"]) == micro_batch + 1 and not failures:
+            failures.append(spoil and spoil())
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    failures, block = [], trainer.model.transformer.h[0]
+    block.register_forward_hook(allocate) if where == "forward" else block.ln_1.weight.register_hook(allocate)
+
+
+def out_of_memory_in_passes(model, folder):
+    def train(*failure):
+        trainer = stock_script.build(model, folder, cls=_Counting, save_strategy="no")
+        if failure:
+            _fail_once(trainer, *failure)
+        results = stock_script.finish(trainer)[0]
+        return (results, trainer.tokens, trainer.metrics), wrapper_in(trainer.optimizer)
+
+    expected, _ = train()
+    offloadctl.enable()
+    for failure in [("forward", 2), ("backward", 2), ("forward", 3)]:
+        outcome, opt = train(*failure)
+        assert (outcome, opt.stats().retries) == (expected, 1), failure
+    with pytest.raises(offloadctl.CapacityError, match="gradients of earlier passes"):
+        train("backward", 3)
+
+    trainer, batches = stock_script.build(model, folder, cls=_Counting, save_strategy="no"), []
+    trainer.model.register_forward_pre_hook(lambda _, __, batch: batches.append(batch), with_kwargs=True)
+    _fail_once(trainer, "forward", 2, spoil=lambda: batches[-1]["input_ids"].zero_())
+    with pytest.raises(offloadctl.CapacityError):
+        trainer.train()
+
+
+def loading(model, small, room_bytes, **options):
+    """Returns the peak's excess over the limit, whether weights are offloaded, their digest, and logits."""
+    tokens = torch.arange(8)[None]
+    AutoModelForCausalLM.from_pretrained(small, **options)(tokens)
+    limit = status_bytes("VmRSS") + (room_bytes or 0)
+    if room_bytes:
+        offloadctl.enable({"cpu": {"limit": limit, "reserve": "20MiB"}})
+    with peak_rise():
+        loaded = AutoModelForCausalLM.from_pretrained(model, **options)
+        with torch.no_grad():
+            logits = loaded(tokens).logits
+    excess = status_bytes("VmHWM") - limit
+    return excess, has_offloaded_weights(loaded), (stock_script.digest(loaded), logits.float().tolist())
+
+
+def _enable_with_no_room():
+    """All that is free is the reserve, which leaves room to compute."""
+    offloadctl.enable({"cpu": {"limit": status_bytes("VmRSS") + 1024 * MiB, "reserve": "1100MiB"}})
+
+
+def loading_what_others_place(model, folder):
+    """Returns whether weights are offloaded, for each way of loading, with no room in RAM for them."""
+    _enable_with_no_room()
+    load = partial(AutoModelForCausalLM.from_pretrained, model)
+    device_map = dict.fromkeys(["transformer.wte", "transformer.wpe", "transformer.ln_f", "lm_head"], "cpu")
+    device_map["transformer.h"] = "disk"
+    models = {
+        "plain": load(),
+        "device_map": load(
+            device_map=device_map,
+            offload_folder=folder,
+        ),
+        "quantised": load(quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu"),
+    }
+    for each in models.values():
+        each(torch.arange(8)[None])
+    with patch("transformers.modeling_utils.is_fsdp_enabled", return_value=True):
+        models["FSDP's rank 0"] = load()
+    return {name: has_offloaded_weights(each) for name, each in models.items()}
+
+
+def with_weights_that_were_loaded_offloaded(model, output, engine):
+    _enable_with_no_room()
+    trainer = stock_script.build(model, output, engine)
+    assert has_offloaded_weights(trainer.model)
+    offloadctl.enable(ON_DISK)
+    return stock_script.finish(trainer)
+
+
+def on_a_small_gpu(folder, capacity_bytes, way):
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(frameworks.install_simulated_gpu())
+    if capacity_bytes:
+        simulated_gpu.set_capacity(capacity_bytes)
+    cls = _start(way, None)
+    settings = stock_script.settings(use_cpu=False, max_steps=2, save_strategy="no", optim="adamw_torch")
+    return stock_script.finish(
+        cls(Net(is_large=True), TrainingArguments(folder, **settings), train_dataset=samples())
+    )[0]

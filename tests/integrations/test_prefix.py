@@ -1,0 +1,205 @@
+"""Trainer, accelerate and `from_pretrained` under `offloadctl run` and `enable`."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.children import MiB
+from tests.integrations.launchers import framework_ranks, long
+from tests.integrations.ranks import ROOT, RankFailed
+
+
+def _model(tmp_path_factory, **sizes):
+    folder = tmp_path_factory.mktemp("model")
+    framework_ranks().run("create_model", 1, folder=folder, **sizes)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return _model(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return _model(tmp_path_factory, width=384, layers=16)
+
+
+def size_of(model):
+    return (model / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("way", "engine", "bf16"),
+    [
+        ("prefix", None, True),
+        ("prefix", "ddp", False),
+        ("prefix", "fsdp2", False),
+        ("OffloadTrainer", "fsdp2 sharded", True),
+        pytest.param("prefix", "fsdp2 sharded", False, marks=long),
+        pytest.param("OffloadTrainer", "fsdp2", True, marks=long),
+    ],
+)
+def test_a_stock_script_gives_the_same_results_and_resumes_both_ways(small, tmp_path, way, engine, bf16):
+    def runs(way, folders):
+        arguments = dict(way=way, runs=folders, model=small, engine=engine, bf16=bf16)
+        return framework_ranks().run("stock_runs", 2 if engine else 1, **arguments)[0]
+
+    bare, offloaded = tmp_path / "bare", tmp_path / "offloaded"
+    [(expected, _)], _ = runs("bare", {bare: None})
+    outcomes, said = runs(way, {offloaded: None, tmp_path / "resumed": bare})
+    [(after_leaving, _)], _ = runs("bare", {tmp_path / "left": offloaded})
+    assert len(set(expected["losses"])) == 4
+    assert [results for results, _ in outcomes] == [expected] * 2 == [after_leaving] * 2
+    assert min(disk_bytes for _, disk_bytes in outcomes) > 0.9 * size_of(small) * (1 if engine else 3)
+    assert files_in(offloaded) == files_in(bare)
+    if way == "prefix":
+        where = f"Trainer under {engine.split()[0].upper()}" if engine else "Trainer"
+        assert sum(f"wrapped AdamW in {where}" in line for line in said) == 2
+
+
+@pytest.mark.parametrize("stages", [[3], pytest.param([1, 2], marks=long)])
+def test_offload_trainer_under_zero_gives_the_same_results_and_resumes_both_ways(small, tmp_path, stages):
+    outcomes = framework_ranks().run("under_zero", 2, model=small, folder=tmp_path, stages=stages)[0]
+    for bare, offloaded, left, resumed in map(outcomes.get, stages):
+        assert len(set(bare[0]["losses"])) == 4
+        assert offloaded[0] == left[0] == resumed[0] == bare[0]
+        assert min(offloaded[1], resumed[1]) > 0.9 * size_of(small)
+
+
+@long
+def test_under_zero_only_a_forward_pass_is_repeated(small, tmp_path):
+    framework_ranks().run("out_of_memory_under_zero", 2, model=small, folder=tmp_path)
+
+
+def files_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*")}
+
+
+@long
+@pytest.mark.parametrize("engine", [None, "ddp", "fsdp2"])
+def test_the_command_itself_under_python_and_torchrun(small, tmp_path, engine):
+    def outcome(name, *prefix):
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            "--nproc-per-node=2",
+        ]
+        arguments = json.dumps({"model": str(small), "output": str(tmp_path / name), "engine": engine})
+        command = [
+            sys.executable,
+            *launcher * bool(engine),
+            "-m",
+            "tests.integrations.stock_script",
+            arguments,
+        ]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+        subprocess.run([*prefix, *command], cwd=ROOT, env=environment, check=True, timeout=600)
+        return json.loads((tmp_path / name / "outcome.json").read_text())
+
+    prefix = [sys.executable, "-m", "offloadctl", "run", "--policy", "configs/all-nvme.yaml", "--"]
+    (expected, _), (results, disk_bytes) = outcome("bare"), outcome("offloaded", *prefix)
+    assert results == expected
+    assert disk_bytes > 0.9 * size_of(small)
+
+
+@pytest.mark.parametrize(
+    "engine", ["fsdp2", pytest.param("fsdp2 sharded", marks=long), pytest.param("ddp", marks=long)]
+)
+def test_checkpoints_of_two_ranks_take_bounded_memory(large, tmp_path, engine):
+    for saving, loading, disk_bytes in framework_ranks().run(
+        "checkpoint_memory", 2, model=large, folder=tmp_path, engine=engine
+    ):
+        print(saving, loading, size_of(large))
+        assert max(saving, loading) < 2 * size_of(large) / 3
+        assert disk_bytes > 0.9 * size_of(large)
+
+
+@long
+def test_a_script_that_dies_under_a_data_limit_trains_and_resumes_with_no_policy(large, tmp_path):
+    def attempt(way, extra_bytes, resume=None):
+        arguments = dict(model=large, folder=tmp_path, extra_bytes=extra_bytes, way=way, resume=resume)
+        return framework_ranks().attempt("under_a_data_limit", 1, **arguments)[0]
+
+    room_bytes = 2 * size_of(large)
+    assert "allocate memory" in str(attempt("bare", room_bytes))
+    expected, _ = attempt("bare", None)
+    for resume in (None, tmp_path / "bare"):
+        assert not isinstance(outcome := attempt("prefix", room_bytes, resume), RankFailed), outcome
+        assert outcome[0] == expected
+
+
+@pytest.mark.parametrize("engine", ["scaled", "fsdp2", pytest.param("ddp", marks=long)])
+def test_a_plain_accelerate_loop_gives_the_same_weights_and_resumes_both_ways(tmp_path, engine):
+    def runs(way, folders):
+        return framework_ranks().run(
+            "plain_loops", 1 if engine == "scaled" else 2, way=way, runs=folders, engine=engine
+        )[0]
+
+    bare, offloaded = tmp_path / "bare", tmp_path / "offloaded"
+    expected = runs("bare", {bare: None})
+    outcomes = runs("prefix", {offloaded: None, tmp_path / "resumed": bare})
+    after_leaving = runs("bare", {tmp_path / "left": offloaded})
+    assert {weights for weights, _ in outcomes + after_leaving} == {expected[0][0]}
+    assert all(disk_bytes for _, disk_bytes in outcomes)
+
+
+def test_what_is_wrapped_already_or_cannot_be_is_left_alone(tmp_path):
+    [(layerwise, fsdp1)] = framework_ranks().run("what_is_left_alone", 1, folder=tmp_path)
+    assert "LayerWiseDummyOptimizer in Trainer is NOT offloaded" in layerwise
+    assert "AdamW in accelerate is NOT offloaded: offloadctl cannot offload under FSDP1" in fsdp1
+
+
+def test_the_weights_of_a_compiled_model_stay_in_place():
+    assert framework_ranks().run("with_a_compiled_model", 1) == [("optimizer", "gradients")]
+
+
+def test_a_pass_that_runs_out_of_memory_is_repeated_where_that_changes_nothing(small, tmp_path):
+    framework_ranks().run("out_of_memory_in_passes", 1, model=small, folder=tmp_path)
+
+
+@pytest.mark.parametrize("options", [pytest.param({}, marks=long), {"dtype": "bfloat16"}])
+def test_from_pretrained_stays_within_the_limit_and_moves_nothing_that_fits(large, small, options):
+    def load(room_bytes):
+        return framework_ranks().run(
+            "loading", 1, model=large, small=small, room_bytes=room_bytes, **options
+        )[0]
+
+    tight_bytes = 60 * MiB
+    (rise, _, expected), tight, ample = load(None), load(tight_bytes), load(1024 * MiB)
+    assert tight[0] < 0 < rise - tight_bytes
+    assert tight[1:] == (True, expected)
+    assert ample[1:] == (False, expected)
+
+
+def test_from_pretrained_leaves_alone_what_others_place(small, tmp_path):
+    [offloaded] = framework_ranks().run("loading_what_others_place", 1, model=small, folder=tmp_path)
+    assert offloaded == {"plain": True, "device_map": False, "quantised": False, "FSDP's rank 0": False}
+
+
+@pytest.mark.parametrize("engine", ["fsdp2", pytest.param("ddp", marks=long), pytest.param(None, marks=long)])
+def test_an_engine_takes_weights_that_were_loaded_offloaded(small, tmp_path, engine):
+    run, ranks = framework_ranks().run, 2 if engine else 1
+    [(expected, _)], _ = run(
+        "stock_runs", ranks, way="bare", runs={tmp_path: None}, model=small, engine=engine
+    )[0]
+    results, _ = run(
+        "with_weights_that_were_loaded_offloaded", ranks, model=small, output=tmp_path, engine=engine
+    )[0]
+    assert results == expected
+
+
+@pytest.mark.simulated_gpu
+def test_weights_that_exceed_the_gpu_train_with_no_policy(tmp_path):
+    def attempt(way, capacity_bytes):
+        return framework_ranks().attempt(
+            "on_a_small_gpu", 1, folder=tmp_path, capacity_bytes=capacity_bytes, way=way
+        )[0]
+
+    assert "OutOfMemoryError" in str(attempt("bare", 44 * MiB))
+    assert attempt("prefix", 44 * MiB) == attempt("bare", None)

@@ -1,0 +1,82 @@
+"""TRL's trainers on one process, with a tiny model and data that is made up here."""
+
+import gc
+
+import trl
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, GPT2Tokenizer
+
+import offloadctl
+from offloadctl.integrations.accelerate import wrapper_in
+from tests.integrations import stock_script
+from tests.integrations.frameworks import without_a_job_of_one
+from tests.training import ON_DISK
+
+_TRAINERS = {
+    "sft": (trl.SFTTrainer, trl.SFTConfig),
+    "dpo": (trl.DPOTrainer, trl.DPOConfig),
+    "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
+}
+_LETTERS = "abcdefgh"
+gc.freeze()
+
+
+@without_a_job_of_one
+def create_model(folder):
+    stock_script.create(folder)
+    words = ["<|endoftext|>", *_LETTERS, *(f"w{index}" for index in range(503))]
+    vocabulary = {word: index for index, word in enumerate(words)}
+    GPT2Tokenizer(vocab=vocabulary, merges=[], pad_token="<|endoftext|>").save_pretrained(folder)
+
+
+def _length(completions, **_):
+    return [float(len(completion)) for completion in completions]
+
+
+def _build(kind, model, output):
+    texts = [_LETTERS[index % 8 :] + _LETTERS[: index // 8 + 1] for index in range(24)]
+    columns = {
+        "sft": {"text": texts},
+        "dpo": {"prompt": texts, "chosen": texts[::-1], "rejected": [text[::-1] for text in texts]},
+        "grpo": {"prompt": texts},
+    }
+    trainer, config = _TRAINERS[kind]
+    settings = {"num_generations": 2, "max_completion_length": 6, "beta": 0.1} if kind == "grpo" else {}
+    return trainer(
+        model=AutoModelForCausalLM.from_pretrained(model),
+        args=config(str(output), **stock_script.settings(bf16=False, **settings)),
+        train_dataset=Dataset.from_dict(columns[kind]),
+        **{"reward_funcs": _length} if kind == "grpo" else {},
+    )
+
+
+@without_a_job_of_one
+def runs(kind, model, folders, is_enabled):
+    """`folders` has the one that each run resumes from, by its own."""
+    if is_enabled:
+        offloadctl.enable(ON_DISK)
+    return [stock_script.finish(_build(kind, model, output), resume) for output, resume in folders.items()]
+
+
+@without_a_job_of_one
+def with_a_failure_in_backward(kind, model, output):
+    """Returns the results and the logs of an undisturbed run, and of one that had to repeat a pass."""
+
+    def fail_once(_gradient):
+        if trainer.state.global_step == 1 and not wrapper_in(trainer.optimizer).stats().retries:
+            raise MemoryError
+
+    offloadctl.enable()
+    outcomes = []
+    for fails in (False, True):
+        trainer = _build(kind, model, output)
+        if fails:
+            trainer.model.transformer.h[0].ln_1.weight.register_hook(fail_once)
+        results, _ = stock_script.finish(trainer)
+        assert wrapper_in(trainer.optimizer).stats().retries == fails
+        logs = [
+            {name: value for name, value in entry.items() if "offload/" not in name and "time" not in name}
+            for entry in trainer.state.log_history[:-1]
+        ]
+        outcomes.append((results, logs))
+    return outcomes
