@@ -36,9 +36,9 @@ def _is_within_offloadctl() -> bool:
 def _report(launch: Launch, optimizer: torch.optim.Optimizer) -> None:
     policy = "" if launch.policy is None else f", {launch.policy.to_mapping()!r}"
     message = (
-        f"{type(optimizer).__name__} is NOT offloaded: it stepped outside Trainer, accelerate, Lightning and "
-        "DeepSpeed. Import offloadctl, and add this line after the one that makes the optimizer: "
-        f"optimizer = offloadctl.AdaptiveOffload(optimizer{policy}, model=model)"
+        f"{type(optimizer).__name__} is NOT offloaded: it stepped outside accelerate, DeepSpeed and the "
+        "trainers of Hugging Face and Lightning. Import offloadctl, and add this line after the one that "
+        f"makes the optimizer: optimizer = offloadctl.AdaptiveOffload(optimizer{policy}, model=model)"
     )
     warn(message)
     # Once more as the closing line, since the first has long scrolled away.
