@@ -42,8 +42,6 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
 deepspeed.utils.logger.setLevel(logging.ERROR)
 logging.getLogger("offloadctl").setLevel(logging.ERROR)
-# DeepSpeed collects garbage many times at each set-up.
-gc.freeze()
 # A rank that runs out of time shows where it was.
 faulthandler.register(signal.SIGALRM, chain=True)
 

@@ -1,17 +1,16 @@
 """The real DeepSpeed on two gloo ranks, with offloadctl and without."""
 
-import os
 import shutil
 import tempfile
 from itertools import product
 
 import pytest
 
-from tests.integrations.ranks import ROOT, Launcher
+from tests.integrations.deepspeed_launcher import deepspeed_ranks
+from tests.integrations.ranks import ROOT
+from tests.long import IS_LONG, long
 from tests.training import ON_DISK
 
-IS_LONG = bool(os.environ.get("OFFLOADCTL_LONG_TESTS"))
-long = pytest.mark.skipif(not IS_LONG, reason="set OFFLOADCTL_LONG_TESTS=1")
 ENGINES = list(product((1, 2, 3), ("fp32", "bf16")))
 CASES = [("initialize", *engine) for engine in ENGINES]
 if IS_LONG:
@@ -24,8 +23,7 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Launcher("tests.integrations.deepspeed_scenarios", timeout_seconds=900) as launcher:
-        yield launcher
+    return deepspeed_ranks()
 
 
 @pytest.fixture(scope="module")
@@ -47,8 +45,8 @@ def resumed(ranks, folder, trained):
 
 
 def movable_bytes(way, stage, precision):
-    """Of one rank: two moments, and with initialize the masters and ZeRO-3's 16-bit partitions."""
-    each = 8 if way != "initialize" else 14 if (stage, precision) == (3, "bf16") else 12
+    """Of one rank: two moments, and with initialize the masters, gradients and 16-bit partitions."""
+    each = 8 if way != "initialize" else 14 if stage < 3 and precision == "bf16" else 16
     return pytest.approx(each * PARAMETERS / 2, rel=0.01)
 
 

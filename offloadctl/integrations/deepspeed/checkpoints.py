@@ -1,20 +1,68 @@
-"""Has DeepSpeed's ranks resume from one save, also with a disk for each node.
+"""Has DeepSpeed's ranks resume in bounded memory, and from one save, also with a disk for each node.
 
 DeepSpeed's files do not say which save they belong to, and a tag may be used again. So each tag's folder gets
 a mark with the id of the last save that began there, and whether that has ended.
 """
 
 import secrets
+import zipfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
 from offloadctl.checkpoint import job
 from offloadctl.checkpoint.drafts import replacing
+from offloadctl.checkpoint.mapped_loading import MappedLoading
 from offloadctl.checkpoint.roll_call import whoever_comes
 from offloadctl.errors import CheckpointError
+from offloadctl.integrations.deepspeed.seams import surrounding
+from offloadctl.optimizer import AdaptiveOffload
+from offloadctl.update.inner import replaced
 
 _MARK = "offloadctl-save.txt"
+
+
+def take_over(engine: Any, opt: AdaptiveOffload) -> None:
+    load = partial(_load_mapped, engine, opt, engine.load_checkpoint)
+    engine.save_checkpoint = partial(_save_marked, engine, engine.save_checkpoint)
+    engine.load_checkpoint = partial(_load_one_save, engine, load)
+
+
+def _load_mapped(
+    engine: Any, opt: AdaptiveOffload, load: Callable[..., Any], *args: Any, **kwargs: Any
+) -> tuple[Any, Any]:
+    """DeepSpeed would read the weights, and a rank's whole state and masters, into RAM first."""
+    read_whole = engine.checkpoint_engine.load
+
+    def read(path: str, **options: Any) -> Any:
+        # Elastic loading keeps views of what it has read.
+        is_mapped = zipfile.is_zipfile(path) and not engine.zero_elastic_checkpoint()
+        return mapped.load(path) if is_mapped else read_whole(path, **options)
+
+    with (
+        MappedLoading(opt._session) as mapped,
+        replaced(engine.checkpoint_engine, load=read),
+        surrounding({"runtime.zero.stage_1_and_2._get_padded_tensor": _padded_in_place}),
+    ):
+        path, client_state = load(*args, **kwargs)
+        # The file may be rewritten while these live.
+        client_state = tree_map_only(Tensor, Tensor.clone, client_state)
+    opt._session.place_arrivals()
+    return path, client_state
+
+
+def _padded_in_place(pad: Callable[[Tensor, int], Tensor], saved: Tensor, length: int) -> Tensor:
+    """The last rank saves a view of its master without the padding, which is in the file all the same."""
+    end = (int(saved.storage_offset()) + length) * saved.itemsize
+    if saved.dim() == 1 and len(saved) < length and end <= saved.untyped_storage().nbytes():
+        whole = saved.detach().as_strided([length], [1])
+        if not whole[len(saved) :].any():
+            return whole
+    return pad(saved, length)
 
 
 def _mark(folder: Path, save_id: str, stage: str) -> None:
@@ -22,7 +70,7 @@ def _mark(folder: Path, save_id: str, stage: str) -> None:
         file.write(f"{save_id} {stage}\n".encode())
 
 
-def save_marked(
+def _save_marked(
     engine: Any, save: Callable[..., Any], save_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     peers = job.all_ranks()
@@ -43,7 +91,7 @@ def _tag_folder(engine: Any, load_dir: Any, tag: Any) -> Path | None:
     return folder if tag is not None and (folder := Path(load_dir, str(tag))).is_dir() else None
 
 
-def load_one_save(
+def _load_one_save(
     engine: Any, load: Callable[..., Any], load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     peers, save_id, stage = whoever_comes(), "unknown", ""

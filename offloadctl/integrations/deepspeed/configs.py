@@ -1,0 +1,84 @@
+"""Finds the ds_config among `initialize`'s arguments, and divides it between DeepSpeed and the policy."""
+
+import copy
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from offloadctl import units
+from offloadctl.errors import OffloadError
+from offloadctl.integrations.deepspeed.seams import deepspeed, seam
+from offloadctl.policy.from_deepspeed import Translation, translate
+from offloadctl.policy.loader import PolicySource, load_policy
+from offloadctl.policy.schema import Policy
+
+CONFIG_OPTIONS = ("deepspeed_config", "deepscale_config")
+_ZERO, _STATE, _PARAMS = "zero_optimization", "offload_optimizer", "offload_param"
+_LOWER_DEVICES = ("cpu", "nvme")
+
+
+def given_configs(arguments: Mapping[str, Any]) -> list[Any]:
+    """DeepSpeed takes its config from any one of four places."""
+    given = [arguments.get("config"), arguments.get("config_params")]
+    given += [getattr(arguments.get("args"), place, None) for place in CONFIG_OPTIONS]
+    return [config for config in given if config is not None]
+
+
+def find_config(arguments: Mapping[str, Any]) -> Any:
+    if len(given := given_configs(arguments)) != 1:
+        raise OffloadError(
+            f"initialize needs one ds_config, as config= or --deepspeed_config, not {len(given)}"
+        )
+    # Launchers pass a whole config in base64, where '{"' becomes "ey".
+    is_encoded = isinstance(given[0], str) and given[0].startswith("ey") and "." not in given[0]
+    return read_config(given[0]) if is_encoded else given[0]
+
+
+def read_config(config: Any) -> dict[str, Any]:
+    """A copy, read as DeepSpeed reads it."""
+    config = os.fspath(config) if isinstance(config, os.PathLike) else config
+    return dict(copy.deepcopy(seam("runtime.tensor_parallel.init_utils.load_ds_config")(config)))
+
+
+def _zero_section(config: Mapping[str, Any]) -> dict[str, Any]:
+    return zero if isinstance(zero := config.get(_ZERO), dict) else {}
+
+
+def offloads_state(config: Mapping[str, Any]) -> bool:
+    """Whether DeepSpeed alone would update on the CPU."""
+    block = (zero := _zero_section(config)).get(_STATE)
+    return zero.get("cpu_offload") is True or (
+        isinstance(block, dict) and block.get("device") in _LOWER_DEVICES
+    )
+
+
+def translate_adaptively(config: Mapping[str, Any]) -> Translation:
+    """Of all that the offload blocks say, the policy keeps only the swap folder."""
+    config = copy.deepcopy(config)
+    for block in map(_zero_section(config).get, (_STATE, _PARAMS)):
+        # Under another device, the path is mostly a template's placeholder.
+        if isinstance(block, dict) and block.get("device") in _LOWER_DEVICES:
+            if block["device"] != "nvme":
+                block.pop("nvme_path", None)
+            block["device"] = "auto"
+    translation = translate(config)
+    folders = translation.policy.get("nvme", {})
+    return Translation({"nvme": folders} if "path" in folders else {}, translation.config, [])
+
+
+def merged_policy(translation: Translation, policy: PolicySource) -> Policy:
+    """The keys that `policy` sets replace the translation's, which gets a note for each."""
+    from_config, given = dict(translation.policy), load_policy(policy).to_mapping()
+    shares = from_config.get("placement")
+    if deepspeed.get_accelerator().device_name() == "cpu" and isinstance(shares, dict) and "gpu" in shares:
+        # What a ratio leaves on the accelerator is in RAM here.
+        on_disk = units.parse_share(str(shares.get("nvme", 0)))
+        from_config["placement"] = {"cpu": float(1 - on_disk), "nvme": float(on_disk)}
+    if isinstance(given.get("nvme"), dict) and "path" in from_config.get("nvme", ()):
+        given["nvme"] = from_config["nvme"] | given["nvme"]
+    if "placement" in given and "path" not in from_config.get("nvme", ()):
+        from_config.pop("nvme", None)  # The disk was off only as part of the placement that is replaced.
+    for key, value in from_config.items():
+        if given.get(key, value) != value:
+            translation.notes.append(f"the policy's `{key}` replaces that of the offload blocks.")
+    return load_policy(from_config | given)

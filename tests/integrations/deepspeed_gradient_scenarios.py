@@ -1,0 +1,122 @@
+"""What each rank runs for test_deepspeed_gradients.py."""
+
+from functools import partial
+
+import deepspeed
+import torch
+from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
+from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
+from torch import nn
+
+from offloadctl.integrations.deepspeed import initialize
+from tests import simulated_gpu
+from tests.integrations import deepspeed_accelerator
+from tests.integrations.deepspeed_scenarios import (
+    IN_RAM,
+    close,
+    digests,
+    iterate,
+    make_adamw,
+    make_config,
+    make_model,
+    rank,
+    snapshot,
+)
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK
+
+WIDTH, DEPTH = 614, 3
+"""Large enough that a rank's flat gradient is written in several runs."""
+FP16 = {"fp16": {"enabled": True, "initial_scale_power": 26, "hysteresis": 1}}
+VARIANTS = {
+    "plain": {},
+    "fp32": {"precision": "fp32"},
+    "fp16": {"precision": "fp16", "top": FP16},
+    "no clipping": {"top": {"gradient_clipping": 0}},
+    "no buckets": {"contiguous_gradients": False},
+    "overlapped": {"overlap_comm": True, "reduce_bucket_size": 10**6},
+    "no reduce-scatter": {"reduce_scatter": False, "reduce_bucket_size": 10**7},
+    "round robin": {"round_robin_gradients": True},
+    "aligned": {"parameter_alignment": True},
+    "fp32 accumulation": {"top": {"data_types": {"grad_accum_dtype": "fp32"}}},
+}
+
+
+class Sometimes(nn.Sequential):
+    """Its last layer sits out the first pass of one step, the last of the next, and then both."""
+
+    passes = 0
+
+    def forward(self, hidden):
+        self.passes += 1
+        for layer in list(self)[: -2 if self.passes in (1, 4, 5, 6) else None]:
+            hidden = layer(hidden)
+        return hidden
+
+
+def _config(stage, precision="bf16", top=None, **zero):
+    return make_config(stage, precision, **{"sub_group_size": 10**9} | zero) | (top or {})
+
+
+def _train(start, config, policies):
+    model = Sometimes(*make_model(width=WIDTH, depth=DEPTH))
+    # Its odd size makes ZeRO pad.
+    model[2].register_parameter("unused", nn.Parameter(torch.ones(3, 7)))
+    engine = start(model=model, optimizer=make_adamw(model), config=config)[0]
+    seen, disk_bytes, stock_step = [], [], engine.optimizer.step
+
+    def step():
+        if engine.global_steps == 1 and not isinstance(engine.optimizer, BF16_Optimizer):
+            safe_set_full_grad(model[0].weight, safe_get_full_grad(model[0].weight) * 2)
+            seen.append(digests([safe_get_full_grad(model[2].weight)]))
+        stock_step()
+
+    engine.optimizer.step = step
+    for policy in policies:
+        if start is not deepspeed.initialize:
+            engine.basic_optimizer.set_policy(policy)
+        iterate(engine)
+        seen.append((float(engine.get_global_grad_norm() or 0), engine.skipped_steps))
+        if start is not deepspeed.initialize:
+            disk_bytes.append(engine.basic_optimizer.stats().bytes["nvme"])
+    outcome = snapshot(engine) | {"seen": seen, "skipped": engine.skipped_steps}
+    close(engine)
+    return outcome, disk_bytes
+
+
+def trains_with_moving_gradients(cases):
+    """By stage and variant: the outcomes of DeepSpeed alone and under offloadctl, and the bytes on disk."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    unmoved = ON_DISK | {"offload": ["optimizer"]}
+    policies = [ON_DISK, ON_DISK, (HALF_ON_DISK, unmoved)[rank()], ADAPTIVE, ON_DISK, ON_DISK]
+    results = {}
+    for stage, variant in cases:
+        config = _config(stage, **VARIANTS[variant])
+        stock = _train(deepspeed.initialize, config, policies)[0]
+        results[stage, variant] = stock, *_train(partial(initialize, policy=ON_DISK), config, policies)
+    return results
+
+
+def gpu_peak(stage, way, limit_bytes=None):
+    """Over three steps: the device's peak in bytes, the outcome, and the races seen."""
+    deepspeed_accelerator.install()
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    model = make_model(width=512, depth=32).bfloat16()
+    buckets = {"reduce_bucket_size": 2**19, "stage3_max_reuse_distance": 0}
+    config = _config(stage, overlap_comm=True, **buckets)
+    start = deepspeed.initialize
+    if way == "offload_optimizer":
+        # With torch's AdamW, which needs no compiler and takes no more of the device than DeepSpeed's.
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+        config["zero_force_ds_cpu_optimizer"] = False
+    elif way != "stock":
+        start = partial(
+            initialize, policy={"gpu": {"limit": f"{limit_bytes}B"}} | (IN_RAM if way == "fixed" else {})
+        )
+    engine = start(model=model, optimizer=make_adamw(model), config=config)[0]
+    torch.simgpu.reset_peak_memory_stats()
+    for _ in range(3):
+        iterate(engine)
+    peak_bytes = torch.simgpu.max_memory_allocated()
+    if way in ("adaptive", "fixed"):
+        engine.basic_optimizer.set_policy(None)  # Reading the masters fetches them whole.
+    return peak_bytes, snapshot(engine), simulated_gpu.violations()

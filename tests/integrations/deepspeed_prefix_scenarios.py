@@ -1,0 +1,276 @@
+"""Unedited DeepSpeed programs, in a process that may have called `enable`."""
+
+import io
+import json
+import pickletools
+import zipfile
+from contextlib import contextmanager, redirect_stderr
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+import deepspeed
+import torch
+from deepspeed.ops.op_builder.builder import OpBuilder
+from transformers import AutoModelForCausalLM, GPT2LMHeadModel, Trainer  # noqa: F401
+
+import offloadctl
+from offloadctl import AdaptiveOffload
+from offloadctl.integrations.deepspeed import initialize, taken_over
+from offloadctl.update.inventory import is_paged
+from tests import simulated_gpu
+from tests.children import cap_data
+from tests.integrations import deepspeed_accelerator, stock_script
+from tests.integrations.deepspeed_scenarios import (
+    TORCH_ADAMW,
+    growth_during,
+    iterate,
+    make_adamw,
+    make_config,
+    make_model,
+    resident_bytes,
+    snapshot,
+    weights,
+)
+from tests.training import ON_DISK
+
+AUTO = dict.fromkeys(
+    (
+        "train_batch_size",
+        "train_micro_batch_size_per_gpu",
+        "gradient_accumulation_steps",
+        "gradient_clipping",
+    ),
+    "auto",
+)
+AUTO_SIZES = dict.fromkeys(
+    ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"), "auto"
+)
+BLOCKS = {
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
+}
+CPU = {"device": "cpu", "pin_memory": True}
+
+
+def trainer_config(stage, has_blocks=False, **zero):
+    zero = {"stage": stage, **AUTO_SIZES, **zero}
+    return json.loads(
+        json.dumps(
+            AUTO | {"bf16": {"enabled": "auto"}, "zero_optimization": zero} | (BLOCKS if has_blocks else {})
+        )
+    )
+
+
+@contextmanager
+def _watched():
+    """Yields a list that gets offloadctl's lines. Building any of DeepSpeed's ops is an error."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    lines = []
+    with (
+        patch.object(OpBuilder, "load", side_effect=AssertionError("an op was loaded")),
+        redirect_stderr(io.StringIO()) as said,
+    ):
+        yield lines
+    lines += [line for line in said.getvalue().splitlines() if line.startswith("offloadctl: wrapped")]
+
+
+def _modules_named_in(folder):
+    names = set()
+    for file in Path(folder).rglob("*_states.pt"):
+        with zipfile.ZipFile(file) as archive:
+            pickled = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
+        names |= {
+            value.split(".")[0].split()[0]
+            for code, value, _ in pickletools.genops(pickled)
+            if code.name == "GLOBAL"
+        }
+    return names
+
+
+def create_model(folder, **sizes):
+    stock_script.create(folder, **sizes)
+
+
+def _train(model, output, config, resume=None, **changes):
+    trainer = stock_script.build(model, output, deepspeed=config, **{"bf16": True} | changes)
+    outcome = stock_script.finish(trainer, resume)[0]
+    opt = trainer.model_wrapped.basic_optimizer
+    is_wrapped = isinstance(opt, AdaptiveOffload)
+    return {
+        "results": outcome,
+        "optimizer": type(opt.optimizer if is_wrapped else opt).__name__,
+        "bytes": opt.stats().bytes if is_wrapped else None,
+        "moved": opt.stats().moved_bytes if is_wrapped else None,
+    }
+
+
+def trainer_runs(model, folder, cases, policy=None, resumes=None):
+    """For each stage, with or without blocks: a run, and one from the middle of that in `resumes`."""
+    if policy is not None:
+        offloadctl.enable(policy)
+    outcomes = {}
+    with _watched() as outcomes["said"]:
+        for case in cases:
+            name = "-".join(map(str, case))
+            resume = resumes and resumes / name
+            outcomes[case] = _train(model, folder / name, trainer_config(*case), resume)
+    return outcomes | {"modules": _modules_named_in(folder)}
+
+
+def offload_blocks(model, folder):
+    """Trainer with no policy, unless one is named, and the same without the blocks."""
+    offloadctl.enable()
+    nvme = {"device": "nvme", "nvme_path": str(folder / "swap")}
+    named = trainer_config(3, True, offload_optimizer=CPU, offload_param=CPU)
+    del named["optimizer"]["params"]["torch_adam"]
+    configs = {
+        "no blocks": trainer_config(3),
+        "cpu": trainer_config(
+            3, offload_optimizer=CPU | {"nvme_path": str(folder / "unused")}, offload_param=CPU
+        ),
+        "nvme": trainer_config(3, offload_optimizer=CPU | {"ratio": 0.3}, offload_param=nvme),
+        "named": named,
+    }
+    with _watched():
+        outcomes = {
+            name: _train(model, folder / name, config, max_steps=2) for name, config in configs.items()
+        }
+        offloadctl.enable(ON_DISK)
+        config = trainer_config(3, offload_optimizer=nvme, offload_param={"device": "none"})
+        return outcomes | {"on disk": _train(model, folder / "on disk", config, max_steps=2)}
+
+
+def trades_checkpoints_with_cpu_adam(model, folder, stage, has_blocks, is_prefixed, resumes=None):
+    """DeepSpeed alone compiles its CPU Adam for this config."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    if is_prefixed:
+        offloadctl.enable(ON_DISK)
+    config = trainer_config(stage, has_blocks, offload_optimizer={"device": "cpu"})
+    if has_blocks:
+        del config["optimizer"]["params"]["torch_adam"]
+    return _train(model, folder, config, resumes, bf16=False)
+
+
+def first_step_case(model, folder, is_prefixed, extra_bytes):
+    """The outcome, or the error and the number of steps before it."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    none = {"device": "none", "pin_memory": True}
+    config = trainer_config(3, offload_optimizer=none, offload_param=none, sub_group_size=1e9)
+    if is_prefixed:
+        offloadctl.enable()
+    if extra_bytes:
+        cap_data(extra_bytes)
+    return _train(model, folder, config, max_steps=2, gradient_accumulation_steps=1)
+
+
+def loads_within_a_limit(model, folder, extra_bytes=None):
+    """Of `from_pretrained` under ZeRO-3: the rise of the resident size, the share on disk, and a run."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    offloadctl.enable(
+        extra_bytes and {"cpu": {"limit": f"{resident_bytes() + extra_bytes}B", "reserve": "16MiB"}}
+    )
+    config = trainer_config(3, offload_param={"device": "nvme", "nvme_path": str(folder / "swap")})
+    config["zero_optimization"]["stage3_max_reuse_distance"] = 0
+    changes = dict(bf16=True, max_steps=1, gradient_accumulation_steps=1, save_strategy="no", warmup_steps=0)
+    with _watched():
+        trainer, rise = growth_during(lambda: stock_script.build(model, folder, deepspeed=config, **changes))
+        on_disk = sum(p.ds_tensor.nbytes for p in trainer.model.parameters() if is_paged(p.ds_tensor))
+        offloadctl.enable({})
+        return rise, on_disk, stock_script.finish(trainer)[0]
+
+
+def direct_callers():
+    """By case: what the engine's optimizer is, and the outcome of two steps."""
+    config = make_config(2)
+    offloading = make_config(2, offload_optimizer=CPU)
+    outcomes = {}
+
+    def run(name, make_optimizer, config=config, start=None):
+        model = make_model()
+        engine = (start or deepspeed.initialize)(model=model, optimizer=make_optimizer(model), config=config)[
+            0
+        ]
+        opt = engine.basic_optimizer
+        if opt is not None:
+            iterate(engine)
+            iterate(engine)
+        is_wrapped = isinstance(opt, AdaptiveOffload)
+        outcomes[name] = {
+            "optimizer": type(opt.optimizer if is_wrapped else opt).__name__,
+            "on disk": opt.stats().bytes["nvme"] if is_wrapped else None,
+            "weights": weights(engine),
+        }
+
+    def wrapped(model):
+        return AdaptiveOffload(make_adamw(model), {"placement": {"cpu": 0.5, "nvme": 0.5}})
+
+    with _watched() as outcomes["said"]:
+        with taken_over(ON_DISK):
+            run("in a block", make_adamw, offloading)
+        run("after the block", make_adamw)
+        offloadctl.enable(ON_DISK)
+        run("prefix", make_adamw)
+        with taken_over({"placement": "adaptive"}):
+            run("block under the prefix", make_adamw)
+        run("ours", make_adamw, start=initialize)
+        run("wrapped", wrapped, config | {"zero_allow_untested_optimizer": True})
+        run("wrapped, with a block", wrapped, offloading)
+        run("no optimizer", lambda _: None, make_config(3))
+        run("by name", lambda model: deepspeed.ops.adam.DeepSpeedCPUAdam(model.parameters()), offloading)
+    return outcomes
+
+
+def cpu_adam_against_its_formula():
+    """For each choice of options: the weights after three steps, and what they should be."""
+    offloadctl.enable()
+    results = []
+    for is_decoupled, is_corrected, dtype in product(
+        (True, False), (True, False), (torch.float32, torch.bfloat16)
+    ):
+        torch.manual_seed(0)
+        param = torch.nn.Parameter(torch.randn(100, dtype=dtype))
+        options = dict(lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.2)
+        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(
+            [param], adamw_mode=is_decoupled, bias_correction=is_corrected, **options
+        )
+        weight, first, second = param.detach().clone(), 0, 0
+        for step in (1, 2, 3):
+            param.grad = torch.randn_like(param)
+            optimizer.step()
+            gradient = param.grad.double() + 0.2 * weight.double() * (not is_decoupled)
+            first, second = 0.8 * first + 0.2 * gradient, 0.9 * second + 0.1 * gradient**2
+            mean, square = first / (1 - 0.8**step * is_corrected), second / (1 - 0.9**step * is_corrected)
+            weight = (weight.double() * (1 - 0.02 * is_decoupled) - 0.1 * mean / (square.sqrt() + 0.01)).to(
+                dtype
+            )
+        results.append((param.detach(), weight))
+    return results
+
+
+def reference_model_makes_way(is_prefixed):
+    """On a GPU that holds the two models, and little else. Returns the outcomes and the races seen."""
+    deepspeed_accelerator.install()
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    config = make_config(3, overlap_comm=True, stage3_max_reuse_distance=0)
+    if is_prefixed:
+        offloadctl.enable({"gpu": {"limit": "14MiB", "reserve": "3MiB"}})
+        config["zero_optimization"]["offload_param"] = CPU
+    with deepspeed.zero.Init(config_dict_or_path=config):
+        frozen = make_model(1, width=512, depth=16)
+    reference = deepspeed.initialize(model=frozen, config=config)[0]
+    with deepspeed.zero.Init(config_dict_or_path=config):
+        model = make_model(width=512, depth=16)
+    engine = deepspeed.initialize(model=model, config=config | {"optimizer": TORCH_ADAMW})[0]
+    outputs = []
+    for _ in range(2):
+        with torch.no_grad():
+            outputs.append(reference(torch.ones(512, dtype=torch.bfloat16, device=engine.device)).tolist())
+        iterate(engine)
+    peak_bytes, away = (
+        torch.simgpu.max_memory_allocated(),
+        sum(is_paged(p.ds_tensor) for p in frozen.parameters()),
+    )
+    if is_prefixed:
+        engine.basic_optimizer.set_policy(None)  # Reading the masters fetches them whole.
+    return (outputs, snapshot(engine)), peak_bytes, away, simulated_gpu.violations()

@@ -1,0 +1,194 @@
+"""Programs that are not edited, under DeepSpeed with the prefix and without."""
+
+import shutil
+import tempfile
+from itertools import product
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.children import MiB
+from tests.integrations.deepspeed_launcher import deepspeed_ranks
+from tests.integrations.ranks import ROOT, RankFailed
+from tests.long import IS_LONG, long
+from tests.training import ON_DISK
+
+# The stage, and whether the config names the optimizer and the scheduler.
+CASES = list(product(range(4), (False, True))) if IS_LONG else [(0, True), (1, False), (2, True), (3, False)]
+each_case = pytest.mark.parametrize("case", CASES, ids=str)
+PARAMETERS = 134_000
+LARGE = {"width": 384, "layers": 12}
+LARGE_PARAMETERS = 21_500_000
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return deepspeed_ranks()
+
+
+@pytest.fixture(scope="module")
+def folder():
+    (ROOT / "build").mkdir(exist_ok=True)
+    path = tempfile.mkdtemp(prefix="deepspeed-prefix-", dir=ROOT / "build")
+    yield Path(path)
+    shutil.rmtree(path)
+
+
+@pytest.fixture(scope="module")
+def model(ranks, folder):
+    ranks.run("create_model", 1, folder=folder / "model")
+    return folder / "model"
+
+
+@pytest.fixture(scope="module")
+def large_model(ranks, folder):
+    ranks.run("create_model", 1, folder=folder / "large", **LARGE)
+    return folder / "large"
+
+
+@pytest.fixture(scope="module")
+def runs(ranks, folder, model):
+    ways = {
+        "bare": {},
+        "prefix": {"policy": ON_DISK},
+        "left": {"resumes": folder / "prefix"},
+        "joined": {"policy": ON_DISK, "resumes": folder / "bare"},
+    }
+    return {
+        way: ranks.run("trainer_runs", model=model, folder=folder / way, cases=CASES, **arguments)
+        for way, arguments in ways.items()
+    }
+
+
+@each_case
+def test_a_stock_trainer_script_gives_the_same_results_with_its_state_on_disk(runs, case):
+    for bare, ours in zip(runs["bare"], runs["prefix"], strict=True):
+        assert ours[case]["results"] == bare[case]["results"]
+        assert ours[case]["bytes"]["nvme"] >= 12 * PARAMETERS / 2
+        assert bare[case]["bytes"] is None
+
+
+@each_case
+@pytest.mark.parametrize("way", ["left", "joined"])
+def test_it_resumes_in_both_directions(runs, case, way):
+    for bare, resumed in zip(runs["bare"], runs[way], strict=True):
+        assert resumed[case]["results"] == bare[case]["results"]
+
+
+def test_its_checkpoints_need_no_other_library(runs):
+    assert "torch" in runs["prefix"][0]["modules"] == runs["bare"][0]["modules"]
+
+
+def test_the_first_rank_says_once_what_was_wrapped(runs):
+    lines = [
+        f"offloadctl: wrapped AdamW in DeepSpeed under ZeRO-{stage}, on each of 2 ranks" for stage, _ in CASES
+    ]
+    assert [of_rank["said"] for of_rank in runs["prefix"]] == [lines, []]
+
+
+def test_offload_blocks_give_only_the_swap_folder(ranks, folder, model):
+    (outcomes,) = ranks.run("offload_blocks", 1, model=model, folder=folder / "blocks")
+    for name in ("cpu", "nvme", "on disk"):
+        assert outcomes[name]["results"] == outcomes["no blocks"]["results"]
+        assert outcomes[name]["optimizer"] == "AdamW"
+    for name in ("cpu", "nvme", "named"):
+        assert outcomes[name]["moved"] == outcomes[name]["bytes"]["nvme"] == 0
+    assert outcomes["named"]["optimizer"] == "DeepSpeedCPUAdam"
+    assert outcomes["on disk"]["bytes"]["nvme"] >= 12 * PARAMETERS
+    assert (folder / "blocks/swap").is_dir()
+    assert not (folder / "blocks/unused").exists()
+
+
+@long
+@pytest.mark.parametrize(("stage", "has_blocks"), list(product((2, 3), (False, True))))
+def test_checkpoints_go_to_and_from_deepspeeds_own_offloading(ranks, folder, model, stage, has_blocks):
+    def run(name, is_prefixed, resumes=None):
+        arguments = dict(model=model, stage=stage, has_blocks=has_blocks, is_prefixed=is_prefixed)
+        arguments |= dict(folder=here / name, resumes=resumes and here / resumes)
+        return ranks.run("trades_checkpoints_with_cpu_adam", **arguments)[0]
+
+    here = folder / f"cpu-adam-{stage}-{has_blocks}"
+    bare = run("bare", False)
+    assert bare["optimizer"] == "DeepSpeedCPUAdam"
+    # The two kernels round differently.
+    for outcome in (run("prefix", True), run("left", False, "prefix"), run("joined", True, "bare")):
+        assert outcome["results"]["losses"] == pytest.approx(bare["results"]["losses"], rel=1e-5)
+
+
+def test_the_first_step_case_dies_without_the_prefix_and_finishes_with_it(ranks, folder, large_model):
+    def run(is_prefixed, extra_bytes):
+        output = folder / f"first-step-{is_prefixed}-{extra_bytes}"
+        arguments = dict(model=large_model, folder=output, is_prefixed=is_prefixed, extra_bytes=extra_bytes)
+        return ranks.attempt("first_step_case", **arguments)
+
+    limit = 14 * LARGE_PARAMETERS // 2 + 100 * MiB
+    errors = "\n".join(str(outcome) for outcome in run(False, limit) if isinstance(outcome, RankFailed))
+    assert "can't allocate memory" in errors
+    assert "in _take_model_step" in errors
+    for ours, unlimited in zip(run(True, limit), run(False, None), strict=True):
+        assert not isinstance(ours, RankFailed), ours
+        assert ours["results"] == unlimited["results"]
+        assert ours["bytes"]["nvme"] > 0
+
+
+def test_from_pretrained_stays_within_the_limit_under_zero_3(ranks, folder, large_model):
+    def run(**arguments):
+        return ranks.run("loads_within_a_limit", 1, model=large_model, folder=folder / "load", **arguments)[0]
+
+    (free_rise, free_on_disk, expected), (rise, on_disk, results) = run(), run(extra_bytes=48 * MiB)
+    print(free_rise, rise, on_disk)
+    assert free_on_disk == 0 < on_disk
+    assert rise < 48 * MiB < free_rise
+    assert results == expected
+
+
+@pytest.fixture(scope="module")
+def direct(ranks):
+    return ranks.run("direct_callers", 1)[0]
+
+
+def test_direct_callers_get_the_innermost_policy_and_the_same_results(direct):
+    stock = direct["after the block"]
+    assert stock["on disk"] is None
+    for name in (
+        "in a block",
+        "prefix",
+        "block under the prefix",
+        "ours",
+        "wrapped",
+        "wrapped, with a block",
+    ):
+        assert (direct[name]["optimizer"], direct[name]["weights"]) == ("AdamW", stock["weights"]), name
+    assert direct["in a block"]["on disk"] == direct["prefix"]["on disk"] > 0
+    assert direct["block under the prefix"]["on disk"] == direct["ours"]["on disk"] == 0
+
+
+def test_a_wrapped_optimizer_keeps_its_policy_and_an_engine_without_one_passes_through(direct):
+    parameters = 3 * (301 * 301 + 301)
+    assert direct["wrapped"]["on disk"] == pytest.approx(8 * parameters / 2, rel=0.1)
+    assert direct["wrapped, with a block"]["on disk"] == pytest.approx(14 * parameters / 2, rel=0.1)
+    assert direct["no optimizer"]["optimizer"] == "NoneType"
+    assert len(direct["said"]) == 3
+
+
+def test_cpu_adam_by_name_is_streamed_with_no_op(direct):
+    assert direct["by name"]["optimizer"] == "DeepSpeedCPUAdam"
+    assert direct["by name"]["on disk"] == pytest.approx(direct["prefix"]["on disk"], rel=0.01)
+    assert direct["by name"]["weights"] != direct["no optimizer"]["weights"]
+
+
+def test_cpu_adam_computes_what_its_options_say(ranks):
+    for ours, expected in ranks.run("cpu_adam_against_its_formula", 1)[0]:
+        torch.testing.assert_close(ours, expected)
+
+
+@pytest.mark.simulated_gpu
+def test_a_reference_model_from_zero_init_makes_way_too(ranks):
+    (stock,), (ours,) = (
+        ranks.run("reference_model_makes_way", 1, is_prefixed=flag) for flag in (False, True)
+    )
+    outcome, peak_bytes, partitions_away, races = ours
+    assert (outcome, races) == (stock[0], [])
+    assert peak_bytes <= 14 * MiB < stock[1]
+    assert partitions_away > 0
