@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from offloadctl import stock_engines
 from offloadctl.checkpoint.load import load_checkpoint
 from offloadctl.checkpoint.save import save_checkpoint
 from offloadctl.checkpoint.state_loader import StateLoader
@@ -27,22 +28,13 @@ from offloadctl.update.engine import Tensors, drop_abandoned_state
 T = TypeVar("T")
 
 
-def _refuse_stock_gemini(reader: str | None) -> None:
-    """Its plugin reads `param_groups` first, before it takes the model apart. Its own refusal comes after."""
-    if reader == "colossalai.booster.plugin.gemini_plugin":
-        raise OffloadError(
-            "GeminiPlugin cannot step an AdaptiveOffload. Boost the plain optimizer with "
-            "offloadctl.integrations.colossalai.OffloadGeminiPlugin, which takes the same options."
-        )
-
-
 def _forwarded(name: str) -> Any:
     """Loading replaces these and engines rebind them, so the wrapper keeps no copy."""
 
     def get(self: "AdaptiveOffload") -> Any:
         if torch.compiler.is_compiling():
             return getattr(self.optimizer, name)
-        _refuse_stock_gemini(sys._getframe(1).f_globals.get("__name__"))
+        stock_engines.meet(sys._getframe(1), self._session)
         with self._session.store.between_steps():
             # ColossalAI's loader rebinds it through `__dict__`, past the setter.
             if name in self.__dict__:

@@ -19,6 +19,7 @@ TOP_TO_BOTTOM = [
     "integrations",
     "optimizer",
     "inner_hooks",
+    "stock_engines",
     "checkpoint",
     "control",
     "update",

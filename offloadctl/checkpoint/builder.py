@@ -16,12 +16,14 @@ from offloadctl.control.controller import Reason
 from offloadctl.control.module_hooks import add_hooks
 from offloadctl.control.session import Session
 from offloadctl.control.stats import Reporter
-from offloadctl.memory.headroom import Headroom
+from offloadctl.memory.headroom import Gauge, Headroom
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors.eviction import start_guarding
 from offloadctl.tensors.guarded_class import copy_listeners
 from offloadctl.tensors.predicates import is_manageable
+from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store_setup import new_store
@@ -29,6 +31,11 @@ from offloadctl.transfer.store_setup import new_store
 
 def _move(param: Tensor, device: torch.device) -> None:
     """Keeps the object, which the caller holds and may tie to another module."""
+    if storage := managed_storage(param):
+        # Torch does not swap a tensor that is managed. A guarded one takes data from any device.
+        start_guarding(storage)
+        param.data = param.detach().to(device)
+        return
     moved = nn.Parameter(param.detach().to(device), param.requires_grad)
     moved.__dict__.update(param.__dict__)
     torch.utils.swap_tensors(param, moved)
@@ -152,10 +159,10 @@ def _indexed(device: torch.device | str) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def _has_room(policy: Policy, device: torch.device, nbytes: int) -> bool:
+def _read(policy: Policy, device: torch.device) -> Gauge:
     with closing(Headroom(policy)) as headroom:
         headroom.watch(device)
-        return headroom.read(device).spare_bytes >= nbytes
+        return headroom.read(device)
 
 
 def _may_overflow(policy: Policy) -> bool:
@@ -169,10 +176,15 @@ def _limits_of(policy: Policy) -> Policy:
 
 
 def building_if_short(
-    policy: Policy, parameter_bytes: int, peak_bytes: int
+    policy: Policy, parameter_bytes: int, allocated_bytes: int, mapped_bytes: int
 ) -> AbstractContextManager[Builder | None]:
-    """For a load into RAM that would take `peak_bytes`. While they fit, it does nothing."""
-    if not _may_overflow(policy) or _has_room(policy, HOST, peak_bytes):
+    """For a loader that would allocate these bytes of RAM, and map these. If they fit, it does nothing."""
+    if not _may_overflow(policy):
+        return nullcontext()
+    gauge = _read(policy, HOST)
+    # The kernel drops a file's pages when it needs them, and ranks share them. Only set limits count them.
+    counts_files = gauge.binding.counts_address_space or any(policy.cpu.limits().values())
+    if allocated_bytes + mapped_bytes * counts_files <= max(gauge.spare_bytes, 0):
         return nullcontext()
     return building(_limits_of(policy), None, parameter_bytes)
 
@@ -183,6 +195,6 @@ def move_if_short(policy: Policy, model: nn.Module, device: torch.device) -> Non
         return
     device = _indexed(device)
     nbytes = sum(p.nbytes for p in model.parameters() if p.device != device and is_manageable(p))
-    if nbytes and not _has_room(policy, device, nbytes):
+    if nbytes and _read(policy, device).spare_bytes < nbytes:
         with building(_limits_of(policy), device, nbytes) as builder:
             builder.admit_all(model)

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import wrapt
 from accelerate.accelerator import Accelerator
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
@@ -19,7 +18,13 @@ from offloadctl.checkpoint.builder import move_if_short
 from offloadctl.errors import OffloadError
 from offloadctl.integrations.accelerate_files import reading_state, writing_state
 from offloadctl.integrations.launcher.launch import Launch
-from offloadctl.integrations.trainers import has_offloaded_weights, weights_read_once
+from offloadctl.integrations.trainers import (
+    has_offloaded_weights,
+    suited,
+    surround,
+    weights_read_once,
+    wrapper_in,
+)
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import load_policy
 from offloadctl.policy.schema import Policy
@@ -29,13 +34,6 @@ _preparing: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _left_unwrapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _wrapped_unseen: "weakref.WeakValueDictionary[int, AdaptiveOffload]" = weakref.WeakValueDictionary()
 """By the id of the optimizer within, which the program may still hold."""
-
-
-def wrapper_in(optimizer: Any) -> AdaptiveOffload | None:
-    """However many wrappers of accelerate and DeepSpeed are around it."""
-    while optimizer is not None and not isinstance(optimizer, AdaptiveOffload):
-        optimizer = getattr(optimizer, "optimizer", None)
-    return optimizer
 
 
 def engine_of(accelerator: Any) -> str | None:
@@ -95,6 +93,8 @@ class Wrapping:
 
     def wrap(self, optimizer: Optimizer, accelerator: Any, model: nn.Module | None) -> AdaptiveOffload:
         require_covered(engine := engine_of(accelerator))
+        if getattr(model, "is_distributed_loading_by_transformers", False):
+            require_covered("the parallelism of a distributed_config")
         _require_steps(optimizer)
         model = model if model is not None and self.moves_weights_of(model) else None
         opt = AdaptiveOffload(optimizer, _suited(self.policy, accelerator, model), model)
@@ -165,20 +165,7 @@ def _trained_by(optimizer: Optimizer, models: Sequence[nn.Module]) -> nn.Module 
 
 
 def _suited(policy: Policy, accelerator: Any, model: nn.Module | None) -> Policy:
-    """Without the kinds that cannot move here, where the user has no call of their own to adapt."""
-    if model is None:
-        fixed = {"gradients", "parameters"}
-    else:
-        is_compiled = accelerator.state.dynamo_plugin.backend.value != "NO" or any(
-            hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()
-        )
-        # Compiled kernels and DataParallel's copies read the weights past the guard.
-        is_read_unseen = is_compiled or isinstance(model, nn.DataParallel)
-        fixed = {"parameters"} if is_read_unseen and not has_offloaded_weights(model) else set()
-    if not fixed or (policy.offload is None and model is None):
-        return policy
-    kinds = load_policy({"offload": "all"}).offload if policy.offload is None else policy.offload
-    return policy.model_copy(update={"offload": tuple(kind for kind in kinds or () if kind not in fixed)})
+    return suited(policy, model, accelerator.state.dynamo_plugin.backend.value != "NO")
 
 
 @contextmanager
@@ -192,13 +179,6 @@ def _unwrapped_for_schedulers(accelerator: Any, arguments: Sequence[Any]) -> Ite
             if (opt := wrapper_in(prepared)) is not None and opt.optimizer in scheduled:
                 patches.enter_context(replaced(prepared, optimizer=opt.optimizer))
         yield
-
-
-def surround(cls: type, name: str, around: Callable[..., Any]) -> None:
-    """`around` gets the bound method, its object, and the arguments."""
-    wrapt.wrap_function_wrapper(
-        cls, name, lambda method, self, args, kwargs: around(method, self, *args, **kwargs)
-    )
 
 
 def hook(launch: Launch) -> None:

@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,14 +10,15 @@ from typing import Any
 import safetensors
 import transformers.modeling_utils as modeling_utils
 import wrapt
-from transformers.integrations.deepspeed import deepspeed_config
+from torch import nn
+from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
 
 from offloadctl.checkpoint.builder import building_if_short
 from offloadctl.integrations.launcher.launch import Launch, warn
 from offloadctl.policy.loader import load_policy
 from offloadctl.update.inner import replaced
 
-_SEAM, _ARGUMENTS = "_load_pretrained_model", {"model", "checkpoint_files", "load_config"}
+_SEAM, _ARGUMENTS = "_load_pretrained_model", ("model", "checkpoint_files", "load_config")
 _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
@@ -25,14 +26,19 @@ def hook(launch: Launch) -> None:
     """The seam is where the model exists on the meta device, so that its size is known."""
 
     def load(method: Callable[..., Any], _cls: object, args: Any, kwargs: Any) -> Any:
+        if is_deepspeed_zero3_enabled():
+            from offloadctl.integrations.deepspeed.zero_init import files_read_once
+
+            with files_read_once(modeling_utils):
+                return method(*args, **kwargs)
         arguments = inspect.signature(method).bind(*args, **kwargs).arguments
-        if not arguments.keys() >= _ARGUMENTS or _is_placed_by_others(arguments["load_config"]):
+        model, files, config = (arguments.get(name) for name in _ARGUMENTS)
+        if model is None or not files or _is_placed_by_others(config):
             return method(*args, **kwargs)
-        model = arguments["model"]
         nbytes = sum(param.numel() * param.element_size() for param in model.parameters())
-        # The files are mapped, and resident beside the weights if those are cast.
-        peak_bytes = nbytes + sum(Path(file).stat().st_size for file in arguments["checkpoint_files"] or ())
-        with building_if_short(load_policy(launch.policy), nbytes, peak_bytes) as builder:
+        allocated_bytes = 0 if _stay_in_their_files(model, files, config) else nbytes
+        mapped_bytes = sum(Path(file).stat().st_size for file in files)
+        with building_if_short(load_policy(launch.policy), nbytes, allocated_bytes, mapped_bytes) as builder:
             if builder is None:
                 return method(*args, **kwargs)
             with _one_tensor_at_a_time():
@@ -40,10 +46,25 @@ def hook(launch: Launch) -> None:
             builder.admit_all(model)  # Also the modules that are yet to be tied to another's weight.
             return result
 
-    if hasattr(modeling_utils.PreTrainedModel, _SEAM):
+    seam = getattr(modeling_utils.PreTrainedModel, _SEAM, None)
+    if seam is not None and inspect.signature(seam).parameters.keys() >= set(_ARGUMENTS):
         wrapt.wrap_function_wrapper(modeling_utils.PreTrainedModel, _SEAM, load)
     else:
-        warn(f"This transformers has no {_SEAM}, so from_pretrained ignores the limits.")
+        warn(f"from_pretrained ignores the limits: this transformers has no {_SEAM}{_ARGUMENTS}")
+
+
+def _stay_in_their_files(model: nn.Module, files: Sequence[str], config: Any) -> bool:
+    """Weights that need no cast and no conversion are views of the mapped files."""
+    is_converted = any(hasattr(step, "operations") for step in config.weight_mapping or ())
+    is_mapped = all(str(file).endswith(".safetensors") for file in files)
+    if is_converted or not is_mapped or getattr(config, "disable_mmap", False):
+        return False
+    stored = set()
+    for file in files:
+        with safetensors.safe_open(file, framework="np") as opened:  # For torch, it would map the file.
+            stored |= {opened.get_slice(name).get_dtype() for name in opened.keys()}  # noqa: SIM118
+    floats = {modeling_utils.str_to_torch_dtype.get(name) for name in stored if name.startswith(("F", "BF"))}
+    return floats == {param.dtype for param in model.parameters() if param.is_floating_point()}
 
 
 def _is_placed_by_others(config: Any) -> bool:

@@ -14,9 +14,9 @@ from offloadctl.checkpoint.digests import digest_of
 from offloadctl.checkpoint.load import load_checkpoint
 from offloadctl.checkpoint.reading import MANIFEST, read_stamp
 from offloadctl.errors import CheckpointError
-from offloadctl.integrations.accelerate import engine_of, wrapper_in
+from offloadctl.integrations.accelerate import engine_of
 from offloadctl.integrations.accelerate_files import reading_state, writing_state
-from offloadctl.integrations.trainers import weights_read_once
+from offloadctl.integrations.trainers import weights_read_once, wrapper_in
 from offloadctl.optimizer import AdaptiveOffload
 
 _STATE_FILE, _SCHEDULER_FILE, _PROGRESS_FILE = "optimizer.pt", "scheduler.pt", "trainer_state.json"

@@ -2,23 +2,57 @@
 
 import copy
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+import wrapt
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl import _native
 from offloadctl.checkpoint.mapped_loading import MappedLoading, outside_the_data_limit
 from offloadctl.optimizer import AdaptiveOffload
+from offloadctl.policy.loader import load_policy
+from offloadctl.policy.schema import Policy
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.tensors.aliases import storage_id, storage_of
 from offloadctl.update.inventory import is_paged
 
 # Trainers print whatever is logged, and all of the statistics would fill the screen.
 _LOGGED = ("/bytes/", "/offload_fraction", "/headroom_bytes", "/step_seconds", "/moved_bytes")
+
+
+def surround(cls: type, name: str, around: Callable[..., Any]) -> None:
+    """`around` gets the bound method, its object, and the arguments."""
+    wrapt.wrap_function_wrapper(
+        cls, name, lambda method, self, args, kwargs: around(method, self, *args, **kwargs)
+    )
+
+
+def wrapper_in(optimizer: Any) -> AdaptiveOffload | None:
+    """However many wrappers of accelerate and DeepSpeed are around it."""
+    while optimizer is not None and not isinstance(optimizer, AdaptiveOffload):
+        optimizer = getattr(optimizer, "optimizer", None)
+    return optimizer
+
+
+def suited(policy: Policy, model: nn.Module | None, is_compiled: bool) -> Policy:
+    """Without the kinds that cannot move here, where the user has no call of their own to adapt."""
+    if model is None:
+        fixed = {"gradients", "parameters"}
+    else:
+        is_compiled = is_compiled or any(
+            hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()
+        )
+        # Compiled kernels and DataParallel's copies read the weights past the guard.
+        is_read_unseen = is_compiled or isinstance(model, nn.DataParallel)
+        fixed = {"parameters"} if is_read_unseen and not has_offloaded_weights(model) else set()
+    if not fixed or (policy.offload is None and model is None):
+        return policy
+    kinds = load_policy({"offload": "all"}).offload if policy.offload is None else policy.offload
+    return policy.model_copy(update={"offload": tuple(kind for kind in kinds or () if kind not in fixed)})
 
 
 def logged_scalars(opt: AdaptiveOffload) -> dict[str, float]:
@@ -32,7 +66,7 @@ def has_offloaded_weights(model: nn.Module) -> bool:
 def taken_by(mapped: MappedLoading, contents: Any) -> Any:
     """`contents`, with its large tensors left in their mapped files, and the others copied out."""
     files = unchanged_files()
-    in_file = [leaf for leaf in tree_leaves(contents) if isinstance(leaf, Tensor) and _lies_in(files, leaf)]
+    in_file = [leaf for leaf in tree_leaves(contents) if isinstance(leaf, Tensor) and lies_in(files, leaf)]
     large = {storage_id(tensor): tensor for tensor in in_file if tensor.numel() > 1}
     # The optimizer keeps its counters as they come. One deep copy of all leaves those that were tied so.
     counters = copy.deepcopy({id(tensor): tensor for tensor in in_file if storage_id(tensor) not in large})
@@ -60,7 +94,7 @@ def weights_read_once(model: nn.Module) -> Iterator[None]:
         if not prefix:
             files[:] = unchanged_files()
         for name, _param in module.named_parameters(recurse=False):
-            if isinstance(source := state_dict.get(prefix + name), Tensor) and _lies_in(files, source):
+            if isinstance(source := state_dict.get(prefix + name), Tensor) and lies_in(files, source):
                 copied.append(storage_of(source))
 
     with outside_the_data_limit(), ExitStack() as hooks:
@@ -70,7 +104,7 @@ def weights_read_once(model: nn.Module) -> Iterator[None]:
         copied.clear()
 
 
-def _lies_in(files: list[range], tensor: Tensor) -> bool:
+def lies_in(files: list[range], tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout != torch.strided:
         return False
     return any(storage_of(tensor).data_ptr() in file for file in files)

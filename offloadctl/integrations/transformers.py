@@ -20,10 +20,10 @@ except ModuleNotFoundError as error:
 
 from offloadctl.errors import OffloadError
 from offloadctl.integrations import trainer_checkpoints as checkpoints
-from offloadctl.integrations.accelerate import Wrapping, engine_of, require_covered, surround, wrapper_in
+from offloadctl.integrations.accelerate import Wrapping, engine_of, require_covered
 from offloadctl.integrations.launcher.launch import Launch, warn
 from offloadctl.integrations.trainer_passes import run_pass
-from offloadctl.integrations.trainers import logged_scalars
+from offloadctl.integrations.trainers import logged_scalars, surround, wrapper_in
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.update.inner import replaced

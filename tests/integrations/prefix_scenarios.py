@@ -3,7 +3,7 @@
 import io
 import os
 from collections import defaultdict
-from contextlib import redirect_stderr
+from contextlib import nullcontext, redirect_stderr
 from copy import deepcopy
 from functools import partial
 from unittest.mock import patch
@@ -15,8 +15,7 @@ from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
 
 import offloadctl
-from offloadctl.integrations.accelerate import wrapper_in
-from offloadctl.integrations.trainers import has_offloaded_weights
+from offloadctl.integrations.trainers import has_offloaded_weights, wrapper_in
 from offloadctl.integrations.transformers import OffloadTrainer
 from tests import simulated_gpu
 from tests.children import MiB, cap_data, status_bytes
@@ -283,25 +282,73 @@ def loading_what_others_place(model, folder):
     }
     for each in models.values():
         each(torch.arange(8)[None])
-    with patch("transformers.modeling_utils.is_fsdp_enabled", return_value=True):
-        models["FSDP's rank 0"] = load()
     return {name: has_offloaded_weights(each) for name, each in models.items()}
 
 
+def loading_with_the_machine_full(model):
+    """Returns whether weights are offloaded if they can stay in their file, and if they are cast."""
+    offloadctl.enable({"cpu": {"reserve": "99%"}})
+    return [
+        has_offloaded_weights(AutoModelForCausalLM.from_pretrained(model, dtype=dtype))
+        for dtype in ("auto", "bfloat16")
+    ]
+
+
 def with_weights_that_were_loaded_offloaded(model, output, engine):
+    def trainer(loaded, *args, **kwargs):
+        assert has_offloaded_weights(loaded) == (engine != "fsdp2 from rank 0")
+        offloadctl.enable(ON_DISK)
+        return Trainer(loaded, *args, **kwargs)
+
     _enable_with_no_room()
-    trainer = stock_script.build(model, output, engine)
-    assert has_offloaded_weights(trainer.model)
-    offloadctl.enable(ON_DISK)
-    return stock_script.finish(trainer)
+    return stock_script.run(model=model, output=output, engine=engine, cls=trainer)
 
 
-def on_a_small_gpu(folder, capacity_bytes, way):
+def on_a_small_gpu(folder, capacity_bytes, way, program):
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(frameworks.install_simulated_gpu())
     if capacity_bytes:
         simulated_gpu.set_capacity(capacity_bytes)
     cls = _start(way, None)
-    settings = stock_script.settings(use_cpu=False, max_steps=2, save_strategy="no", optim="adamw_torch")
-    return stock_script.finish(
-        cls(Net(is_large=True), TrainingArguments(folder, **settings), train_dataset=samples())
-    )[0]
+    with offloadctl.offloaded_init(ON_DISK) if "paged" in program and capacity_bytes else nullcontext():
+        net = Net(is_large=True)
+    if "Trainer" in program:
+        settings = stock_script.settings(use_cpu=False, max_steps=2, save_strategy="no", optim="adamw_torch")
+        return stock_script.finish(cls(net, TrainingArguments(folder, **settings), train_dataset=samples()))[
+            0
+        ]
+    accelerator = Accelerator()
+    model = accelerator.prepare(net)
+    optimizer = accelerator.prepare(adamw(model))
+    accelerator.backward(model(torch.ones(2, 33, device=accelerator.device))["loss"])
+    optimizer.step()
+    return stock_script.digest(model)
+
+
+def trainers_other_ways(model, folder, way):
+    """Returns the results of a search for the batch size, of training twice, and of `model_init`."""
+
+    def refuse_large_batches(_module, _args, batch):
+        if len(batch["input_ids"]) > 1:
+            torch.empty(1 << 60, dtype=torch.uint8)
+
+    cls = _start(way, ON_DISK)
+    searching = stock_script.build(model, folder, cls=cls, auto_find_batch_size=True)
+    searching.model.register_forward_pre_hook(refuse_large_batches, with_kwargs=True)
+    twice = stock_script.build(model, folder, cls=cls)
+    twice.train()
+    fresh = cls(
+        model_init=lambda: AutoModelForCausalLM.from_pretrained(model),
+        args=twice.args,
+        train_dataset=twice.train_dataset,
+    )
+    fresh.train()
+    return [stock_script.finish(trainer) for trainer in (searching, twice, fresh)]
+
+
+def with_a_moved_seam(model, folder):
+    """Returns what was said, and the bytes on disk."""
+    with redirect_stderr(io.StringIO()) as said:
+        with patch.object(Trainer, "_load_best_model", lambda self, folder: None):
+            offloadctl.enable(ON_DISK)
+        (trainer := stock_script.build(model, folder, save_strategy="no")).train()
+    return said.getvalue(), wrapper_in(trainer.optimizer).stats().bytes["nvme"]

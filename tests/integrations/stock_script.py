@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ ENGINES = {
     "ddp": {},
     "fsdp2": {"fsdp": True},
     "fsdp2 sharded": {"fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}},
+    "fsdp2 from rank 0": {"fsdp": True, "fsdp_config": {"cpu_ram_efficient_loading": True}},
 }
 
 
@@ -37,13 +39,14 @@ def settings(**changes):
     )
 
 
-def build(model, output, engine=None, cls=Trainer, loading=None, **changes):
+def build(model, output, engine=None, cls=Trainer, **changes):
     if "fsdp" in ENGINES[engine]:
         allow_fsdp_on_the_cpu()
+        os.environ["ACCELERATE_USE_FSDP"] = "true"  # As `accelerate launch` sets it.
     rows = torch.randint(512, (48, 8), generator=torch.Generator().manual_seed(0))
     data = [{"input_ids": row, "labels": row} for row in rows]
     arguments = TrainingArguments(str(output), **settings(**ENGINES[engine] | changes))
-    return cls(AutoModelForCausalLM.from_pretrained(model, **loading or {}), arguments, train_dataset=data)
+    return cls(AutoModelForCausalLM.from_pretrained(model), arguments, train_dataset=data)
 
 
 def digest(model):

@@ -126,7 +126,7 @@ def test_a_script_that_dies_under_a_data_limit_trains_and_resumes_with_no_policy
         arguments = dict(model=large, folder=tmp_path, extra_bytes=extra_bytes, way=way, resume=resume)
         return framework_ranks().attempt("under_a_data_limit", 1, **arguments)[0]
 
-    room_bytes = 2 * size_of(large)
+    room_bytes = size_of(large)
     assert "allocate memory" in str(attempt("bare", room_bytes))
     expected, _ = attempt("bare", None)
     for resume in (None, tmp_path / "bare"):
@@ -179,10 +179,16 @@ def test_from_pretrained_stays_within_the_limit_and_moves_nothing_that_fits(larg
 
 def test_from_pretrained_leaves_alone_what_others_place(small, tmp_path):
     [offloaded] = framework_ranks().run("loading_what_others_place", 1, model=small, folder=tmp_path)
-    assert offloaded == {"plain": True, "device_map": False, "quantised": False, "FSDP's rank 0": False}
+    assert offloaded == {"plain": True, "device_map": False, "quantised": False}
 
 
-@pytest.mark.parametrize("engine", ["fsdp2", pytest.param("ddp", marks=long), pytest.param(None, marks=long)])
+def test_from_pretrained_leaves_weights_in_their_file_unless_a_limit_counts_it(small):
+    assert framework_ranks().run("loading_with_the_machine_full", 1, model=small) == [[False, True]]
+
+
+@pytest.mark.parametrize(
+    "engine", ["fsdp2", *(pytest.param(each, marks=long) for each in ("fsdp2 from rank 0", "ddp", None))]
+)
 def test_an_engine_takes_weights_that_were_loaded_offloaded(small, tmp_path, engine):
     run, ranks = framework_ranks().run, 2 if engine else 1
     [(expected, _)], _ = run(
@@ -195,11 +201,30 @@ def test_an_engine_takes_weights_that_were_loaded_offloaded(small, tmp_path, eng
 
 
 @pytest.mark.simulated_gpu
-def test_weights_that_exceed_the_gpu_train_with_no_policy(tmp_path):
+@pytest.mark.parametrize(
+    "program", ["Trainer, paged", *(pytest.param(p, marks=long) for p in ("Trainer", "accelerate"))]
+)
+def test_weights_that_exceed_the_gpu_train_with_no_policy(tmp_path, program):
     def attempt(way, capacity_bytes):
-        return framework_ranks().attempt(
-            "on_a_small_gpu", 1, folder=tmp_path, capacity_bytes=capacity_bytes, way=way
-        )[0]
+        arguments = dict(folder=tmp_path, capacity_bytes=capacity_bytes, way=way, program=program)
+        return framework_ranks().attempt("on_a_small_gpu", 1, **arguments)[0]
 
     assert "OutOfMemoryError" in str(attempt("bare", 44 * MiB))
-    assert attempt("prefix", 44 * MiB) == attempt("bare", None)
+    assert not isinstance(outcome := attempt("prefix", 44 * MiB), RankFailed), str(outcome)
+    assert outcome == attempt("bare", None)
+
+
+@pytest.mark.parametrize("way", ["prefix", pytest.param("OffloadTrainer", marks=long)])
+def test_a_trainer_may_search_for_its_batch_size_train_twice_or_make_its_model(small, tmp_path, way):
+    expected, outcomes = (
+        framework_ranks().run("trainers_other_ways", 1, model=small, folder=tmp_path, way=each)[0]
+        for each in ("bare", way)
+    )
+    assert [results for results, _ in outcomes] == [results for results, _ in expected]
+    assert all(disk_bytes for _, disk_bytes in outcomes)
+
+
+def test_a_trainer_that_differs_from_the_tested_one_is_still_offloaded(small, tmp_path):
+    [(said, disk_bytes)] = framework_ranks().run("with_a_moved_seam", 1, model=small, folder=tmp_path)
+    assert "Trainer has no _load_best_model()" in said
+    assert disk_bytes > size_of(small)

@@ -7,7 +7,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, GPT2Tokenizer
 
 import offloadctl
-from offloadctl.integrations.accelerate import wrapper_in
+from offloadctl.integrations.trainers import wrapper_in
 from tests.integrations import stock_script
 from tests.integrations.frameworks import without_a_job_of_one
 from tests.training import ON_DISK

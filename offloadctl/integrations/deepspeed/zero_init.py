@@ -4,32 +4,41 @@ That engine takes those of all models, so that a reference model, which has no o
 """
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
+from torch.optim import SGD
 
 from offloadctl.checkpoint.builder import Builder
 from offloadctl.checkpoint.mapped_loading import MappedLoading
+from offloadctl.checkpoint.masters import adopt_weights
 from offloadctl.integrations.deepspeed import streams
 from offloadctl.integrations.deepspeed.seams import member
-from offloadctl.integrations.trainers import _lies_in as lies_in
+from offloadctl.integrations.trainers import lies_in
+from offloadctl.optimizer import AdaptiveOffload, under_engine
 from offloadctl.policy.schema import Policy
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.update.inner import replaced
 
 Partitions = weakref.WeakValueDictionary[int, Tensor]
 
+_policy: Policy | None = None
 _builder: Builder | None = None
+"""Places them as they are made."""
+_keeper: AdaptiveOffload | None = None
+"""Places them while an engine without an optimizer runs."""
 _waiting: Partitions = weakref.WeakValueDictionary()
 
 
 def admit(partition: Tensor, policy: Policy) -> None:
-    global _builder
-    if _builder is None or _builder.session.policy != policy:
+    global _builder, _policy
+    if _builder is None or policy != _policy:
         _finish()
-        _builder = Builder(policy, partition.device, None)
+        # Fixed shares wait for the engine, which would only have to move the partitions again.
+        _builder = Builder(policy.model_copy(update={"placement": "adaptive"}), partition.device, None)
+        _policy = policy
         streams.watch(_builder.session)
     _waiting[id(partition)] = partition
     _builder.on_copy(partition)
@@ -59,16 +68,35 @@ def files_read_once(modeling_utils: Any) -> Iterator[None]:
         yield
 
 
-def hand_over() -> Partitions:
-    """All that no engine holds yet."""
+def keep_placing(engine: Any) -> None:
+    """For an engine that is otherwise left alone: its passes may need the room that partitions have."""
+    global _keeper
+    if not (engine.zero_optimization_partition_weights() and _policy):
+        return
+    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+    streams.order_gathers(member(offload, "get_param_coordinator")())
+    if _builder is None or not (partitions := list(_waiting.values())):
+        return
+    _let_go()
+    # It never steps. Its hooks and its monitor are what is wanted.
+    _keeper = under_engine(SGD([partitions[0].new_empty(0)]), _policy, None, _waiting.values)
+    adopt_weights(_keeper._session, partitions)
+    _keeper._session.place_arrivals()
+    streams.watch(_keeper._session, partitions)
+
+
+def _let_go() -> None:
+    global _keeper
     _finish()
-    partitions = _waiting.copy()
+    keeper, _keeper = _keeper, None
+    if keeper is not None:
+        keeper._session.hold(None, tuple)  # Or closing would bring them home.
+        keeper.close()
+
+
+def hand_over(but: Container[int]) -> Partitions:
+    """Has nothing place the partitions any more. Returns them, but for those with these ids."""
+    _let_go()
+    others = Partitions({key: partition for key, partition in _waiting.items() if key not in but})
     _waiting.clear()
-    return partitions
-
-
-def order_gathers(engine: Any) -> None:
-    """For an engine that offloadctl otherwise leaves alone, since its partitions may move all the same."""
-    if engine.zero_optimization_partition_weights():
-        offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
-        streams.order_gathers(member(offload, "get_param_coordinator")())
+    return others
