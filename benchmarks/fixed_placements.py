@@ -8,17 +8,15 @@ import argparse
 import math
 import statistics
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from figures import spread
-from peers.turns import Sample, take_turns
 
-from offloadctl import CapacityError, OffloadError
+from offloadctl import OffloadError
 from offloadctl.analysis.bench.comparison import Comparison, sweep_modes
 from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
 from offloadctl.analysis.bench.results import Setup
@@ -27,13 +25,13 @@ from offloadctl.analysis.bench.workload import Mode, Workload, choose_folder
 from offloadctl.sensors.process import read_process_memory
 from offloadctl.units import MiB, parse_size
 
-RESERVE, TARGET, SETTLING_STEPS = 0.1, 1.03, 10
+RESERVE, TARGET, SETTLING_STEPS, TIMED_STEPS = 0.1, 1.03, 8, 5
 # What may move, and with AdamW the percentage of it that the line above already puts on disk.
 OFFLOADS = {"optimizer": 0, "optimizer+gradients": 66, "all": 75}
 MOST_PROBES = 4
 HEADER = """\
-| Limit, MiB | Fixed placement | On disk, MiB | Adaptive's | Peak, MiB | Adaptive's | Time ratio | Met |
-|---|---|---|---|---|---|---|---|"""
+| Limit, MiB | Fixed placement | On disk, MiB | Adaptive's | Peak, MiB | Adaptive's | Time ratio |
+|---|---|---|---|---|---|---|"""
 
 
 @dataclass(frozen=True)
@@ -90,36 +88,44 @@ class Search:
         return Fixed(offload, percent_on_disk=fits)
 
 
-class Side:
-    def __init__(self, mode: Mode, workload: Workload, setup: Setup) -> None:
-        self._training = Training(mode, workload, setup)
-        self._second_loss = self._training.steps(SETTLING_STEPS if mode.name == "adaptive" else 2)[0][1]
-
-    def turn(self, latest: Mapping[str, Sample]) -> Sample:
-        _, [seconds] = self._training.steps(1)  # Until its last write is confirmed.
-        return {
-            "iteration": seconds,
-            "on_disk": self._training.opt.stats().bytes["nvme"],
-            "peak_rss": read_process_memory("/proc/self").resident_peak_bytes,
-            "second_loss": self._second_loss,
-        }
+@dataclass
+class Timing:
+    seconds: list[float] = field(default_factory=list)
+    """An iteration's, for each round."""
+    disk_bytes: list[int] = field(default_factory=list)
 
 
-def compared(limit_bytes: int, fixed: Fixed, workload: Workload, setup: Setup, rounds: int) -> list[str]:
-    modes = {"fixed": fixed, "adaptive": Mode("adaptive", limit_bytes)}
-    try:
-        samples = take_turns({name: partial(Side, m, workload, setup) for name, m in modes.items()}, rounds)
-    except CapacityError:
-        return [str(fixed), *[""] * 4, "adaptive was refused", "no"]
-    sides = samples["fixed"], samples["adaptive"]
-    ratios = [ours["iteration"] / theirs["iteration"] for theirs, ours in zip(*sides, strict=True)]
-    on_disk = [statistics.median(sample["on_disk"] for sample in side) for side in sides]
-    peaks = [side[-1]["peak_rss"] for side in sides]
-    is_met = statistics.median(ratios) <= TARGET and peaks[1] <= limit_bytes
-    sizes = [f"{nbytes / MiB:,.0f}" for nbytes in (*on_disk, *peaks)]
-    # The search's runs are shorter.
-    sizes[2] += " (in the reserve)" * (peaks[0] > (1 - RESERVE) * limit_bytes)
-    return [str(fixed), *sizes, spread(ratios), "yes" if is_met else "no"]
+def take_turns(
+    adaptive: Mode, fixed: Fixed, workload: Workload, setup: Setup, rounds: int
+) -> tuple[Timing, Timing, int]:
+    """Also returns adaptive's peak. They share a process, since two that train alike differ by up to 10%."""
+    training, current = Training(adaptive, workload, setup), adaptive
+    training.steps(SETTLING_STEPS)
+    peak_bytes = read_process_memory("/proc/self").resident_peak_bytes
+    timings = {adaptive: Timing(), fixed: Timing()}
+    for number in range(rounds):
+        for mode in reversed(timings) if number % 2 else timings:
+            if mode != current:
+                training.opt.set_policy((current := mode).policy(workload))
+                training.steps(SETTLING_STEPS)
+            timings[mode].seconds.append(statistics.median(training.steps(TIMED_STEPS)[1]))
+            timings[mode].disk_bytes.append(training.opt.stats().bytes["nvme"])
+    return timings[adaptive], timings[fixed], peak_bytes
+
+
+def compared(limit_bytes: int, search: Search, workload: Workload, setup: Setup, rounds: int) -> list[str]:
+    if (fixed := search.least_on_disk((1 - RESERVE) * limit_bytes)) is None:
+        return ["none fits", *[""] * 5]
+    turns = in_fresh_process(
+        partial(take_turns, Mode("adaptive", limit_bytes), fixed, workload, setup, rounds)
+    )
+    if isinstance(turns, Failure):
+        raise OffloadError(f"under {limit_bytes / MiB:,.0f} MiB: {turns.reason}")
+    ours, theirs, peak_bytes = turns
+    ratios = [own / other for own, other in zip(ours.seconds, theirs.seconds, strict=True)]
+    on_disk = [statistics.median(side.disk_bytes) for side in (theirs, ours)]
+    peaks = [search.peaks[fixed.name][fixed.percent_on_disk], peak_bytes]
+    return [str(fixed), *(f"{nbytes / MiB:,.0f}" for nbytes in (*on_disk, *peaks)), spread(ratios)]
 
 
 def limits_of_the_sweep(comparison: Comparison, setup: Setup, search: Search) -> list[int]:
@@ -136,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="builtin:60M", help="as for `offloadctl bench`")
     parser.add_argument("--limits", nargs="+", type=parse_size, metavar="SIZE", help="instead of the sweep's")
-    parser.add_argument("--rounds", type=int, default=12, help="timed iterations for each side and limit")
+    parser.add_argument("--rounds", type=int, default=10, help="turns for each side and limit")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -146,10 +152,7 @@ def main() -> None:
     setup = comparison.prepare()
     search, lines = Search(workload, setup), []
     for limit_bytes in args.limits or limits_of_the_sweep(comparison, setup, search):
-        fixed = search.least_on_disk((1 - RESERVE) * limit_bytes)
-        cells = (
-            compared(limit_bytes, fixed, workload, setup, args.rounds) if fixed else ["none fits", *[""] * 6]
-        )
+        cells = compared(limit_bytes, search, workload, setup, args.rounds)
         lines.append(f"| {limit_bytes / MiB:,.0f} | {' | '.join(cells)} |")
         print(lines[-1], file=sys.stderr)
     print(f"{args.model}, torch {torch.__version__}, {setup.threads} threads. Adaptive's time over the fixed")

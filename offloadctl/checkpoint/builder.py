@@ -13,7 +13,6 @@ from torch.nn.modules import module as modules
 
 from offloadctl.checkpoint.mapped_weights import MappedWeights
 from offloadctl.control.controller import Reason
-from offloadctl.control.module_hooks import add_hooks
 from offloadctl.control.session import Session
 from offloadctl.control.stats import Reporter
 from offloadctl.memory.headroom import Gauge, Headroom
@@ -22,6 +21,7 @@ from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.eviction import start_guarding
 from offloadctl.tensors.guarded_class import copy_listeners
+from offloadctl.tensors.module_hooks import add_hooks
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
@@ -108,7 +108,7 @@ class Builder:
         with self._store.paging(), self._store.forecast.paused():
             self._maybe_mapped = self._mapped_weights.take_out(self._maybe_mapped)
         gauge = headroom.read(device)
-        if gauge.spare_bytes >= nbytes and self._controller.is_adaptive:
+        if gauge.spare_bytes >= nbytes and self._controller.policy.is_adaptive:
             return
         with self._store.logging_errors(), self._store.exclusive():
             headroom.release_caches()

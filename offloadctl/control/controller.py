@@ -75,10 +75,6 @@ class Controller:
         return self.planning.policy
 
     @property
-    def is_adaptive(self) -> bool:
-        return self.planning.is_adaptive
-
-    @property
     def is_saving_ram(self) -> bool:
         """Whether tensors that the CPU computes with are on disk."""
         return HOST in self.plan.streaming and self.plan.managed[HOST] > 0
@@ -137,7 +133,7 @@ class Controller:
             self._move(pending, promotes)
         for storage in targets:
             # Unguarded, a parameter could not leave in the middle of a pass that has used it.
-            if storage.kind == Kind.PARAMETER and storage.device in plan.paging and self.is_adaptive:
+            if storage.kind == Kind.PARAMETER and storage.device in plan.paging and self.policy.is_adaptive:
                 start_guarding(storage)
             elif promotes and (storage.guarded or storage in pending):
                 stop_guarding(storage)
@@ -185,7 +181,7 @@ class Controller:
         """Whether everything is where the plan wants it, and planning again would give the same."""
         if self._carried_out_at is None or self.paged_devices:
             return False
-        if self.is_adaptive and not self.plan.streaming:
+        if self.policy.is_adaptive and not self.plan.streaming:
             # Where the tensors are does not depend on which they are, so the ledger may have changed.
             return self.planning.all_fits(self.plan, workspaces)
         if self._carried_out_at != self._ledger.generation or any(s.can_move() for s in self._held):
@@ -197,7 +193,7 @@ class Controller:
             self._forecast.continue_step()
         else:
             self.planning.paged_in_peak = self._paged_in_pass
-            self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.is_adaptive)
+            self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.policy.is_adaptive)
 
     def end_step(self) -> None:
         self._paged_in_pass, self._exhausted = self.plan.paging, set()
@@ -236,7 +232,7 @@ class Controller:
             stays = not placement.nvme
         if not stays and self.planning.disk_budget.folders:
             self._store.mover.demote({storage: Split(0, 0, storage.nbytes)})
-            self._headroom.heap.trim_if_grown(self._geometry.slot_bytes)
+            self._headroom.heap.trim_holes(self._geometry.slot_bytes)
 
     def _short_of(self, needed: Bytes) -> dict[torch.device, int]:
         """The devices whose reserve these bytes would touch, each with that reserve."""
@@ -256,7 +252,7 @@ class Controller:
                     unpromised_bytes = max(needed[device] - self._ledger.promised_bytes(device), 0)
                     extra[device] = unpromised_bytes + reserve_bytes // 4
                 has_moved = bool(extra) and self._evict(extra)
-                self._exhausted |= extra.keys() & self.plan.exhausted if self.is_adaptive else extra.keys()
+                self._exhausted |= extra.keys() & (self.plan.exhausted if self.policy.is_adaptive else extra)
                 for device in extra if has_moved else ():
                     self._forecast.cap(device, self._ledger.committed_bytes(device))
         for device, gauge in list(self._headroom.latest.items()):
@@ -273,15 +269,12 @@ class Controller:
 
     def require_room(self, device: torch.device, nbytes: int) -> None:
         """Under the store's lock: refuse to go on if the program's next bytes would break a limit."""
-        if self._headroom.latest[device].hard_bytes < nbytes:
-            self._headroom.release_caches(device)
-            if (missing_bytes := nbytes - self._headroom.read(device).hard_bytes) > 0:
-                held_bytes = self._ledger.held_bytes(device, Kind)
-                raise self.planning.lack_of_memory(device, missing_bytes, held_bytes)
+        if missing_bytes := self._ledger.missing_bytes(device, nbytes):
+            raise self.planning.lack_of_memory(device, missing_bytes, self._ledger.held_bytes(device, Kind))
 
     def _evict(self, extra: Bytes) -> bool:
         before = self._store.mover.moved_bytes
-        if self.is_adaptive:
+        if self.policy.is_adaptive:
             # The pass may yet fit in the reserve. If the disk stays so, the next step will say it.
             with suppress(CapacityError, DiskRefused):
                 self.replan(Reason.PRESSURE, self._inventory.survey(), extra=extra)
@@ -303,7 +296,7 @@ class Controller:
         self._store.tiers.overlap.land_writes()
         splits = {s: split_of(s) for s in list(self._store.storages) if s.state is State.OFFLOADED}
         in_ram = [Item(split.cpu, str(s.device), True, s.kind) for s, split in splits.items()]
-        if not (self.is_adaptive and (ram_bytes := sum(item.nbytes for item in in_ram))):
+        if not (self.policy.is_adaptive and (ram_bytes := sum(item.nbytes for item in in_ram))):
             return
         gauge, disk = self._headroom.read(HOST), self.planning.read_disk(self.plan.items)
         free_bytes = disk.room_bytes - sum(self._store.tiers.disk.bytes_by_folder().values())

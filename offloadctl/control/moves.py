@@ -1,9 +1,8 @@
 """Says for the log what moved between which tiers, when and why."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import combinations
+from collections.abc import Iterator, Mapping
+from itertools import permutations
 
 import torch
 
@@ -15,28 +14,16 @@ Traffic = Counter[tuple[Tier, Tier]]
 """Bytes by the tier that they left and the tier that they went to."""
 
 
-@dataclass(frozen=True)
-class Move:
-    source: Tier
-    target: Tier
-    bytes: int
-    when: str
-    reason: str
-
-
 def explained(
     traffic: Traffic, when: str, reason: str | None, gauges: Mapping[torch.device, Gauge]
-) -> list[Move]:
+) -> Iterator[dict[str, object]]:
     """Net moves, so that a stopover in a lower tier is none. Without a `reason`, room is the reason."""
-    moves = []
-    for upper, lower in combinations(TIERS, 2):
-        if down_bytes := traffic[upper, lower] - traffic[lower, upper]:
-            limit = _tightest_limit(upper, gauges)
-            if down_bytes > 0:
-                moves.append(Move(upper, lower, down_bytes, when, reason or f"short of room under {limit}"))
-            else:
-                moves.append(Move(lower, upper, -down_bytes, when, reason or f"room returned under {limit}"))
-    return moves
+    for source, target in permutations(TIERS, 2):
+        if (nbytes := traffic[source, target] - traffic[target, source]) > 0:
+            upper = min(source, target, key=TIERS.index)
+            room = "short of room" if source == upper else "room returned"
+            why = reason or f"{room} under {_tightest_limit(upper, gauges)}"
+            yield {"source": source, "target": target, "bytes": nbytes, "when": when, "reason": why}
 
 
 def _tightest_limit(tier: Tier, gauges: Mapping[torch.device, Gauge]) -> str:

@@ -75,9 +75,8 @@ def _paging_bytes(of_model: Sequence[Item], situation: Situation, geometry: Geom
         return one_kind_bytes + TIED_GRADIENTS * largest_bytes
     # Gradients leave first, and come back for accumulating.
     gradient_bytes = 0 if Kind.GRADIENT in situation.paged_kinds else one_kind_bytes
-    weights_stay = (
-        sum(item.nbytes for item in of_model if item.kind == Kind.PARAMETER) + gradient_bytes <= room_bytes
-    )
+    weight_bytes = sum(item.nbytes for item in of_model if item.kind == Kind.PARAMETER)
+    weights_stay = weight_bytes + gradient_bytes <= room_bytes
     return gradient_bytes if weights_stay else one_kind_bytes + min(gradient_bytes, largest_bytes)
 
 
@@ -86,10 +85,8 @@ def _budgets(
 ) -> Budgets:
     """What may stay on the device, so that the pass, the step and this moment each have their room."""
     room, workspace, ring_bytes = situation.room, situation.workspace, geometry.ring_bytes(device)
-    step_bytes, now_bytes = (
-        room.step_bytes - workspace.temporary_bytes,
-        room.now_bytes - situation.extra_bytes,
-    )
+    step_bytes = room.step_bytes - workspace.temporary_bytes
+    now_bytes = room.now_bytes - situation.extra_bytes
     # A GPU's ring goes back to torch's cache after each step. The host's is slow to set up, and stays.
     streaming_bytes = min(
         room.peak_bytes - (ring_bytes if device == HOST else 0),

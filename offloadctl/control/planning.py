@@ -36,10 +36,6 @@ class Planning:
         self._unplaced_bytes: Bytes = Counter()
         """In the ledger and in no survey, such as the old state in a state dict that the user has kept."""
 
-    @property
-    def is_adaptive(self) -> bool:
-        return self.policy.placement == "adaptive"
-
     def configure(self, policy: Policy) -> None:
         """Check the policy against this machine and model, and only then adopt it."""
         disk_budget, kinds = DiskBudget(policy.nvme, self._headroom.node), self._inventory.kinds_of(policy)
@@ -97,7 +93,7 @@ class Planning:
         if (plan.streaming or plan.exhausted) and find_views(viewed):
             plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
         # The node's other ranks are asked to leave enough over that noise moves nothing.
-        ram_bytes = (plan.totals[HOST] + plan.disk_bytes * self.is_adaptive) * 9 // 8
+        ram_bytes = (plan.totals[HOST] + plan.disk_bytes * self.policy.is_adaptive) * 9 // 8
         ram_bytes += workspaces.get(HOST, _NO_WORKSPACE).temporary_bytes + self._geometry.ring_bytes(HOST)
         if self._headroom.node.want_ram(ram_bytes):
             return self.make(survey, workspaces, extra, disk_is_full)
@@ -118,7 +114,7 @@ class Planning:
     def lack_of_memory(
         self, device: torch.device, missing_bytes: int, held_bytes: int, extra_bytes: int = 0
     ) -> CapacityError:
-        usage = shortfall.Usage.measure(device, self._inventory, self._store)
+        usage = shortfall.Usage(device, self._inventory, self._store)
         missing_bytes = max(missing_bytes, held_bytes - self._forecast.worst_lately(device).hard_room_bytes)
         return shortfall.of_memory(usage, missing_bytes, held_bytes, extra_bytes, self.policy)
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
@@ -49,7 +49,7 @@ class Pressure:
         self.after_step()
         self._watch.start()
 
-    def trainable(self) -> Iterator[Tensor]:
+    def trainable(self) -> list[Tensor]:
         return self._inventory.trainable()
 
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
@@ -72,10 +72,8 @@ class Pressure:
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
         self._headroom.heap.tolerated_bytes = 0 if is_first else self._tolerated_hole_bytes()
-        has_work = (
-            controller.is_saving_ram or controller.paged_devices or self._store.tiers.disk.engine_in_use
-        )
-        self._watch.after_step(bool(is_near or has_work))
+        is_offloading = controller.is_saving_ram or bool(controller.paged_devices)
+        self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
 
     def _gradient_spikes(self) -> Bytes:
         """What backward can take between two hooks."""
@@ -198,9 +196,8 @@ class Pressure:
             margin_bytes *= 1 if self._forecast.is_measured else 3
         elif self._controller.paged_devices:
             # No swing includes the ring, and the first one includes no prefetching.
-            tiers, has_prefetched = self._store.tiers, bool(self._controller.planning.paged_in_peak)
-            swing_bytes += tiers.geometry.ring_bytes(HOST) - tiers.staging_bytes(HOST)
-            margin_bytes *= 1 if has_prefetched else 2
+            swing_bytes += self._store.tiers.missing_ring_bytes(HOST)
+            margin_bytes *= 1 if self._controller.planning.paged_in_peak else 2
         self._controller.require_room(HOST, swing_bytes + margin_bytes)
 
     def stop(self) -> None:

@@ -18,6 +18,7 @@ from offloadctl.update.inventory import Inventory
 T = TypeVar("T")
 # Of the state still on the device. Each attempt costs a pass, so a few large cuts beat many small ones.
 _SHARES_TO_FREE = (1 / 4, 1 / 2, 1)
+_NONE_LEFT, _FIXED = "Nothing more can leave.", "Fixed shares let nothing leave."
 IN_THE_STEP = "It happened during the optimizer's step."
 
 
@@ -56,10 +57,8 @@ class Rescuer:
     def explain(self, error: BaseException, outcome: str) -> OutOfMemoryError:
         with self._store.lock:
             self._store.headroom.read_all()
-            usages = [
-                shortfall.Usage.measure(device, self._inventory, self._store)
-                for device in self._exhausted_devices(error)
-            ]
+            devices = self._exhausted_devices(error)
+            usages = [shortfall.Usage(device, self._inventory, self._store) for device in devices]
         fullest = min(usages, key=lambda usage: usage.gauge.spare_bytes - usage.peak_depth_bytes)
         quote = f" Torch said: {error}" if str(error) else ""
         return OutOfMemoryError(f"{shortfall.out_of_memory(fullest)} {outcome}{quote}")
@@ -101,12 +100,7 @@ class Rescuer:
                     raise self.explain(error, f"The pass cannot be retried, because {obstacle}.") from error
                 devices = self._exhausted_devices(error)
                 # Made now, while the activations can still be seen. Leaving this block frees them.
-                why = (
-                    "Nothing more can leave."
-                    if self._controller.is_adaptive
-                    else "Fixed shares let nothing leave."
-                )
-                failure = self.explain(error, why)
+                failure = self.explain(error, _NONE_LEFT if self._controller.policy.is_adaptive else _FIXED)
             replay.rewind()
             with self._store.exclusive():
                 if not any(self._controller.shed(devices, share) for share in shares):

@@ -4,12 +4,13 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
 from torch.optim import Optimizer
 
-from offloadctl.control import closing, module_hooks
+from offloadctl.control import closing
 from offloadctl.control.controller import Controller, Reason
 from offloadctl.control.pressure import Pressure
 from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry
@@ -17,9 +18,9 @@ from offloadctl.control.stats import Reporter
 from offloadctl.control.stepper import Stepper
 from offloadctl.errors import CapacityError, OffloadError, PolicyError
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors import module_hooks
 from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.patches import patch_grad_scaler
-from offloadctl.tensors.shards import local
 from offloadctl.tiers.compute_threads import stop_threads
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
@@ -52,9 +53,7 @@ class Session:
         patch_grad_scaler()
         self.model = model
         model_params = [] if model is None else list(model.parameters())
-        sizes = bytes_by_device(
-            [*model_params, *(p for group in optimizer.param_groups for p in group["params"])]
-        )
+        sizes = bytes_by_device(chain(model_params, *(group["params"] for group in optimizer.param_groups)))
         self.store = store or orphaned_store(model_params) or new_store(policy, sizes, sizes.total())
         self.status = self.store.status
         self.inventory = Inventory(optimizer, model, self.store, _config(policy))
@@ -94,17 +93,12 @@ class Session:
         inventory, controller = self.inventory, self.controller
         # An engine may yet shard the model, and a sparse gradient takes next to nothing.
         is_alone = not has_process_group()
-        is_dense = unit_of(inventory.optimizer) != "everything" and not isinstance(
-            inventory.optimizer, _TAKES_SPARSE_GRADIENTS
-        )
-        survey, extra = (
-            inventory.survey_all() if is_alone else inventory.survey(),
-            inventory.unplanned_gradient_bytes(),
-        )
+        may_be_sparse = isinstance(inventory.optimizer, _TAKES_SPARSE_GRADIENTS)
+        is_foreseen = is_alone and not may_be_sparse and unit_of(inventory.optimizer) != "everything"
+        survey = inventory.survey_all() if is_alone else inventory.survey()
         self.store.end_loans()
-        if is_alone and is_dense:
-            controller.planning.check(survey, extra=extra)
-        controller.replan(Reason.WRAPPING, survey, extra=extra)
+        reason = Reason.ALLOCATING if is_foreseen else Reason.WRAPPING
+        controller.replan(reason, survey, extra=inventory.unplanned_gradient_bytes())
         controller.tune_malloc()
         controller.free_staging()
         self.store.forecast.restart_iteration()
@@ -148,9 +142,8 @@ class Session:
             if loss_scaling.needs_widening(param, self.inventory.config):
                 self.status.require_usable()
                 self.status.require_own_process()
-                self._pressure.reserve(
-                    Counter({param.device: local(param).numel() * torch.float32.itemsize}), "in backward"
-                )
+                needed = Counter({param.device: self.inventory.config.stepped_bytes(param)})
+                self._pressure.reserve(needed, "in backward")
                 loss_scaling.widen_gradient(param)
                 self._pressure.after_gradient(param)
 

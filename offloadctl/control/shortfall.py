@@ -1,7 +1,5 @@
 """Explains what fills a tier, and what would help."""
 
-from dataclasses import dataclass
-
 import torch
 
 from offloadctl.control.planner import Plan
@@ -19,33 +17,20 @@ from offloadctl.update.inventory import Inventory, bytes_by_device
 _LOWER_BOUND = "(a lower bound, since what the iteration has yet to allocate is not known)"
 
 
-@dataclass(frozen=True)
 class Usage:
-    device: torch.device
-    gauge: Gauge
-    parameter_bytes: int
-    gradient_bytes: int
-    held_bytes: int
-    other_bytes: int
-    peak_depth_bytes: int
-    outside_bytes: int
-    moves_the_model: bool
+    """What fills a device just now."""
 
-    @classmethod
-    def measure(cls, device: torch.device, inventory: Inventory, store: Store) -> "Usage":
-        gauge = store.headroom.read(device)
-        parameter_bytes = bytes_by_device(inventory.all_params(), resident_only=True)[device]
-        gradient_bytes = bytes_by_device(
-            (param.grad for param in inventory.all_params()), resident_only=True
-        )[device]
-        held_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER, "staging"])
-        other_bytes = max(gauge.binding.used_bytes - parameter_bytes - gradient_bytes - held_bytes, 0)
-        return cls(
-            *(device, gauge, parameter_bytes, gradient_bytes, held_bytes, other_bytes),
-            store.forecast.peak_depth_bytes(device),
-            store.headroom.others_bytes(device),
-            Kind.PARAMETER in inventory.movable_kinds,
-        )
+    def __init__(self, device: torch.device, inventory: Inventory, store: Store) -> None:
+        params = inventory.all_params()
+        self.device, self.gauge = device, store.headroom.read(device)
+        self.parameter_bytes = bytes_by_device(params, resident_only=True)[device]
+        self.gradient_bytes = bytes_by_device((param.grad for param in params), resident_only=True)[device]
+        self.model_bytes = self.parameter_bytes + self.gradient_bytes
+        self.held_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER, "staging"])
+        self.other_bytes = max(self.gauge.binding.used_bytes - self.model_bytes - self.held_bytes, 0)
+        self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
+        self.outside_bytes = store.headroom.others_bytes(device)
+        self.moves_the_model = Kind.PARAMETER in inventory.movable_kinds
 
     def __str__(self) -> str:
         rows = {
@@ -87,10 +72,7 @@ def of_memory(
     else:
         what = "more" if usage.moves_the_model else "optimizer state"
         lines.append(f"Offloading {what} cannot make up the difference.")
-        if (
-            not usage.moves_the_model
-            and usage.parameter_bytes + usage.gradient_bytes + gradient_bytes > missing_bytes
-        ):
+        if not usage.moves_the_model and usage.model_bytes + gradient_bytes > missing_bytes:
             remedies.append("pass model=, so that parameters and gradients can move too")
         remedies.append("use a smaller batch, activation checkpointing or 16-bit weights")
     return CapacityError(" ".join([*lines, f"To fit: {'; or '.join(remedies)}."]))
@@ -100,15 +82,14 @@ def out_of_memory(usage: Usage) -> str:
     binding = usage.gauge.binding
     not_activations = "Activations are not the main cause, but"
     for_weights = "use 16-bit weights" if usage.moves_the_model else "pass model=, so that they can move"
+    activation_bytes = usage.other_bytes + usage.peak_depth_bytes
+    unused_bytes = binding.free_bytes - usage.peak_depth_bytes
     causes = {
-        "Activations are the main cause: use a smaller batch or activation checkpointing.": usage.other_bytes
-        + usage.peak_depth_bytes,
-        f"{not_activations} parameters and gradients: {for_weights}.": usage.parameter_bytes
-        + usage.gradient_bytes,
+        "Activations are the main cause: use a smaller batch or activation checkpointing.": activation_bytes,
+        f"{not_activations} parameters and gradients: {for_weights}.": usage.model_bytes,
         f"{not_activations} optimizer state: raise the reserve, or place less there.": usage.held_bytes,
         f"{not_activations} other processes.": usage.outside_bytes,
-        "The main cause is one allocation, larger than all that is free.": binding.free_bytes
-        - usage.peak_depth_bytes,
+        "The main cause is one allocation, larger than all that is free.": unused_bytes,
     }
     return (
         f"{home_tier(usage.device)}: out of memory on {usage.device}, where {binding.source} allows "
@@ -119,7 +100,7 @@ def out_of_memory(usage: Usage) -> str:
 def _free_the_state(policy: Policy) -> str:
     if policy.offload == ():
         return "set `offload: optimizer`"
-    if policy.placement != "adaptive":
+    if not policy.is_adaptive:
         return "set `placement: adaptive`"
     if not policy.nvme.enabled:
         return "switch nvme on"
@@ -134,7 +115,7 @@ def of_disk(plan: Plan, disk: DiskGauge, policy: Policy, ram: Gauge) -> Capacity
         remedies = ["switch nvme on"]
     if disk.reserve_bytes:
         remedies.append("lower nvme.reserve")
-    if policy.placement == "adaptive":
+    if policy.is_adaptive:
         cause = (
             f"does not fit in RAM, where {ram.binding.source} allows {format_bytes(ram.binding.limit_bytes)}"
         )

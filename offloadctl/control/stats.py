@@ -16,7 +16,7 @@ from typing import BinaryIO
 import torch
 
 from offloadctl.control.controller import Controller
-from offloadctl.control.moves import Move, Traffic, explained
+from offloadctl.control.moves import Traffic, explained
 from offloadctl.control.rescue import Rescuer
 from offloadctl.control.stepper import Stepper
 from offloadctl.errors import OffloadError, PolicyError
@@ -24,7 +24,6 @@ from offloadctl.memory.headroom import Gauge
 from offloadctl.memory.ledger import home_tier
 from offloadctl.policy.placement import TIERS, Kind
 from offloadctl.sensors.launcher import current_rank
-from offloadctl.tiers.stopwatch import Stopwatch
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home, split_of
 from offloadctl.transfer.store import Store
@@ -104,20 +103,6 @@ def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str,
             yield prefix + name, float(value)
 
 
-class _Lap:
-    def __init__(self, stopwatch: Stopwatch) -> None:
-        self._stopwatch = stopwatch
-        self._began, self._before = time.perf_counter(), stopwatch.seconds.copy()
-
-    def take(self) -> dict[str, float]:
-        """The seconds in each phase since the last call, and the rest as "other"."""
-        now, totals = time.perf_counter(), self._stopwatch.seconds.copy()
-        phases: dict[str, float] = {phase: total - self._before[phase] for phase, total in totals.items()}
-        phases["other"] = max(now - self._began - sum(phases.values()), 0.0)
-        self._began, self._before = now, totals
-        return phases
-
-
 def _added(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
     return {phase: seconds + second[phase] for phase, seconds in first.items()}
 
@@ -132,12 +117,12 @@ class Reporter:
         self._stepper = stepper
         self._rescuer = rescuer
         self.totals = Totals()
-        self._lap = _Lap(store.tiers.stopwatch)
-        self._step = self._between_steps = self._before_call = dict.fromkeys(self._lap.take(), 0.0)
+        self._seconds: dict[str, float] = {}
+        self._step = self._between_steps = self._before_call = dict.fromkeys(self._lap(), 0.0)
         self._log: BinaryIO | None = None
         self._started = time.time()
         self._traffic: Traffic = Counter()
-        self._moves: list[Move] = []
+        self._moves: list[dict[str, object]] = []
         """Those since the last record."""
         self._policy = controller.policy
         """As of the last step."""
@@ -197,12 +182,18 @@ class Reporter:
         self._log = log
         self.note_moves("between steps" if self._stepper.steps else "when wrapping")
 
+    def _lap(self) -> dict[str, float]:
+        """The seconds in each phase since the last call, and the rest as "other"."""
+        before, self._seconds = self._seconds, dict(self._store.tiers.stopwatch.seconds.items())
+        self._seconds["other"] = time.perf_counter() - sum(self._seconds.values())
+        return {phase: max(total - before.get(phase, 0), 0.0) for phase, total in self._seconds.items()}
+
     def begin_step(self) -> None:
-        self._before_call = self._lap.take()
+        self._before_call = self._lap()
         self.note_moves("between steps")
 
     def record_step(self) -> None:
-        step, between = self._lap.take(), self._before_call
+        step, between = self._lap(), self._before_call
         if self._stepper.continues_iteration:
             step, between = _added(self._step, step), _added(self._between_steps, between)
         self._step, self._between_steps = step, between
@@ -254,7 +245,7 @@ class Reporter:
             return
         with self._store.lock:
             traffic, self._traffic = self._traffic, self._store.mover.traffic.copy()
-            reason = reason or (None if self._controller.is_adaptive else "the policy's fixed shares")
+            reason = reason or (None if self._controller.policy.is_adaptive else "the policy's fixed shares")
             self._moves += explained(self._traffic - traffic, when, reason, self._store.headroom.latest)
 
     def _record(self, event: str, decision: str, **more: object) -> None:
@@ -266,7 +257,7 @@ class Reporter:
         least_free, headroom.least_free_bytes = headroom.least_free_bytes, {}
         for device, free_bytes in list(least_free.items()):
             stats["limits"][str(device)]["least_free_bytes"] = free_bytes
-        moves, self._moves = [asdict(move) for move in self._moves], []
+        moves, self._moves = self._moves, []
         try:
             self._log.write(json.dumps(record | stats | more | {"moves": moves}).encode() + b"\n")
         except OSError as error:

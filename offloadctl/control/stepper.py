@@ -209,9 +209,7 @@ class Stepper:
             for tensor in survey.planned_state:
                 needed[tensor.device] += tensor.like.nbytes
             for param in filter(config.needs_proxy, (param for _, param in stepping)):
-                needed[config.device(param)] += (
-                    local(param).numel() * config.dtype(param).itemsize
-                )  # its gradient
+                needed[config.device(param)] += config.stepped_bytes(param)  # its gradient
             for device, nbytes in needed.items():
                 store.ledger.require_room(
                     device,

@@ -108,7 +108,14 @@ class Forecast:
             past = self._history(device)
             past.peak = past.peak.worst(self._moment(device, gauge, gauge.missed_bytes))
             if device == HOST:
-                self._headroom.node.note(self._ledger.committed_bytes(HOST))
+                self._tell_other_ranks()
+
+    def _tell_other_ranks(self) -> None:
+        past, now = self._history(HOST), self._moment(HOST, self._headroom.latest[HOST])
+        peaks = (peak.program_bytes for peak in (now, past.peak, *past.peaks))
+        coming_bytes = max(past.baseline_bytes + past.spike_bytes, *peaks) - now.program_bytes
+        # The first step creates the state, and only the iteration after it shows the true peak.
+        self._headroom.node.note(self._ledger.committed_bytes(HOST), coming_bytes, len(past.peaks) > 1)
 
     @property
     def is_measured(self) -> bool:
@@ -144,7 +151,7 @@ class Forecast:
         """Drop the peak so far, which came from setting up or loading, and will not come again."""
         for device in self._headroom.read_all():
             self._history(device).peak = _Moment()
-        self._headroom.node.forget_peaks(self._ledger.committed_bytes(HOST))
+        self._tell_other_ranks()
 
     def restart_iteration(self) -> None:
         """After tensors have joined the ledger outside a step: measure from here."""
@@ -192,15 +199,13 @@ class Forecast:
             if past.start_room_bytes is not None:
                 past.swings.append(past.start_room_bytes - peak.room_bytes)
                 past.start_room_bytes = None
-            self._note_spike(
-                past, peak, now, noise_bytes, wanted_ram_bytes if device == HOST else -sys.maxsize
-            )
+            wanted_bytes = wanted_ram_bytes if device == HOST else -sys.maxsize
+            self._note_spike(past, peak, now, noise_bytes, wanted_bytes)
             past.peaks.append(peak if past.peaks else peak._replace(hard_room_bytes=now.hard_room_bytes))
             room_bytes = min(peak.room_bytes, _room_at_spike(past, now), past.cap_bytes)
             past.cap_bytes = sys.maxsize
             past.peak_trend = Trend.following(past.peak_trend, room_bytes, noise_bytes)
             past.step_trend = Trend.following(past.step_trend, now.room_bytes, noise_bytes)
-        self._headroom.node.step_began()
 
     def _note_spike(
         self, past: _History, peak: _Moment, now: _Moment, noise_bytes: int, wanted_bytes: int
@@ -211,10 +216,8 @@ class Forecast:
         past.baseline_bytes = min(max(before_bytes, level_bytes - past.hole_bytes), level_bytes)
         # Only a trim tells freed RAM from used. It costs page faults, so RAM has to be short.
         is_short = min(peak.room_bytes, _room_at_spike(past, now)) < wanted_bytes
-        has_grown = (
-            max(peak.program_bytes - past.spike_bytes, past.baseline_bytes) > before_bytes + noise_bytes
-        )
-        if is_short and (has_grown or self._steps % FIRST_PATIENCE_STEPS == 0):
+        growth_bytes = max(peak.program_bytes - past.spike_bytes, past.baseline_bytes) - before_bytes
+        if is_short and (growth_bytes > noise_bytes or self._steps % FIRST_PATIENCE_STEPS == 0):
             self._headroom.release_caches(HOST)
             past.baseline_bytes = self._moment(HOST, self._headroom.read(HOST)).program_bytes
             past.hole_bytes = max(past.hole_bytes, level_bytes - past.baseline_bytes)

@@ -113,10 +113,8 @@ class Headroom:
         return readings
 
     def _gauge(self, device: torch.device) -> Gauge:
-        readings, reserve = (
-            self._readings(device),
-            _section(self._policy, device)[1].reserve or DEFAULT_RESERVE,
-        )
+        readings = self._readings(device)
+        reserve = _section(self._policy, device)[1].reserve or DEFAULT_RESERVE
         parts, used_bytes = [], readings[0].used_bytes - readings[0].reclaimable_bytes
         if device == HOST:
             used_bytes = max(reading.used_bytes for reading in readings)

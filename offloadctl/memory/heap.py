@@ -94,12 +94,7 @@ class Heap:
         _native.trim_heap()
         self._least_bytes = _resident_bytes()
 
-    def trim_if_grown(self, by_bytes: int) -> None:
-        self._least_bytes = min(self._least_bytes, resident_bytes := _resident_bytes())
-        if resident_bytes > self._least_bytes + by_bytes:
-            self.trim()
-
-    def trim_holes(self, least_bytes: int, ceiling_bytes: int) -> bool:
+    def trim_holes(self, least_bytes: int, ceiling_bytes: int = 0) -> bool:
         """If they raise the peak by more than is tolerated, or take the resident size above the ceiling.
 
         Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim. Returns

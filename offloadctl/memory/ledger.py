@@ -107,12 +107,16 @@ class Ledger:
         gauge = self._headroom.read(device)
         return nbytes <= gauge.spare_bytes + gauge.reserve_bytes // 2
 
+    def missing_bytes(self, device: torch.device, nbytes: int) -> int:
+        """By how much an allocation would break a limit, once caches have made way for it."""
+        if self._headroom.read(device).hard_bytes >= nbytes:
+            return 0
+        self._headroom.release_caches(device)
+        return max(nbytes - self._headroom.read(device).hard_bytes, 0)
+
     def require_room(self, device: torch.device, nbytes: int, purpose: str, remedy: str) -> None:
-        """Refuse an allocation that would break a limit."""
-        if self._headroom.read(device).hard_bytes < nbytes:
-            self._headroom.release_caches(device)
-            if self._headroom.read(device).hard_bytes < nbytes:
-                raise self.refusal(device, nbytes, purpose, remedy)
+        if self.missing_bytes(device, nbytes):
+            raise self.refusal(device, nbytes, purpose, remedy)
 
     def refusal(self, device: torch.device, nbytes: int, purpose: str, remedy: str) -> CapacityError:
         gauge = self._headroom.read(device)

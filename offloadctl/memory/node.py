@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -15,9 +15,6 @@ from offloadctl.sensors.board import Board
 from offloadctl.sensors.launcher import Job, current_job
 
 NODE_LIMIT = "cpu.node_limit"
-_REMEMBERED_STEPS = 16
-# The first step creates the state, and only the iteration after it shows the true peak.
-_SETTLING_STEPS = 2
 
 
 @dataclass
@@ -72,9 +69,7 @@ class Node:
         self._peers: list[Peer] = []
         self._own_process: list[Needs] = []
         """Those of its other optimizers."""
-        self._floors = deque([0], maxlen=_REMEMBERED_STEPS)
-        self._peak_bytes = 0
-        self._steps = 0
+        self._resident_bytes = 0
         self._look_due = float("-inf")
 
     @property
@@ -114,22 +109,10 @@ class Node:
             return 0
         return max(self._job.local_ranks - 1 - len(sharing), 0)
 
-    def note(self, held_bytes: int) -> None:
-        """offloadctl held this much of the resident size that `divide_ram` last saw."""
-        self._needs.held_bytes = held_bytes
-        self._floors[-1] = max(self._floors[-1], self._peak_bytes - held_bytes)
-        self._needs.floor_bytes = max(self._needs.floor_bytes, self._floors[-1])
-
-    def step_began(self) -> None:
-        self._steps += 1
-        self._needs.is_settled = self._steps >= _SETTLING_STEPS
-        self._needs.floor_bytes = max(self._floors)
-        self._floors.append(0)
-
-    def forget_peaks(self, held_bytes: int) -> None:
-        self._floors = deque([0], maxlen=_REMEMBERED_STEPS)
-        self._needs.floor_bytes = 0
-        self.note(held_bytes)
+    def note(self, held_bytes: int, coming_bytes: int, is_settled: bool) -> None:
+        """offloadctl's part of the resident size that `divide_ram` saw, and how far the rest may rise."""
+        self._needs.held_bytes, self._needs.is_settled = held_bytes, is_settled
+        self._needs.floor_bytes = self._resident_bytes - held_bytes + coming_bytes
 
     def want_ram(self, nbytes: int) -> bool:
         """Returns whether it asks other ranks for more than before, and so must read its part again."""
@@ -143,7 +126,7 @@ class Node:
     def divide_ram(self, readings: Sequence[Reading], reserve: Amount) -> list[tuple[Reading, int]]:
         """This rank's part of each limit on the node's resident memory, and of that limit's reserve."""
         with self._lock:
-            self._peak_bytes = readings[0].used_bytes + readings[0].missed_peak_bytes
+            self._resident_bytes = readings[0].used_bytes
             if self._needs.limits != (limits := [reading.source for reading in readings]):
                 self._needs.limits = limits
                 self._post()

@@ -227,6 +227,10 @@ class Policy(_Model):
     update_on: UpdateOn = "compute"
     log: _Path | None = None
 
+    @property
+    def is_adaptive(self) -> bool:
+        return self.placement == "adaptive"
+
     def to_mapping(self) -> dict[str, Any]:
         """The keys that were given, as JSON-safe values that load back equal from any folder."""
         return self.model_dump(mode="json", exclude_unset=True)

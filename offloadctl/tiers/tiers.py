@@ -93,7 +93,7 @@ class Tiers:
 
     def return_slot(self, slot: MemoryBlock) -> None:
         device = slot.device
-        is_wanted = self.staging_bytes(device) < self.geometry.ring_bytes(device)
+        is_wanted = self.missing_ring_bytes(device) > 0
         if is_wanted and slot.nbytes == self.geometry.slot_bytes:
             self._idle_slots.setdefault(device, []).append(slot)
 
@@ -109,12 +109,15 @@ class Tiers:
 
     def prepare_ring(self, device: torch.device) -> None:
         """Allocate the whole ring now, so that a step cannot fail for it halfway."""
-        while self.staging_bytes(device) < self.geometry.ring_bytes(device):
+        while self.missing_ring_bytes(device) > 0:
             self.return_slot(self._new_slot(device))
 
     def staging_bytes(self, device: torch.device) -> int:
         slots = len(self._idle_slots.get(device, ())) + (self.overlap.slots if device == HOST else 0)
         return slots * self.geometry.slot_bytes
+
+    def missing_ring_bytes(self, device: torch.device) -> int:
+        return self.geometry.ring_bytes(device) - self.staging_bytes(device)
 
     def drop_ring(self, device: torch.device) -> None:
         if device == HOST:

@@ -10,7 +10,7 @@ from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 from offloadctl.tiers.blocks import MemoryBlock, with_ranges
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob
+from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.pager import Pager
 from offloadctl.transfer.scheduler import Scheduler
@@ -33,6 +33,18 @@ def filling_from(parts: Iterable[Tensor], dtype: torch.dtype) -> Visit:
             target, rest = target[count:], rest[count:]
 
     return fill
+
+
+def pouring_into(flat: Tensor, dtype: torch.dtype) -> Visit:
+    """Fills the flat tensor with the bytes that it is shown, which are elements of `dtype`."""
+
+    def pour(_: int, data: Tensor) -> None:
+        nonlocal flat
+        values = data.view(dtype)
+        flat[: len(values)].copy_(values)
+        flat = flat[len(values) :]
+
+    return pour
 
 
 def _blocks_holder(tensor: Tensor) -> ManagedStorage | None:
@@ -81,9 +93,7 @@ class Contents:
             if extent.start < stop and start < extent.stop:
                 is_covered = start <= extent.start and extent.stop <= stop
                 done = partial(storage.blocks.__setitem__, index)
-                copy = (
-                    ExtentCopy(None if is_covered else held, held, done) if writes else ExtentCopy(held, None)
-                )
+                copy = ExtentCopy(None if writes and is_covered else held, held if writes else None, done)
                 yield copy, slice(max(start - extent.start, 0), stop - extent.start)
 
     def _stream(self, tensors: list[tuple[int, Tensor]], visit: Visit, writes: bool) -> None:
@@ -95,30 +105,21 @@ class Contents:
                     parts[copy] = position, part
                     yield copy
 
-        def visit_all(batch: list[ExtentCopy]) -> None:
-            for copy in batch:
-                position, part = parts.pop(copy)
-                visit(position, copy.place.data[part])
+        def show(copy: ExtentCopy) -> None:
+            position, part = parts.pop(copy)
+            visit(position, copy.place.data[part])
 
         if tensors:
-            jobs = (
-                SlotJob(batch, HOST, partial(visit_all, batch)) for batch in self._scheduler.batches(copies())
-            )
-            self._scheduler.run(jobs, may_use_ram=writes)
+            self._scheduler.copy(copies(), may_use_ram=writes, show=show)
 
     def _exchange(self, tensor: Tensor, mirror: Tensor, writes: bool) -> None:
         """Copy between a tensor and its like in RAM. A dense one needs no room on its device for that."""
         if not self._can_stream(tensor):
             tensor.copy_(mirror) if writes else mirror.copy_(tensor)
             return
-        rest = aliases.memory_order(mirror).view(torch.uint8)
-
-        def copy(_: int, data: Tensor) -> None:
-            nonlocal rest
-            own, rest = rest[: len(data)], rest[len(data) :]
-            data.copy_(own) if writes else own.copy_(data)
-
-        self._stream([(0, tensor)], copy, writes)
+        flat = aliases.memory_order(mirror).view(torch.uint8)
+        visit = filling_from([flat], flat.dtype) if writes else pouring_into(flat, flat.dtype)
+        self._stream([(0, tensor)], visit, writes)
 
     def _reorder(self, position: int, tensor: Tensor, visit: Visit, writes: bool) -> None:
         is_in_ram = tensor.is_cpu and _blocks_holder(tensor) is None

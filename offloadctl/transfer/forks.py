@@ -18,9 +18,7 @@ def _drop_state() -> None:
     callers = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe())}
     is_loader_worker = "torch.utils.data.dataloader" in callers
     for storage in every_storage():
-        is_state = (
-            storage.kind == Kind.OPTIMIZER and storage.state is State.RESIDENT and storage.device == HOST
-        )
+        is_state = (storage.kind, storage.state, storage.device) == (Kind.OPTIMIZER, State.RESIDENT, HOST)
         if is_state and storage.store.has_controller and (storage.has_our_memory or is_loader_worker):
             storage.drop_in_forked_child()
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -77,20 +78,6 @@ def copies_back(storage: ManagedStorage) -> list[ExtentCopy]:
     return _copies_into(storage.bytes(), storage.blocks, storage.was_lent and storage.kind == Kind.PARAMETER)
 
 
-def _copies_out(
-    data: Tensor, targets: Iterable[Block], done: Callable[[list[Block]], None]
-) -> Iterator[ExtentCopy]:
-    landed: list[Block] = []
-
-    def land_last(block: Block) -> None:
-        done([*landed, block])
-
-    for target, extent in with_ranges(targets):
-        yield ExtentCopy(
-            MemoryBlock.of(data, extent), target, land_last if extent.stop == len(data) else landed.append
-        )
-
-
 class Mover:
     """A source is let go only once its copy is confirmed, so a move that fails loses nothing."""
 
@@ -114,12 +101,13 @@ class Mover:
         self._copy(copy for storage, data in sources.items() for copy in _copies_into(data, storage.blocks))
 
     def evict(self, homes: Mapping[ManagedStorage, Iterable[Block]], may_use_ram: bool = False) -> None:
-        def copies() -> Iterator[ExtentCopy]:
-            for storage, targets in homes.items():
-                if start_guarding(storage):
-                    yield from _copies_out(storage.bytes(), targets, partial(vacate, storage))
+        def copies(storage: ManagedStorage, blocks: list[Block]) -> list[ExtentCopy]:
+            outbound = _copies_into(storage.bytes(), blocks)
+            outbound[-1].done = lambda last: vacate(storage, [*blocks[:-1], last])
+            return outbound
 
-        self._copy(copies(), may_use_ram)
+        leaving = (copies(s, list(blocks)) for s, blocks in homes.items() if start_guarding(s))
+        self._copy(chain.from_iterable(leaving), may_use_ram)
 
     def _evict_to(self, splits: Mapping[ManagedStorage, Split]) -> None:
         # Another stream may still be using them, as ZeRO-3's does to gather its partitions.

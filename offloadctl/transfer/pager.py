@@ -138,10 +138,9 @@ class Pager:
         elif not storage.is_dirty:
             vacate(storage, storage.blocks, self._spare)
         else:
-            while (others := self._scheduler.queued(State.LEAVING)) and not self._window_takes(
-                storage, others
-            ):
-                self._scheduler.wait(others[0])
+            others = self._scheduler.queued(State.LEAVING)
+            while others and not self._window_takes(storage, others):
+                self._scheduler.wait(others.pop(0))
             storage.enter(State.LEAVING, storage.blocks)
             self._scheduler.submit(storage, copies_back(storage), self._on_end)
             if storage.nbytes > self._most_window_bytes:

@@ -17,6 +17,13 @@ from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer, batched, gpu_of
 from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Tiers
 
+_Show = Callable[[ExtentCopy], object]
+
+
+def _show_all(show: _Show, copies: list[ExtentCopy]) -> None:
+    for copy in copies:
+        show(copy)
+
 
 class _Queued(NamedTuple):
     transfer: Transfer
@@ -32,9 +39,9 @@ class Scheduler:
         self._ram_has_room = partial(ledger.has_room, HOST)
         self._queue: dict[ManagedStorage, _Queued] = {}
 
-    def batches(self, copies: Iterable[ExtentCopy]) -> Iterator[list[ExtentCopy]]:
-        """Runs of copies that fit one slot together."""
-        return batched(copies, lambda copy: copy.slot_bytes, self._tiers.geometry.slot_bytes, gpu_of)
+    def _jobs(self, copies: Iterable[ExtentCopy], show: _Show | None = None) -> Iterator[SlotJob]:
+        for batch in batched(copies, lambda copy: copy.slot_bytes, self._tiers.geometry.slot_bytes, gpu_of):
+            yield SlotJob(batch, HOST, partial(_show_all, show, batch) if show else None)
 
     def run(
         self, jobs: Iterable[SlotJob], may_use_ram: bool = False, leaves_writes: bool = False
@@ -45,14 +52,17 @@ class Scheduler:
         left running.
         """
         transfer = Transfer(jobs, self._tiers, self._ram_has_room if may_use_ram else lambda _: False)
-        missing_bytes = self._tiers.geometry.ring_bytes(HOST) - self._tiers.staging_bytes(HOST)
+        missing_bytes = self._tiers.missing_ring_bytes(HOST)
         has_ring = missing_bytes <= 0 or self._headroom.read(HOST).hard_bytes >= 2 * missing_bytes
         with unobserved():
             transfer.run_in_order(HOST_SLOTS if has_ring else 1, leaves_writes and has_ring)
         return transfer.first_layouts if has_ring else []
 
-    def copy(self, copies: Iterable[ExtentCopy], may_use_ram: bool = False) -> None:
-        self.run(map(SlotJob, self.batches(copies)), may_use_ram)
+    def copy(
+        self, copies: Iterable[ExtentCopy], may_use_ram: bool = False, show: _Show | None = None
+    ) -> None:
+        """`show` is given each copy on its way, with its bytes in RAM."""
+        self.run(self._jobs(copies, show), may_use_ram)
 
     def submit(
         self,
@@ -61,7 +71,7 @@ class Scheduler:
         on_end: Callable[[ManagedStorage, bool], None],
     ) -> None:
         """Queue the copies of an arriving or leaving storage. `on_end` is told whether all succeeded."""
-        transfer = Transfer(map(SlotJob, self.batches(copies)), self._tiers, self._ram_has_room)
+        transfer = Transfer(self._jobs(copies), self._tiers, self._ram_has_room)
         self._queue[storage] = _Queued(transfer, on_end, storage.storage)
 
     def __contains__(self, storage: ManagedStorage) -> bool:

@@ -5,7 +5,6 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,7 +16,7 @@ from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import in_use
 from offloadctl.tensors.aliases import as_buffer, byte_view
 from offloadctl.tensors.storage import ManagedStorage
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob
+from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.scheduler import Scheduler
@@ -37,19 +36,13 @@ class Snapshots:
         copy = storage.snapshot() if storage.snapshot else None
         if copy is None:
             has_room = self._headroom.read(HOST).spare_bytes >= storage.nbytes
-            copy = (
-                self._in_ram(storage) if has_room and not split_of(storage).nvme else self._in_file(storage)
-            )
+            copy = (self._in_ram if has_room and not split_of(storage).nvme else self._in_file)(storage)
             storage.snapshot = weakref.ref(copy)
         return copy
 
     def _read(self, storage: ManagedStorage, consume: Callable[[Tensor], object]) -> None:
-        def consume_all(copies: list[ExtentCopy]) -> None:
-            for copy in copies:
-                consume(copy.place.data)
-
-        batches = self._scheduler.batches(ExtentCopy(block, None) for block in storage.blocks)
-        self._scheduler.run(SlotJob(copies, HOST, partial(consume_all, copies)) for copies in batches)
+        copies = (ExtentCopy(block, None) for block in storage.blocks)
+        self._scheduler.copy(copies, show=lambda copy: consume(copy.place.data))
 
     def _in_ram(self, storage: ManagedStorage) -> UntypedStorage:
         copy = UntypedStorage(storage.nbytes, device=HOST)

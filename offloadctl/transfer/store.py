@@ -31,7 +31,7 @@ from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Geometry, Tiers
 from offloadctl.transfer import forks  # noqa: F401
-from offloadctl.transfer.contents import Contents, Visit, filling_from
+from offloadctl.transfer.contents import Contents, Visit, filling_from, pouring_into
 from offloadctl.transfer.mover import Mover, allocate_resident, at_home, split_of
 from offloadctl.transfer.pager import Pager
 from offloadctl.transfer.scheduler import Scheduler
@@ -97,11 +97,9 @@ class Store:
         for device, nbytes in needed.items():
             if self.headroom.read(device).hard_bytes < nbytes:
                 self.tiers.drop_ring(device)
-                held = sum(
-                    s.nbytes for s in self.pager.fetched if s.device == device and (s.loan or s.is_held)
-                )
+                fetched = [storage for storage in self.pager.fetched if storage.device == device]
                 remedy = "To fit: allow more memory; or keep fewer tensors, and copies of them, at once."
-                if held:
+                if held := sum(storage.nbytes for storage in fetched if storage.loan or storage.is_held):
                     remedy = f"Addresses or arrays hold {format_bytes(held)} in place. {remedy}"
                 self.ledger.require_room(device, nbytes, "using this offloaded tensor", remedy)
 
@@ -143,7 +141,7 @@ class Store:
             # Whoever next lacks the room that it keeps will say so.
             with suppress(CapacityError, DiskRefused):
                 self.mover.demote({copy: split})
-            self.headroom.heap.trim_if_grown(self.batch_bytes)
+            self.headroom.heap.trim_holes(self.batch_bytes)
 
     def prepare_writes(self, storages: Iterable[ManagedStorage]) -> None:
         """Before transfers that change the storages are laid out. See `ManagedStorage.will_change`."""
@@ -321,15 +319,7 @@ class Store:
         if self.status.is_forked or self.status.is_divided:
             return False
         with resident([target]), unobserved():
-            rest = target.detach().view(-1)
-
-            def consume(_: int, data: Tensor) -> None:
-                nonlocal rest
-                values = data.view(source.dtype)
-                rest[: len(values)].copy_(values)
-                rest = rest[len(values) :]
-
-            self.read_bytes([source], consume)
+            self.read_bytes([source], pouring_into(target.detach().view(-1), source.dtype))
         return True
 
     def write_bytes(self, tensors: Sequence[Tensor], fill: Visit) -> None:

@@ -28,6 +28,9 @@ class UpdateConfig:
     def dtype(self, param: Tensor) -> torch.dtype:
         return torch.float32 if self.has_master(param) else param.dtype
 
+    def stepped_bytes(self, param: Tensor) -> int:
+        return local(param).numel() * self.dtype(param).itemsize
+
     def device(self, param: Tensor) -> torch.device:
         return HOST if self.on_cpu else param.device
 

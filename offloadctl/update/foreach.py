@@ -69,11 +69,7 @@ class KernelChoice:
 
     def options(self, group: Group) -> Group:
         is_left_to_torch = group.get("foreach", False) is None and not group.get("fused")
-        return (
-            group | {"foreach": False}
-            if is_left_to_torch and id(group) in self._without_foreach
-            else dict(group)
-        )
+        return group | ({"foreach": False} if is_left_to_torch and id(group) in self._without_foreach else {})
 
     def decoys(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[tuple[Tensor, State]]:
         """To be stepped with these tensors, and then dropped."""

@@ -26,7 +26,7 @@ from offloadctl.transfer.store import Store
 from offloadctl.update.config import MASTER, UpdateConfig
 from offloadctl.update.engine import EngineAdapter
 from offloadctl.update.inner import Group, State
-from offloadctl.update.state_probe import StateProbe, meta_like
+from offloadctl.update.state_probe import StateProbe, StepMemoryProfile, meta_like
 from offloadctl.update.units import unit_of
 
 Path = tuple[Hashable, ...]
@@ -145,8 +145,8 @@ class Inventory:
     def all_params(self) -> list[Tensor]:
         return list({id(p): p for p in (*self.model_params(), *self.grouped())}.values())
 
-    def trainable(self) -> Iterator[Tensor]:
-        return iter([param for param in self.all_params() if param.requires_grad])
+    def trainable(self) -> list[Tensor]:
+        return [param for param in self.all_params() if param.requires_grad]
 
     def unplanned_gradient_bytes(self) -> Counter[torch.device]:
         """Of the gradients that the next backward pass will create, if no plan places them."""
@@ -210,11 +210,9 @@ class Inventory:
                 survey.gradient_params[storage] = id(param)
                 survey.tensors.append(param.grad)
             elif param.grad is None and self._expects_gradient(param):
-                planned = PlannedTensor(
-                    param, None, meta_like(param, param.dtype), param.device, Kind.GRADIENT
-                )
-                survey.planned.append(planned)
-                survey.gradient_params[planned] = id(param)
+                like = meta_like(param, param.dtype)
+                survey.planned.append(PlannedTensor(param, None, like, param.device, Kind.GRADIENT))
+                survey.gradient_params[survey.planned[-1]] = id(param)
 
     def _survey_engine(self, survey: Survey) -> None:
         # Parameters first: in fp32, they may be the masters too.
@@ -265,17 +263,14 @@ class Inventory:
             # The step wants arguments, or a model that is yet to be moved. If that lasts, it will say so.
             return self.survey()
 
-    def temporaries(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> float:
-        """What stepping the parameter allocates, in sizes of it."""
+    def profile(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> StepMemoryProfile:
         if not is_dense_and_real(local(param)):
-            return 0
-        return self._probe.profile(group, param, self.config, kwargs).temporaries
+            return StepMemoryProfile({}, 0)
+        return self._probe.profile(group, param, self.config, kwargs)
 
     def writes_gradient(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> bool:
         """As SGD does with `nesterov` and `foreach`. A proxy's gradient is a copy."""
-        if self.config.needs_proxy(param) or not is_dense_and_real(local(param)):
-            return False
-        return self._probe.profile(group, param, self.config, kwargs).writes_gradient
+        return not self.config.needs_proxy(param) and self.profile(group, param, kwargs).writes_gradient
 
     def foresee(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> list[PlannedTensor]:
         state: State = self.optimizer.state.get(param, {})
@@ -285,7 +280,7 @@ class Inventory:
             return []
         likes = {}
         if is_new and unit_of(self.optimizer) != "everything":
-            likes = self._probe.profile(group, param, self.config, kwargs).state_of(local(param))
+            likes = self.profile(group, param, kwargs).state_of(local(param))
         if wants_master:
             likes[MASTER] = meta_like(local(param), torch.float32)
         return [PlannedTensor(param, key, like, self.config.device(param)) for key, like in likes.items()]

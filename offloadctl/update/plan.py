@@ -24,7 +24,7 @@ from offloadctl.transfer.mover import at_home
 from offloadctl.transfer.store import Store
 from offloadctl.update.cores import one_core_spared
 from offloadctl.update.foreach import KernelChoice
-from offloadctl.update.inner import Group, State, replace_contents, step_part
+from offloadctl.update.inner import Group, State, replace_contents, replaced, step_part
 from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
 from offloadctl.update.resident_adam import resident_step, step_whole
 from offloadctl.update.slices import SlicedParam, sliced_jobs
@@ -138,11 +138,8 @@ class UpdatePlan:
             group, device = item.group, self._config.device(item.param)
             if item.is_native and item.is_sliced and not item.hosts:
                 continue
-            space, nbytes = (
-                spaces[device],
-                local(item.param).numel() * self._config.dtype(item.param).itemsize,
-            )
-            seen = self._inventory.temporaries(group, item.param, self._kwargs)
+            space, nbytes = spaces[device], self._config.stepped_bytes(item.param)
+            seen = self._inventory.profile(group, item.param, self._kwargs).temporaries
             factor = 0 if group.get("fused") else math.ceil(seen) + _UNSEEN_TEMPORARIES
             if group.get("foreach") or (group.get("foreach", False) is None and device != HOST):
                 space.own_step_bytes += factor * nbytes
@@ -155,9 +152,8 @@ class UpdatePlan:
                 batch_bytes = max(batch_bytes, nbytes)
                 state_bytes = max(item.state_bytes, tied_bytes[item.tie], self._geometry.slot_bytes)
                 space.fetched_bytes = max(space.fetched_bytes, state_bytes)
-                space.least_temporary_bytes = max(
-                    space.least_temporary_bytes, int((seen + has_proxy) * nbytes)
-                )
+                least_bytes = int((seen + has_proxy) * nbytes)
+                space.least_temporary_bytes = max(space.least_temporary_bytes, least_bytes)
             space.fetched_bytes = max(space.fetched_bytes, sum(h.nbytes for h in item.hosts if h.blocks))
             space.temporary_bytes = max(space.temporary_bytes, factor * batch_bytes)
         return spaces
@@ -209,7 +205,7 @@ class UpdatePlan:
                     self._commit(param, stepped)
 
     def _stream_slices(self, params: list[SlicedParam]) -> None:
-        jobs = sliced_jobs(params, self._config, self._geometry, self._step, self._begin)
+        jobs = sliced_jobs(params, self._geometry, self._step, self._begin)
         # A fused kernel outruns the disk. The others need every core.
         waits_for_disk = self._store.tiers.disk.engine_in_use and all(p.group.get("fused") for p in params)
         with one_core_spared() if waits_for_disk else nullcontext():
@@ -230,11 +226,9 @@ class UpdatePlan:
     @contextmanager
     def _all_or_refused(self) -> Iterator[None]:
         try:
-            self._store.status.is_divided = True
-            yield
-            self._store.status.is_divided = False
+            with replaced(self._store.status, is_divided=True):
+                yield
         except BaseException as error:
-            self._store.status.is_divided = False
             if self._has_begun:
                 frozen = {managed_storage(p) for p in self._inventory.model_params() if p.grad is None}
                 stale = [storage for storage in self._store.storages if storage not in frozen]
@@ -246,7 +240,7 @@ class UpdatePlan:
         state = self._optimizer.state.get(item.param, {})
         writes_gradient = is_paged(local(item.param.grad)) and self._writes_gradient(item.group, item.param)
         return SlicedParam(
-            item.group, item.param, state, fresh, self._commit, item.is_native, writes_gradient
+            item.group, item.param, self._config, state, fresh, self._commit, item.is_native, writes_gradient
         )
 
     def _begin(self) -> None:
@@ -269,10 +263,6 @@ class UpdatePlan:
             self._store.headroom.trim_holes(2 * self._geometry.slot_bytes)
         return states[: len(tensors)]
 
-    def _step_natively(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
-        self._begin()
-        return step_whole(group, tensors)
-
     def _step_whole(self, batch: list[WorkItem]) -> None:
         proxies, pairs = {}, {}
         for item in batch:
@@ -281,7 +271,8 @@ class UpdatePlan:
                 proxies[item] = ProxyParam(*pairs[item], self._config)
                 pairs[item] = (proxies[item].leaf, proxies[item].state)
         repeated = [item for item in batch for _ in range(item.repeats)]
-        step = self._step_natively if batch[0].is_native else self._step
+        self._begin()
+        step = step_whole if batch[0].is_native else self._step
         states = step(batch[0].group, [pairs[item] for item in repeated])
         for item, state in dict(zip(repeated, states, strict=True)).items():
             if item in proxies:

@@ -10,7 +10,7 @@ from torch import Tensor
 from offloadctl._native import ALIGNMENT
 from offloadctl.errors import OffloadError
 from offloadctl.tensors.aliases import address_of, memory_order
-from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.registry import managed_storage, managed_storages
 from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tiers.blocks import DiskBlock, MemoryBlock
 from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched
@@ -28,6 +28,7 @@ StepPart = Callable[[Group, Sequence[tuple[Tensor, State]]], list[State]]
 class SlicedParam:
     group: Group
     param: Tensor
+    config: UpdateConfig
     state: State
     """The optimizer's own dict, or a new one for its first step."""
     fresh: dict[Hashable, Tensor]
@@ -41,12 +42,11 @@ class SlicedParam:
         self.tensors = {key: value for key, value in self.state.items() if not is_scalar(value)}
         self.tensors |= {key: shaped_like(self.param, shard) for key, shard in self.fresh.items()}
 
-    def travels(self, device: torch.device) -> bool:
-        """Whether any of its bytes have to be brought to the device."""
-        for tensor in (*self.tensors.values(), self.param.grad, self.param):
-            if tensor is not None and (storage := managed_storage(local(tensor))) and storage.evicted:
-                return True
-        return local(self.param).device != device
+    def travels(self) -> bool:
+        """Whether any of its bytes have to be brought to the device that steps it."""
+        device = self.config.device(self.param)
+        storages = managed_storages(map(local, (*self.tensors.values(), self.param.grad, self.param)))
+        return any(storage.evicted for storage in storages) or local(self.param).device != device
 
 
 class _Source:
@@ -112,29 +112,25 @@ class _Piece:
     """One slice of a parameter, with a window on each of its tensors."""
 
     whole: SlicedParam
-    device: torch.device
     copies: list[ExtentCopy]
     slot_bytes: int
-    elements: int
-    _weight: _Window
+    weight: _Window
     _grad: _Window
     _windows: dict[Hashable, _Window]
-    _has_master: bool
-    divisor: float
     is_last: bool
 
     def begin(self) -> tuple[Tensor, State]:
         whole = self.whole
         self._views = {key: window.open() for key, window in self._windows.items()}
-        values = self._weight.open()
-        if self._has_master:
+        values = self.weight.open()
+        if whole.config.has_master(whole.param):
             master = self._views.pop(MASTER)
             if MASTER in whole.fresh:
                 master.copy_(values)
             else:
                 refresh_master(master, values)
             values = master
-        self._leaf = proxy(values, self._grad.open(), self.divisor)
+        self._leaf = proxy(values, self._grad.open(), whole.config.divisor(whole.param))
         state = {}
         for key, value in whole.state.items():
             if key in self._views and key not in whole.fresh:
@@ -154,8 +150,8 @@ class _Piece:
         for key, view in self._views.items():
             if state[key] is not view:
                 view.copy_(state[key])
-        if self._has_master:
-            self._weight.open().copy_(self._leaf)
+        if whole.config.has_master(whole.param):
+            self.weight.open().copy_(self._leaf)
         if self.is_last:
             whole.commit(whole.param, state | whole.tensors)
             if not whole.group.get("fused"):
@@ -163,9 +159,8 @@ class _Piece:
         del self._leaf, self._views
 
     def as_native(self) -> native_adam.Slice:
-        return native_adam.slice_of(
-            self._weight, self._grad, self._windows, self.whole.state, self.whole.fresh
-        )
+        whole = self.whole
+        return native_adam.slice_of(self.weight, self._grad, self._windows, whole.state, whole.fresh)
 
 
 def _end_native(ended: list[SlicedParam]) -> None:
@@ -176,18 +171,14 @@ def _end_native(ended: list[SlicedParam]) -> None:
     native_adam.count_step([whole.param for whole in ended], (whole.state for whole in ended))
 
 
-def _pieces(whole: SlicedParam, config: UpdateConfig, geometry: Geometry) -> Iterator[_Piece]:
-    param, device = whole.param, config.device(whole.param)
+def _pieces(whole: SlicedParam, geometry: Geometry) -> Iterator[_Piece]:
+    param, device = whole.param, whole.config.device(whole.param)
     assert param.grad is not None
     weight, grad = _Source(param, device), _Source(param.grad, device, is_written=whole.writes_gradient)
     state = {key: _Source(t, device, is_read=key not in whole.fresh) for key, t in whole.tensors.items()}
-    itemsize = max([config.dtype(param).itemsize, *(t.element_size() for t in whole.tensors.values())])
+    itemsize = max([whole.config.dtype(param).itemsize, *(t.element_size() for t in whole.tensors.values())])
     # A power of two and at least 8,192, so slices start where whole tensors' vector loops do.
-    length, numel, has_master = (
-        geometry.extent_elements(itemsize),
-        local(param).numel(),
-        config.has_master(param),
-    )
+    length, numel = geometry.extent_elements(itemsize), local(param).numel()
     for index, start in enumerate(range(0, numel, length)):
         copies: list[ExtentCopy] = []
         stop = min(start + length, numel)
@@ -197,18 +188,7 @@ def _pieces(whole: SlicedParam, config: UpdateConfig, geometry: Geometry) -> Ite
         slot_bytes = round_up((stop - start) * itemsize, ALIGNMENT) * max(len(state), 1)
         slot_bytes += sum(copy.slot_bytes for copy in copies)
         windows = {key: source.window(*at) for key, source in state.items()}
-        yield _Piece(
-            whole,
-            device,
-            copies,
-            slot_bytes,
-            stop - start,
-            *of_model,
-            windows,
-            has_master,
-            config.divisor(param),
-            stop == numel,
-        )
+        yield _Piece(whole, copies, slot_bytes, *of_model, windows, is_last=stop == numel)
 
 
 def _disk_offset(copy: ExtentCopy) -> int:
@@ -217,13 +197,12 @@ def _disk_offset(copy: ExtentCopy) -> int:
     return block.offset if isinstance(block, DiskBlock) else 0
 
 
-def _batches(
-    params: Sequence[SlicedParam], config: UpdateConfig, geometry: Geometry
-) -> Iterator[list[_Piece]]:
+def _batches(params: Sequence[SlicedParam], geometry: Geometry) -> Iterator[list[_Piece]]:
     def kind(piece: _Piece) -> object:
-        return id(piece.whole.group), piece.whole.param.device, piece.whole.is_native, piece.divisor
+        whole = piece.whole
+        return id(whole.group), whole.param.device, whole.is_native, whole.config.divisor(whole.param)
 
-    pieces = (piece for whole in params for piece in _pieces(whole, config, geometry))
+    pieces = (piece for whole in params for piece in _pieces(whole, geometry))
     return batched(pieces, lambda piece: piece.slot_bytes, geometry.slot_bytes, kind)
 
 
@@ -232,7 +211,8 @@ def _update(batches: list[list[_Piece]], step: StepPart, begin: Callable[[], Non
     for batch in batches:
         whole = batch[0].whole
         if whole.is_native:
-            native_adam.update(whole.group, [piece.as_native() for piece in batch], batch[0].divisor)
+            slices = [piece.as_native() for piece in batch]
+            native_adam.update(whole.group, slices, whole.config.divisor(whole.param))
             _end_native([piece.whole for piece in batch if piece.is_last])
         else:
             states = step(whole.group, [piece.begin() for piece in batch])
@@ -241,28 +221,28 @@ def _update(batches: list[list[_Piece]], step: StepPart, begin: Callable[[], Non
 
 
 def sliced_jobs(
-    params: Sequence[SlicedParam],
-    config: UpdateConfig,
-    geometry: Geometry,
-    step: StepPart,
-    begin: Callable[[], None],
+    params: Sequence[SlicedParam], geometry: Geometry, step: StepPart, begin: Callable[[], None]
 ) -> Iterator[SlotJob]:
     """What is resident is spread over the jobs of what travels, so that it is stepped while bytes move."""
+
+    def job(batches: list[list[_Piece]]) -> SlotJob:
+        whole = batches[0][0].whole
+        copies = sorted((copy for piece in batches[0] for copy in piece.copies), key=_disk_offset)
+        return SlotJob(copies, whole.config.device(whole.param), partial(_update, batches, step, begin))
+
     travelling: list[SlicedParam] = []
     resident: list[SlicedParam] = []
     for whole in params:
-        (travelling if whole.travels(config.device(whole.param)) else resident).append(whole)
+        (travelling if whole.travels() else resident).append(whole)
     travelling_elements, resident_elements = (
         sum(local(whole.param).numel() for whole in each) for each in (travelling, resident)
     )
-    extras, due_elements = _batches(resident, config, geometry), 0.0
-    for batch in _batches(travelling, config, geometry):
+    extras, due_elements = _batches(resident, geometry), 0.0
+    for batch in _batches(travelling, geometry):
         batches = [batch]
-        due_elements += sum(piece.elements for piece in batch) * resident_elements / travelling_elements
+        due_elements += sum(piece.weight.numel() for piece in batch) * resident_elements / travelling_elements
         while due_elements > 0 and (extra := next(extras, None)):
             batches.append(extra)
-            due_elements -= sum(piece.elements for piece in extra)
-        copies = sorted((copy for piece in batch for copy in piece.copies), key=_disk_offset)
-        yield SlotJob(copies, batch[0].device, partial(_update, batches, step, begin))
-    for extra in extras:
-        yield SlotJob([], extra[0].device, partial(_update, [extra], step, begin))
+            due_elements -= sum(piece.weight.numel() for piece in extra)
+        yield job(batches)
+    yield from (job([extra]) for extra in extras)

@@ -3,14 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
 from offloadctl.update import native_adam
-from offloadctl.update.inner import Group
+from offloadctl.update.inner import Group, State
 from offloadctl.update.inventory import Inventory, PlannedTensor, leaves
 from offloadctl.update.resident_adam import is_for_kernel
 from offloadctl.update.slicing import can_slice, copies_per_slice, form_of, hosts_of
@@ -33,12 +32,6 @@ class WorkItem:
     state_bytes: int
 
 
-class _Handling(NamedTuple):
-    is_sliced: bool
-    is_native: bool
-    state_bytes: int
-
-
 def work_items(
     stepping: Sequence[tuple[Group, Tensor]],
     planned: Sequence[PlannedTensor],
@@ -52,20 +45,25 @@ def work_items(
         planned_by_param[id(tensor.param)].append(tensor)
     repeats, states = Counter(id(param) for _, param in stepping), inventory.optimizer.state
     is_elementwise = unit_of(inventory.optimizer) == "slice"
+
+    def handle(group: Group, param: Tensor, state: State, may_slice: bool) -> tuple[bool, bool, int]:
+        """A work item's last three fields. Whatever this asks of a tensor has to be part of `form_of`."""
+        likes = {tensor.key: tensor.like for tensor in planned_by_param.get(id(param), ())}
+        if is_sliced := may_slice and can_slice(param, state, likes, inventory.config):
+            store.tiers.widen_slots(copies_per_slice(param, state, len(likes), inventory.config))
+        if is_native := is_for_kernel(inventory, group, param):
+            native_adam.require_suited(group, state | likes)
+        return is_sliced, is_native, sum(tensor.nbytes for _, tensor in (*leaves(state), *likes.items()))
+
     # Layers repeat, so a model has few different forms however many tensors it has.
-    by_form: dict[Hashable, _Handling] = {}
+    by_form: dict[Hashable, tuple[bool, bool, int]] = {}
     items = []
     for key, (group, param) in {id(pair[1]): pair for pair in stepping}.items():
         state, coming = states.get(param, {}), planned_by_param.get(key, ())
         may_slice = is_elementwise and key not in ties
-        form = (
-            key
-            if coming
-            else (id(group), may_slice, *state, *map(form_of, (param, param.grad, *state.values())))
-        )
-        if (handling := by_form.get(form)) is None:
-            likes = {tensor.key: tensor.like for tensor in coming}
-            handling = by_form[form] = _handling(group, param, likes, may_slice, inventory, store)
+        forms = map(form_of, (param, param.grad, *state.values()))
+        form = key if coming else (id(group), may_slice, *state, *forms)
+        handling = by_form.get(form) or by_form.setdefault(form, handle(group, param, state, may_slice))
         items.append(
             WorkItem(group, param, coming, repeats[key], ties.get(key), hosts_of(param, store), *handling)
         )
@@ -82,21 +80,3 @@ def _with_ties_together(items: list[WorkItem]) -> list[WorkItem]:
         for item in run:
             item.hosts = hosts
     return [item for run in runs.values() for item in run]
-
-
-def _handling(
-    group: Group,
-    param: Tensor,
-    likes: Mapping[Any, Tensor],
-    may_slice: bool,
-    inventory: Inventory,
-    store: Store,
-) -> _Handling:
-    """Whatever this asks of a tensor has to be part of `form_of`."""
-    state = inventory.optimizer.state.get(param, {})
-    if is_sliced := may_slice and can_slice(param, state, likes, inventory.config):
-        store.tiers.widen_slots(copies_per_slice(param, state, len(likes), inventory.config))
-    if is_native := is_for_kernel(inventory, group, param):
-        native_adam.require_suited(group, {**state, **likes})
-    state_bytes = sum(t.nbytes for _, t in leaves(state)) + sum(t.nbytes for t in likes.values())
-    return _Handling(is_sliced, is_native, state_bytes)

@@ -87,3 +87,26 @@ def test_state_comes_back_when_memory_that_was_held_for_steps_is_freed(run_forke
     assert (before, after) == (0, 0)
     assert during > 0.1
     assert spare_bytes >= 0
+
+
+def grow_between_large_batches(growth_mib):
+    """Gradients leave first, which frees nothing at the moment of the logits."""
+    layers = [nn.Linear(1024, 1024, bias=False) for _ in range(48)]
+    head = nn.Linear(64, VOCABULARY, bias=False)
+    model = nn.Sequential(*layers, nn.Linear(1024, 64), head)
+    needed_bytes = 2 * LOGIT_BYTES + head.weight.nbytes + 16 * MiB
+    limit = with_default_reserve(resident_bytes_when_warm() + needed_bytes)
+    opt, held = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}}, model), []
+    step(model, opt, 2 * LARGE)
+    for _ in range(growth_mib // 10):
+        held.append(ballast(10 * MiB))
+        step(model, opt, SMALL)
+    before_bytes = peak_bytes()
+    step(model, opt, 2 * LARGE)
+    return limit, before_bytes, peak_bytes()
+
+
+def test_a_large_batch_still_works_once_the_model_has_had_to_be_paged(run_forked):
+    limit, before_bytes, after_bytes = run_forked(grow_between_large_batches, growth_mib=160)
+    assert before_bytes <= limit
+    assert after_bytes <= limit, f"the last batch went {(after_bytes - limit) / MiB:.0f} MiB over the limit"
