@@ -149,6 +149,7 @@ class Controller:
         if plan.splits != self.plan.splits and (plan.streaming or self.plan.streaming):
             self.generation += 1
         self.plan, self._carried_out_at, self._ledger.gradient_quota = plan, None, plan.gradient_totals
+        self._forecast.largest_paged = plan.largest_paged
         self.paged_devices = set(plan.paging) | (set() if promotes else self.paged_devices)
         reserves = (self._headroom.latest[d].reserve_bytes for d in self.paged_devices or plan.managed)
         self._store.pager.fit_window(min(reserves, default=0))

@@ -44,6 +44,8 @@ class Plan:
     """The devices that something passes through on its way to a lower tier."""
     paging: dict[torch.device, set[Kind]] = field(default_factory=lambda: defaultdict(set))
     """The devices that parameters or gradients leave."""
+    largest_paged: Counter[torch.device] = field(default_factory=Counter)
+    """The size of the largest weight that leaves each."""
     exhausted: set[torch.device] = field(default_factory=set)
     """The devices that no other plan could relieve further."""
     missing_bytes: dict[torch.device, int] = field(default_factory=dict)
@@ -156,4 +158,6 @@ def _add_up(plan: Plan, devices: Mapping[str, torch.device]) -> set[torch.device
             plan.streaming.update({home, HOST} if split.nvme else {home})
             if item.kind != Kind.OPTIMIZER:
                 plan.paging[home].add(item.kind)
+            if item.kind == Kind.PARAMETER:
+                plan.largest_paged[home] = max(plan.largest_paged[home], item.nbytes)
     return can_give

@@ -144,6 +144,8 @@ class Pressure:
             # Inside a closure of a step that needs everything resident, or a capture, which forbids copies.
             if self._forecast.is_paused or is_capturing(self._headroom.devices):
                 return
+            if param is not None:
+                self._forecast.end_forward()
             if self._controller.paged_devices:
                 self._store.pager.end_launch_loans()
                 if param is not None:

@@ -6,11 +6,14 @@ Note [Spikes are remembered]
     Room falls at once, and rises only as a `Trend` allows. That is right for memory that is held and then
     freed for good, but a long batch may come again at any time. So the highest rise of an iteration over
     what the program holds at its steps is kept free for good.
+
+    Paging may begin after a spike, and frees less than it seems to at the end of a forward pass: there are
+    no gradients yet, and a weight is fetched. So that pass's highest rise is remembered apart from both.
 """
 
 import sys
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +22,7 @@ from typing import NamedTuple
 import torch
 
 from offloadctl.memory.headroom import Gauge, Headroom
-from offloadctl.memory.ledger import Ledger
+from offloadctl.memory.ledger import Bytes, Ledger
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.trend import FIRST_PATIENCE_STEPS, Trend
 from offloadctl.tiers.tiers import HOST
@@ -75,16 +78,22 @@ class _History:
     height_bytes: int = 0
     spike_bytes: int = 0
     """The last peak's height above that, and the greatest. See Note [Spikes are remembered]."""
+    forward_room_bytes: int = sys.maxsize
+    forward_spike_bytes: int = 0
+    """The least room from the first module to the first gradient, and the most that it has fallen there."""
 
 
 class Forecast:
     def __init__(self, headroom: Headroom, ledger: Ledger, extent_bytes: int) -> None:
+        self.largest_paged: Bytes = Counter()
+        """The size of the largest weight that has to be fetched to each device."""
         self._headroom = headroom
         self._ledger = ledger
         self._extent_bytes = extent_bytes
         self._histories: dict[torch.device, _History] = {}
         self._steps = 0
         self._pauses = 0
+        self._is_in_forward = False
         self._mapped_files: weakref.WeakSet[object] = weakref.WeakSet()
         self._had_mapped_files = False
         headroom.observer = weakref.WeakMethod(self._observe)
@@ -107,6 +116,10 @@ class Forecast:
         if not (self._pauses or is_swollen):
             past = self._history(device)
             past.peak = past.peak.worst(self._moment(device, gauge, gauge.missed_bytes))
+            if self._is_in_forward:
+                own_bytes = self._ledger.held_bytes(device) + self.largest_paged[device]
+                room_bytes = gauge.spare_bytes - gauge.missed_bytes + own_bytes
+                past.forward_room_bytes = min(past.forward_room_bytes, room_bytes)
             if device == HOST:
                 self._tell_other_ranks()
 
@@ -178,6 +191,7 @@ class Forecast:
         past, ledger = self._history(device), self._ledger
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
         past.start_room_bytes = self._headroom.read(device).spare_bytes + held_bytes + gradient_bytes
+        past.forward_room_bytes, self._is_in_forward = past.start_room_bytes, True
         if not past.swings:
             return None
         swing_bytes = min(past.swings)
@@ -185,24 +199,35 @@ class Forecast:
             swing_bytes = min(swing_bytes, past.start_room_bytes - past.peaks[-1].room_bytes)
         return max(swing_bytes + ledger.gradient_quota[device] - gradient_bytes, 0)
 
+    def end_forward(self) -> None:
+        """At each gradient."""
+        if self._is_in_forward:
+            self._headroom.read_all()
+            self._is_in_forward = False
+
     def swing_bytes(self, device: torch.device) -> int:
         """How far the last iteration's peak lay above its start without gradients."""
         return sum(list(self._history(device).swings)[-1:]) + self._ledger.gradient_quota[device]
 
     def begin_step(self, wanted_ram_bytes: int) -> None:
         """Learn from the iteration that has ended. offloadctl would like to hold `wanted_ram_bytes`."""
-        self._steps += 1
+        self._steps, self._is_in_forward = self._steps + 1, False
         for device, gauge in list(self._headroom.latest.items()):
             past, now = self._history(device), self._moment(device, gauge)
             peak, past.peak = past.peak.worst(now), _Moment()
             noise_bytes = max(gauge.reserve_bytes // 4, self._extent_bytes)
-            if past.start_room_bytes is not None:
-                past.swings.append(past.start_room_bytes - peak.room_bytes)
-                past.start_room_bytes = None
             wanted_bytes = wanted_ram_bytes if device == HOST else -sys.maxsize
             self._note_spike(past, peak, now, noise_bytes, wanted_bytes)
+            base_room_bytes = _room_at_baseline(past, now)
+            if past.start_room_bytes is not None:
+                past.swings.append(past.start_room_bytes - peak.room_bytes)
+                rise_bytes = min(past.start_room_bytes, base_room_bytes) - past.forward_room_bytes
+                past.forward_spike_bytes = max(past.forward_spike_bytes, rise_bytes)
+                past.start_room_bytes = None
             past.peaks.append(peak if past.peaks else peak._replace(hard_room_bytes=now.hard_room_bytes))
-            room_bytes = min(peak.room_bytes, _room_at_spike(past, now), past.cap_bytes)
+            forward_bytes = past.forward_spike_bytes + self.largest_paged[device]
+            spike_bytes = max(past.spike_bytes, forward_bytes - self._ledger.gradient_quota[device])
+            room_bytes = min(peak.room_bytes, base_room_bytes - spike_bytes, past.cap_bytes)
             past.cap_bytes = sys.maxsize
             past.peak_trend = Trend.following(past.peak_trend, room_bytes, noise_bytes)
             past.step_trend = Trend.following(past.step_trend, now.room_bytes, noise_bytes)
@@ -215,7 +240,7 @@ class Forecast:
         base_bytes, past.level_bytes = max(past.level_bytes, level_bytes), level_bytes
         past.baseline_bytes = min(max(before_bytes, level_bytes - past.hole_bytes), level_bytes)
         # Only a trim tells freed RAM from used. It costs page faults, so RAM has to be short.
-        is_short = min(peak.room_bytes, _room_at_spike(past, now)) < wanted_bytes
+        is_short = min(peak.room_bytes, _room_at_baseline(past, now) - past.spike_bytes) < wanted_bytes
         growth_bytes = max(peak.program_bytes - past.spike_bytes, past.baseline_bytes) - before_bytes
         if is_short and (growth_bytes > noise_bytes or self._steps % FIRST_PATIENCE_STEPS == 0):
             self._headroom.release_caches(HOST)
@@ -261,5 +286,5 @@ class Forecast:
         )
 
 
-def _room_at_spike(past: _History, now: _Moment) -> int:
-    return now.room_bytes + max(now.program_bytes - past.baseline_bytes, 0) - past.spike_bytes
+def _room_at_baseline(past: _History, now: _Moment) -> int:
+    return now.room_bytes + max(now.program_bytes - past.baseline_bytes, 0)

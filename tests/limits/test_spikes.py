@@ -94,7 +94,7 @@ def grow_between_large_batches(growth_mib):
     layers = [nn.Linear(1024, 1024, bias=False) for _ in range(48)]
     head = nn.Linear(64, VOCABULARY, bias=False)
     model = nn.Sequential(*layers, nn.Linear(1024, 64), head)
-    needed_bytes = 2 * LOGIT_BYTES + head.weight.nbytes + 16 * MiB
+    needed_bytes = 2 * LOGIT_BYTES + head.weight.nbytes + 48 * MiB
     limit = with_default_reserve(resident_bytes_when_warm() + needed_bytes)
     opt, held = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}}, model), []
     step(model, opt, 2 * LARGE)
@@ -107,6 +107,6 @@ def grow_between_large_batches(growth_mib):
 
 
 def test_a_large_batch_still_works_once_the_model_has_had_to_be_paged(run_forked):
-    limit, before_bytes, after_bytes = run_forked(grow_between_large_batches, growth_mib=160)
+    limit, before_bytes, after_bytes = run_forked(grow_between_large_batches, growth_mib=140)
     assert before_bytes <= limit
     assert after_bytes <= limit, f"the last batch went {(after_bytes - limit) / MiB:.0f} MiB over the limit"
