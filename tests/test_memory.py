@@ -92,7 +92,7 @@ def test_gradients_that_cannot_fit_are_refused_before_training(run_forked):
 
 def breathe(limit_kind):
     """Other data grows in small pieces, which malloc keeps in its heap, and is then freed."""
-    model, extra_bytes = stack(), WEIGHTS + STATE + 160 * MiB
+    model, extra_bytes = stack(), WEIGHTS + STATE + 192 * MiB
     limit = status_bytes("VmRSS") + extra_bytes
     if limit_kind == "RLIMIT_DATA":
         cap_data(extra_bytes + 64 * MiB)
@@ -104,7 +104,7 @@ def breathe(limit_kind):
     )
     for step in range(26):
         if 3 <= step < 10:
-            other += [torch.ones(MiB // 4) for _ in range(36)]
+            other += [torch.ones(MiB // 4) for _ in range(40)]
         elif step == 12:
             other.clear()
         iterate(model, opt, step)
