@@ -115,15 +115,25 @@ def under_a_data_limit(model, folder, extra_bytes, way, resume=None):
     return stock_script.run(resume, model=model, output=folder / way, cls=_start(way, None))
 
 
+def under_a_limit_on_ram(model, folder, room_bytes, resume):
+    """Returns the results, and the peak's excess over the limit, from loading to the last save."""
+    stock_script.run(model=stock_script.create(folder / "small"), output=folder / "warm-up", max_steps=1)
+    limit = status_bytes("VmRSS") + room_bytes
+    offloadctl.enable({"cpu": {"limit": limit, "reserve": "40MiB"}})
+    with peak_rise():
+        results, _ = stock_script.run(resume, model=model, output=folder / "limited")
+    return results, status_bytes("VmHWM") - limit
+
+
 def _plain_loop(folder, engine, resumes, order="together"):
-    if engine == "fsdp2":
+    if "fsdp2" in engine:
         allow_fsdp_on_the_cpu()
-    plugin = FullyShardedDataParallelPlugin(fsdp_version=2) if engine == "fsdp2" else None
+    plugin = FullyShardedDataParallelPlugin(fsdp_version=2) if "fsdp2" in engine else None
     accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
-    if engine == "scaled":
+    if "scaled" in engine:
         accelerator.scaler = torch.amp.GradScaler("cpu")  # Accelerate makes one only on a GPU.
     net = Net()
-    own = torch.optim.AdamW(net.parameters(), lr=0.01, fused=engine == "scaled")
+    own = torch.optim.AdamW(net.parameters(), lr=0.01, fused="scaled" in engine)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(own, 0.9)
     loader = DataLoader(samples(12 * accelerator.num_processes), batch_size=2)
     if order == "together":
@@ -134,9 +144,9 @@ def _plain_loop(folder, engine, resumes, order="together"):
     if resumes:
         accelerator.load_state(resumes)
     for index, batch in list(enumerate(loader))[3 if resumes else 0 :]:
-        overflows = engine == "scaled" and index == 1
+        overflows = "scaled" in engine and index == 1
         accelerator.backward(model(**batch)["loss"] * (torch.inf if overflows else 1))
-        if engine == "scaled":
+        if "scaled" in engine:
             accelerator.scaler.unscale_(own)
         optimizer.step()
         scheduler.step()
@@ -149,10 +159,25 @@ def _plain_loop(folder, engine, resumes, order="together"):
 
 def plain_loops(way, runs, engine):
     _start(way, ON_DISK)
-    orders = ["together"] if engine == "fsdp2" else ["together", "one by one"]
+    orders = ["together"] if "fsdp2" in engine else ["together", "one by one"]
     return [
         _plain_loop(folder, engine, resumes, order) for folder, resumes in runs.items() for order in orders
     ]
+
+
+def plain_loop_checkpoint_memory(folder):
+    """Returns how far RAM rises in `save_state` and in `load_state`, and the bytes on disk after that."""
+    offloadctl.enable(ON_DISK)
+    accelerator, net = Accelerator(cpu=True), Net(is_large=True)
+    model, optimizer = accelerator.prepare(net, adamw(net))
+    accelerator.backward(model(torch.ones(33))["loss"])
+    optimizer.step()
+    optimizer.zero_grad()
+    with peak_rise() as saving:
+        accelerator.save_state(folder)
+    with peak_rise() as loading:
+        accelerator.load_state(folder)
+    return saving.nbytes, loading.nbytes, optimizer.optimizer.stats().bytes["nvme"]
 
 
 def what_is_left_alone(folder):

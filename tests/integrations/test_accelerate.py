@@ -1,6 +1,10 @@
-import pytest
+import inspect
 
-from tests.integrations.frameworks import LARGE_STATE_BYTES
+import pytest
+import torch
+
+from offloadctl import AdaptiveOffload
+from tests.integrations.frameworks import LARGE_STATE_BYTES, Net
 from tests.integrations.launchers import framework_ranks, long
 
 
@@ -20,3 +24,13 @@ def test_preparing_saving_and_loading_leave_the_state_on_disk(tmp_path):
 def test_fp16_weights_with_masters_are_unscaled_in_fp32(world_size):
     for weights, skipped in framework_ranks().run("accelerate_with_fp16_masters", world_size):
         assert (weights, skipped) == ([-3] * 4, [False, True, False, False])
+
+
+def test_zero_grad_shows_accelerate_the_arguments_that_the_optimizer_takes():
+    class WithoutArguments(torch.optim.SGD):
+        def zero_grad(self):
+            super().zero_grad()
+
+    for cls, expected in ((torch.optim.SGD, ["set_to_none"]), (WithoutArguments, [])):
+        opt = AdaptiveOffload(cls(Net().parameters()))
+        assert list(inspect.signature(opt.zero_grad).parameters) == expected

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.children import MiB
+from tests.integrations.frameworks import LARGE_STATE_BYTES
 from tests.integrations.launchers import framework_ranks, long
 from tests.integrations.ranks import ROOT, RankFailed
 
@@ -121,6 +122,18 @@ def test_checkpoints_of_two_ranks_take_bounded_memory(large, tmp_path, engine):
 
 
 @long
+def test_a_script_whose_weights_alone_fill_the_limit_on_ram_stays_within_it(large, tmp_path):
+    run, bare = framework_ranks().run, tmp_path / "bare"
+    [([(expected, _)], _)] = run("stock_runs", 1, way="bare", runs={bare: None}, model=large)
+    for resume in (None, bare):
+        [(results, excess_bytes)] = run(
+            "under_a_limit_on_ram", 1, model=large, folder=tmp_path, room_bytes=size_of(large), resume=resume
+        )
+        assert results == expected
+        assert excess_bytes < 0
+
+
+@long
 def test_a_script_that_dies_under_a_data_limit_trains_and_resumes_with_no_policy(large, tmp_path):
     def attempt(way, extra_bytes, resume=None):
         arguments = dict(model=large, folder=tmp_path, extra_bytes=extra_bytes, way=way, resume=resume)
@@ -134,7 +147,9 @@ def test_a_script_that_dies_under_a_data_limit_trains_and_resumes_with_no_policy
         assert outcome[0] == expected
 
 
-@pytest.mark.parametrize("engine", ["scaled", "fsdp2", pytest.param("ddp", marks=long)])
+@pytest.mark.parametrize(
+    "engine", ["scaled", "fsdp2 scaled", *(pytest.param(each, marks=long) for each in ("fsdp2", "ddp"))]
+)
 def test_a_plain_accelerate_loop_gives_the_same_weights_and_resumes_both_ways(tmp_path, engine):
     def runs(way, folders):
         return framework_ranks().run(
@@ -147,6 +162,14 @@ def test_a_plain_accelerate_loop_gives_the_same_weights_and_resumes_both_ways(tm
     after_leaving = runs("bare", {tmp_path / "left": offloaded})
     assert {weights for weights, _ in outcomes + after_leaving} == {expected[0][0]}
     assert all(disk_bytes for _, disk_bytes in outcomes)
+
+
+def test_accelerates_checkpoints_take_bounded_memory(tmp_path):
+    [(saving, loading, disk_bytes)] = framework_ranks().run(
+        "plain_loop_checkpoint_memory", 1, folder=tmp_path
+    )
+    assert max(saving, loading) < 2 * LARGE_STATE_BYTES / 3
+    assert disk_bytes > 1.4 * LARGE_STATE_BYTES
 
 
 def test_what_is_wrapped_already_or_cannot_be_is_left_alone(tmp_path):

@@ -100,6 +100,10 @@ def offload_trainer_parity(folder, bf16):
     ]:
         trainer = _gpt2_trainer(OffloadTrainer, folder / name, policy, bf16=bf16)
         assert_identical(_trained(trainer, resume), expected, f"{name} from {resume}")
+    earlier = _gpt2_trainer(OffloadTrainer, folder / "earlier", ON_DISK, bf16=bf16)
+    _resume_and_stop(earlier, str(saved := folder / f"state/checkpoint-{STEPS // 2}"))
+    if earlier.args.should_save:
+        _store_as_version_0_2_did(earlier.offload, shutil.copytree(saved, folder / "earlier" / saved.name))
     return trainer.state.log_history
 
 
@@ -127,13 +131,9 @@ def _store_as_version_0_2_did(opt, checkpoint):
 def offload_trainer_resumes(folder):
     """Returns the steps that the state has counted."""
     expected = _trained(_gpt2_trainer(Trainer, folder / "fewer"), folder / "state")
-    trainer = _gpt2_trainer(OffloadTrainer, folder / "fewer", ON_DISK)
-    assert_identical(_trained(trainer, folder / "state"), expected)
-    earlier = _gpt2_trainer(OffloadTrainer, folder / "fewer", ON_DISK)
-    _resume_and_stop(earlier, str(checkpoint := folder / f"state/checkpoint-{STEPS // 2}"))
-    _store_as_version_0_2_did(earlier.offload, checkpoint)
-    trainer = _gpt2_trainer(OffloadTrainer, folder / "fewer", ON_DISK)
-    assert_identical(_trained(trainer, folder / "state"), expected)
+    for name in ("state", "earlier"):
+        trainer = _gpt2_trainer(OffloadTrainer, folder / "fewer", ON_DISK)
+        assert_identical(_trained(trainer, folder / name), expected, name)
     return {int(state["step"]) for state in trainer.offload.state.values()}
 
 
