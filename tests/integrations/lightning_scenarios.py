@@ -129,7 +129,7 @@ def lightning_memory(folder):
     resumed = _Module(ON_DISK, is_large=True)
     with peak_rise() as resume:
         _fit_large(folder, resumed, 1, callbacks=[OffloadCallback()], resume=path)
-    trainer.strategy.checkpoint_io = lightning.pytorch.plugins.TorchCheckpointIO()
+    del trainer.strategy.save_checkpoint  # The callback's.
     with peak_rise() as stock_save:
         trainer.save_checkpoint(path)
     return stock_save.nbytes, save.nbytes, resume.nbytes, resumed.opt.stats().bytes, logger.log_dir

@@ -11,8 +11,10 @@ from offloadctl.integrations.launcher.launch import Launch, warn
 
 
 def hook(launch: Launch) -> None:
+    is_decided = False
+
     # Left out of compiled graphs. Unlike torch.compiler.disable, it imports the compiler only when called.
-    @torch._disable_dynamo
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         nonlocal is_decided
         if not (is_decided or launch.has_reported or _is_within_offloadctl()):
@@ -22,7 +24,6 @@ def hook(launch: Launch) -> None:
         if next(reversed(optimizers._global_optimizer_pre_hooks)) == handle.id:
             handle.remove()
 
-    is_decided = False
     handle = optimizers.register_optimizer_step_pre_hook(before_step)
 
 

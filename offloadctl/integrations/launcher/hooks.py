@@ -9,6 +9,8 @@ HOOKS: dict[str, str] = {
     "transformers.modeling_utils": "offloadctl.integrations.pretrained",
     "transformers.trainer": "offloadctl.integrations.transformers",
     "deepspeed": "offloadctl.integrations.deepspeed",
+    "lightning.pytorch": "offloadctl.integrations.lightning",
+    "pytorch_lightning": "offloadctl.integrations.lightning",
 }
 
 
