@@ -96,6 +96,8 @@ class Job:
 
     def weights(self):
         is_gemini = isinstance(self.booster.plugin, GeminiPlugin)
+        if not is_gemini:
+            self.model._force_wait_all_gather()
         state = self.model.state_dict(only_rank_0=False) if is_gemini else self.model.unwrap().state_dict()
         return {
             name: torch.Tensor(value.detach().float().cpu().numpy().copy()) for name, value in state.items()

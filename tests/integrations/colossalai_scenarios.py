@@ -29,6 +29,7 @@ from transformers import GPT2LMHeadModel  # noqa: F401  The example's, imported 
 from offloadctl import AdaptiveOffload, CheckpointError, OffloadError, PolicyError, _native
 from offloadctl.integrations.colossalai import OffloadGeminiPlugin, shards
 from offloadctl.tensors import guard
+from offloadctl.update.inventory import is_paged
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
 from tests.integrations import gpu_ranks
@@ -323,12 +324,12 @@ def meets_another_version():
         importlib.reload(package)
 
 
-def low_level_zero(stage, precision, shard, folder):
+def low_level_zero(stage, precision, shard, folder, **more):
     rank = join()
 
     def job_of(make):
         options = dict(stage=stage, precision=precision, max_norm=0.5, initial_scale=256)
-        return Job(LowLevelZeroPlugin(**options), make, micro_batches=2)
+        return Job(LowLevelZeroPlugin(**options | more), make, micro_batches=2)
 
     def wrapped(params, lr):
         return AdaptiveOffload(torch.optim.AdamW(params, lr=lr), ON_DISK)
@@ -345,7 +346,16 @@ def low_level_zero(stage, precision, shard, folder):
         resumed.append(job_of(make).resume(folder, 3).train(2))
         distributed.barrier()
     assert_same_weights(*resumed)
-    assert resumed[0].given.stats().bytes["cpu"] == 0
+    masters = [master for group in resumed[0].given.param_groups for master in group["params"]]
+    has_masters = more.get("master_weights", True)
+    assert [is_paged(master) for master in masters] == [has_masters] * len(masters)
+    # The masters that the engine has read last may still be fetched.
+    master_bytes, placed = sum(master.nbytes for master in masters), resumed[0].given.stats().bytes
+    assert sum(placed.values()) == (2 + has_masters) * master_bytes
+    assert placed["nvme"] >= 2 * master_bytes
+    expected = [master for group in resumed[1].given.param_groups for master in group["params"]]
+    resumed[0].given.close()
+    assert all(map(torch.equal, masters, expected))
 
 
 class Wide(nn.Module):
@@ -372,6 +382,26 @@ def _wide_job(make, *args, layers, **options):
     _native.trim_heap()
     before = status_bytes("VmRSS")
     return make(*args, model=Wide(layers), min_chunk_size_m=2, hidden_dim=1024, **options), before
+
+
+def low_level_zero_resident():
+    """Returns the bytes that stay resident between steps without and with the wrapper, and the masters'."""
+    join()
+
+    def resident_bytes(make, model):
+        gc.collect()
+        _native.trim_heap()
+        before = status_bytes("VmRSS")
+        job = Job(LowLevelZeroPlugin(stage=2, precision="bf16"), make, model=model()).train(2)
+        _native.trim_heap()
+        return status_bytes("VmRSS") - before, job
+
+    def wrapped(params, lr):
+        return AdaptiveOffload(torch.optim.AdamW(params, lr=lr), ON_DISK)
+
+    kept = [resident_bytes(wrapped, Net)]
+    kept += [resident_bytes(make, partial(Wide, 16)) for make in (torch.optim.AdamW, wrapped)]
+    return kept[1][0], kept[2][0], 4 * 16 * Wide.WIDTH**2 // distributed.get_world_size()
 
 
 def _fused(make):

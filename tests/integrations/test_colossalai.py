@@ -131,10 +131,23 @@ def test_a_version_whose_seams_moved_is_refused(ranks):
 
 
 @pytest.mark.parametrize(
-    ("stage", "precision", "shard"), [pytest.param(1, "fp32", False, marks=long), (2, "bf16", True)]
+    ("stage", "precision", "shard", "more"),
+    [
+        (2, "bf16", True, {}),
+        pytest.param(1, "fp32", False, {}, marks=long),
+        pytest.param(2, "fp16", False, {"cpu_offload": True}, marks=long),
+        pytest.param(1, "fp32", True, {"overlap_allgather": True}, marks=long),
+        pytest.param(2, "bf16", False, {"master_weights": False}, marks=long),
+    ],
 )
-def test_low_level_zero_takes_the_wrapper_as_it_is(ranks, tmp_path, stage, precision, shard):
-    ranks.run("low_level_zero", stage=stage, precision=precision, shard=shard, folder=tmp_path)
+def test_low_level_zero_takes_the_wrapper_as_it_is(ranks, tmp_path, stage, precision, shard, more):
+    ranks.run("low_level_zero", stage=stage, precision=precision, shard=shard, folder=tmp_path, **more)
+
+
+def test_low_level_zeros_masters_leave_ram(ranks):
+    for plain_bytes, offloaded_bytes, master_bytes in ranks.run("low_level_zero_resident"):
+        print(f"resident: {plain_bytes >> 20} MiB without, {offloaded_bytes >> 20} MiB with offloadctl")
+        assert plain_bytes - offloaded_bytes > 2.5 * master_bytes  # The moments alone are twice their size.
 
 
 def test_the_example_trains_and_resumes(ranks, tmp_path):
