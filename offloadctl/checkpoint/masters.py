@@ -12,7 +12,7 @@ from offloadctl.tensors.aliases import unobserved
 from offloadctl.tensors.registry import managed_storages
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.contents import filling_from
-from offloadctl.transfer.store_setup import adopt_orphans
+from offloadctl.transfer.mover import split_of
 from offloadctl.update.inventory import PlannedTensor, is_paged
 from offloadctl.update.units import unit_of
 
@@ -105,14 +105,15 @@ def should_offload_gradient(session: Session, master: Tensor) -> bool:
     """Whether the gradient that an engine makes for one step of this master is best placed like state."""
     store, controller, device = session.store, session.controller, master.device
     geometry = store.tiers.geometry
+    is_adaptive = session.policy.placement == "adaptive"
     state_moves = Kind.OPTIMIZER in session.inventory.movable_kinds
     is_sliced = unit_of(session.inventory.optimizer) == "slice"
     if not (state_moves and is_sliced) or master.nbytes <= geometry.ring_bytes(HOST):
         return False
-    if not controller.is_adaptive and gradients_may_move(session) and device in controller.plan.streaming:
+    if not is_adaptive and gradients_may_move(session) and device in controller.plan.streaming:
         return True
     # Having state make way costs no more traffic, and one gradient's room serves all masters in turn.
-    state_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER]) * controller.is_adaptive
+    state_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER]) * is_adaptive
     needed_bytes = master.nbytes + 2 * geometry.ring_bytes(device) - state_bytes
     if store.headroom.read(device).spare_bytes < needed_bytes:
         store.headroom.release_caches(device)
@@ -120,9 +121,12 @@ def should_offload_gradient(session: Session, master: Tensor) -> bool:
 
 
 def adopt_weights(session: Session, weights: Sequence[Tensor]) -> None:
-    """Take over, from a builder that has finished, the weights that it placed."""
-    with session.store.logging_errors(), session.store.exclusive():
-        adopt_orphans(session.store, weights)
+    """Take them over, one at a time, from whoever has placed them so far: a builder, or an earlier engine."""
+    store = session.store
+    with store.logging_errors(), store.exclusive():
         for storage in managed_storages(weights):
-            if not storage.store.has_controller:
-                session.store.adopt(storage)
+            if storage.store is not store:
+                split = split_of(storage)
+                storage.store.release(storage)
+                store.adopt(storage)
+                store.mover.demote({storage: split})

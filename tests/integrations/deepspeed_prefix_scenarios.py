@@ -19,7 +19,7 @@ from offloadctl import AdaptiveOffload
 from offloadctl.integrations.deepspeed import initialize, taken_over
 from offloadctl.update.inventory import is_paged
 from tests import simulated_gpu
-from tests.children import cap_data
+from tests.children import MiB, cap_data
 from tests.integrations import deepspeed_accelerator, stock_script
 from tests.integrations.deepspeed_scenarios import (
     TORCH_ADAMW,
@@ -29,7 +29,6 @@ from tests.integrations.deepspeed_scenarios import (
     make_config,
     make_model,
     resident_bytes,
-    snapshot,
     weights,
 )
 from tests.training import ON_DISK
@@ -141,15 +140,35 @@ def offload_blocks(model, folder):
         return outcomes | {"on disk": _train(model, folder / "on disk", config, max_steps=2)}
 
 
-def trades_checkpoints_with_cpu_adam(model, folder, stage, has_blocks, is_prefixed, resumes=None):
+def with_own_offloading(model, folder, stage, has_blocks, is_prefixed, resumes=None, device="cpu"):
     """DeepSpeed alone compiles its CPU Adam for this config."""
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     if is_prefixed:
         offloadctl.enable(ON_DISK)
-    config = trainer_config(stage, has_blocks, offload_optimizer={"device": "cpu"})
+    block = {"device": device, "nvme_path": str(folder / "swap")}
+    config = trainer_config(stage, has_blocks, offload_optimizer=block) | {"aio": {"block_size": 2**16}}
+    config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     if has_blocks:
         del config["optimizer"]["params"]["torch_adam"]
     return _train(model, folder, config, resumes, bf16=False)
+
+
+def trains_twice(model, folder, is_prefixed):
+    """The second engine finds the partitions where the first has put them."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    if is_prefixed:
+        offloadctl.enable(ON_DISK)
+    trainer = stock_script.build(model, folder, deepspeed=trainer_config(3), bf16=True)
+    trainer.train()
+    first = trainer.model_wrapped
+    config = make_config(3) | {"optimizer": TORCH_ADAMW, "gradient_accumulation_steps": 1}
+    first.destroy()
+    engine = deepspeed.initialize(model=trainer.model, config=config)[0]
+    engine.backward(engine(**{key: row[None] for key, row in trainer.train_dataset[0].items()}).loss)
+    engine.step()
+    return stock_script.digest(trainer.model), is_prefixed and sum(
+        engine.basic_optimizer.stats().bytes.values()
+    )
 
 
 def first_step_case(model, folder, is_prefixed, extra_bytes):
@@ -248,29 +267,75 @@ def cpu_adam_against_its_formula():
     return results
 
 
-def reference_model_makes_way(is_prefixed):
-    """On a GPU that holds the two models, and little else. Returns the outcomes and the races seen."""
+def _on_a_small_gpu(limit_bytes, precision="bf16", **offloading):
+    """Returns the config. Without a limit there is no prefix, and no offloading."""
     deepspeed_accelerator.install()
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    config = make_config(3, overlap_comm=True, stage3_max_reuse_distance=0)
-    if is_prefixed:
-        offloadctl.enable({"gpu": {"limit": "14MiB", "reserve": "3MiB"}})
-        config["zero_optimization"]["offload_param"] = CPU
-    with deepspeed.zero.Init(config_dict_or_path=config):
-        frozen = make_model(1, width=512, depth=16)
-    reference = deepspeed.initialize(model=frozen, config=config)[0]
-    with deepspeed.zero.Init(config_dict_or_path=config):
-        model = make_model(width=512, depth=16)
-    engine = deepspeed.initialize(model=model, config=config | {"optimizer": TORCH_ADAMW})[0]
+    if limit_bytes:
+        offloadctl.enable({"gpu": {"limit": f"{limit_bytes}B", "reserve": "4MiB"}})
+    zero = {"overlap_comm": True, "stage3_max_reuse_distance": 0} | (offloading if limit_bytes else {})
+    return make_config(3, precision, **zero)
+
+
+def _made_by_zero_init(config, seed=0, **options):
+    with deepspeed.zero.Init(
+        config_dict_or_path=config, dtype=None if config["bf16"]["enabled"] else torch.float32
+    ):
+        return make_model(seed, width=512, depth=24, **options)
+
+
+def _on_the_gpu(outcome, model):
+    away = sum(is_paged(param.ds_tensor) for param in model.parameters())
+    return outcome, torch.simgpu.max_memory_allocated(), away, simulated_gpu.violations()
+
+
+def _outputs(engine):
+    with torch.no_grad():
+        return engine(torch.ones(512, dtype=engine.get_data_types()[0], device=engine.device)).tolist()
+
+
+def trains_beside_a_reference_model(limit_bytes):
+    config = _on_a_small_gpu(limit_bytes, offload_param=CPU)
+    reference = deepspeed.initialize(model=_made_by_zero_init(config, seed=1), config=config)[0]
+    engine = deepspeed.initialize(
+        model=_made_by_zero_init(config), config=config | {"optimizer": TORCH_ADAMW}
+    )[0]
     outputs = []
     for _ in range(2):
-        with torch.no_grad():
-            outputs.append(reference(torch.ones(512, dtype=torch.bfloat16, device=engine.device)).tolist())
+        outputs.append(_outputs(reference))
         iterate(engine)
-    peak_bytes, away = (
-        torch.simgpu.max_memory_allocated(),
-        sum(is_paged(p.ds_tensor) for p in frozen.parameters()),
-    )
-    if is_prefixed:
-        engine.basic_optimizer.set_policy(None)  # Reading the masters fetches them whole.
-    return (outputs, snapshot(engine)), peak_bytes, away, simulated_gpu.violations()
+    return _on_the_gpu([*outputs, _outputs(engine)], reference.module)
+
+
+class _Keeping(torch.nn.Tanh):
+    """As a layer that fills a cache of keys and values."""
+
+    def forward(self, hidden):
+        self.cache = torch.empty(MiB // 3, dtype=torch.uint8, device=hidden.device)
+        return super().forward(hidden)
+
+
+def only_infers(limit_bytes):
+    """The partitions fit when they are made, but not beside the first pass."""
+    config = _on_a_small_gpu(limit_bytes, offload_param=CPU)
+    engine = deepspeed.initialize(model=_made_by_zero_init(config, activation=_Keeping), config=config)[0]
+    return _on_the_gpu([_outputs(engine), _outputs(engine)], engine.module)
+
+
+def _trains_in_fp32(config):
+    engine = deepspeed.initialize(
+        model=_made_by_zero_init(config), config=config | {"optimizer": TORCH_ADAMW}
+    )[0]
+    iterate(engine)
+    iterate(engine)
+    return _on_the_gpu(_outputs(engine), engine.module)
+
+
+def trains_in_fp32_with_small_sub_groups(limit_bytes):
+    return _trains_in_fp32(_on_a_small_gpu(limit_bytes, "fp32"))
+
+
+def trains_in_fp32_with_one_sub_group(limit_bytes):
+    config = _on_a_small_gpu(limit_bytes, "fp32", offload_param=CPU)
+    config["zero_optimization"]["sub_group_size"] = 10**9
+    return _trains_in_fp32(config)

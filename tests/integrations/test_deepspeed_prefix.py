@@ -106,7 +106,7 @@ def test_checkpoints_go_to_and_from_deepspeeds_own_offloading(ranks, folder, mod
     def run(name, is_prefixed, resumes=None):
         arguments = dict(model=model, stage=stage, has_blocks=has_blocks, is_prefixed=is_prefixed)
         arguments |= dict(folder=here / name, resumes=resumes and here / resumes)
-        return ranks.run("trades_checkpoints_with_cpu_adam", **arguments)[0]
+        return ranks.run("with_own_offloading", **arguments)[0]
 
     here = folder / f"cpu-adam-{stage}-{has_blocks}"
     bare = run("bare", False)
@@ -114,6 +114,22 @@ def test_checkpoints_go_to_and_from_deepspeeds_own_offloading(ranks, folder, mod
     # The two kernels round differently.
     for outcome in (run("prefix", True), run("left", False, "prefix"), run("joined", True, "bare")):
         assert outcome["results"]["losses"] == pytest.approx(bare["results"]["losses"], rel=1e-5)
+
+
+@long
+def test_it_resumes_from_deepspeeds_nvme_offloading(ranks, folder):
+    ranks.run("create_model", 1, folder=folder / "swappable", width=192)
+    arguments = dict(model=folder / "swappable", stage=3, has_blocks=True, device="nvme")
+    bare = ranks.run("with_own_offloading", folder=folder / "nvme", is_prefixed=False, **arguments)[0]
+    arguments |= dict(folder=folder / "from-nvme", is_prefixed=True, resumes=folder / "nvme")
+    joined = ranks.run("with_own_offloading", **arguments)[0]
+    assert joined["results"]["losses"] == pytest.approx(bare["results"]["losses"], rel=1e-5)
+    swapped = sorted((folder / "nvme/checkpoint-2").rglob("exp_avg-*.swp"))
+    assert swapped
+    for file in swapped:
+        file.unlink()
+    with pytest.raises(RankFailed, match=r"CheckpointError: .*exp_avg-.* is missing"):
+        ranks.run("with_own_offloading", **arguments)
 
 
 def test_the_first_step_case_dies_without_the_prefix_and_finishes_with_it(ranks, folder, large_model):
@@ -184,11 +200,27 @@ def test_cpu_adam_computes_what_its_options_say(ranks):
 
 
 @pytest.mark.simulated_gpu
-def test_a_reference_model_from_zero_init_makes_way_too(ranks):
-    (stock,), (ours,) = (
-        ranks.run("reference_model_makes_way", 1, is_prefixed=flag) for flag in (False, True)
-    )
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        "trains_beside_a_reference_model",
+        "only_infers",
+        "trains_in_fp32_with_small_sub_groups",
+        "trains_in_fp32_with_one_sub_group",
+    ],
+)
+def test_models_from_zero_init_keep_within_a_gpus_limit(ranks, scenario):
+    (stock,), (ours,) = (ranks.run(scenario, 1, limit_bytes=limit) for limit in (None, 18 * MiB))
     outcome, peak_bytes, partitions_away, races = ours
     assert (outcome, races) == (stock[0], [])
-    assert peak_bytes <= 14 * MiB < stock[1]
+    assert peak_bytes <= 18 * MiB < stock[1]
     assert partitions_away > 0
+
+
+def test_a_second_engine_takes_the_partitions_over(ranks, folder, model):
+    (bare,), (ours,) = (
+        ranks.run("trains_twice", 1, model=model, folder=folder / f"twice-{flag}", is_prefixed=flag)
+        for flag in (False, True)
+    )
+    assert ours[0] == bare[0]
+    assert ours[1] >= 16 * PARAMETERS

@@ -9,9 +9,10 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from torch import Tensor
+import torch
+from torch import Tensor, UntypedStorage
 from torch.utils._pytree import tree_map_only
 
 from offloadctl.checkpoint import job
@@ -19,11 +20,12 @@ from offloadctl.checkpoint.drafts import replacing
 from offloadctl.checkpoint.mapped_loading import MappedLoading
 from offloadctl.checkpoint.roll_call import whoever_comes
 from offloadctl.errors import CheckpointError
-from offloadctl.integrations.deepspeed.seams import surrounding
+from offloadctl.integrations.deepspeed.seams import member, seam, surrounding
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.update.inner import replaced
 
 _MARK = "offloadctl-save.txt"
+_SWAPPED = "offloaded_tensors"
 
 
 def take_over(engine: Any, opt: AdaptiveOffload) -> None:
@@ -40,8 +42,11 @@ def _load_mapped(
 
     def read(path: str, **options: Any) -> Any:
         # Elastic loading keeps views of what it has read.
-        is_mapped = zipfile.is_zipfile(path) and not engine.zero_elastic_checkpoint()
-        return mapped.load(path) if is_mapped else read_whole(path, **options)
+        if not zipfile.is_zipfile(path) or engine.zero_elastic_checkpoint():
+            return read_whole(path, **options)
+        if path.endswith("_optim_states.pt") and (Path(path).parent / _SWAPPED).is_dir():
+            return tree_map_only(Tensor, mapped.take, _with_swapped_tensors(engine, Path(path)))
+        return mapped.load(path)
 
     with (
         MappedLoading(opt._session) as mapped,
@@ -53,6 +58,30 @@ def _load_mapped(
         client_state = tree_map_only(Tensor, Tensor.clone, client_state)
     opt._session.place_arrivals()
     return path, client_state
+
+
+def _with_swapped_tensors(engine: Any, path: Path) -> Any:
+    """With its own NVMe offloading, DeepSpeed saves large tensors as empty, and copies their swap files."""
+    contents = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+    rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
+    folder = path.parent / _SWAPPED / f"rank{seam('checkpoint.ds_to_universal.dp_index_to_str')(rank)}"
+    saved_masters = contents["optimizer_state_dict"]["fp32_flat_groups"]
+    masters = member(engine.optimizer, "fp32_partitioned_groups_flat")
+    lengths = {saved.ds_id: len(master) for saved, master in zip(saved_masters, masters, strict=False)}
+
+    def filled(saved: Tensor) -> Tensor:
+        if saved.numel() or (name := getattr(saved, "ds_id", None)) is None:
+            return saved
+        # State is named after its master, as in exp_avg-0_7.
+        file, length = folder / f"{name}.tensor.swp", lengths.get(name.rpartition("-")[2], 0)
+        nbytes = length * saved.itemsize
+        if not (file.is_file() and 0 < nbytes <= file.stat().st_size):
+            raise CheckpointError(f"{file} is missing, cut short, or of another model or sub_group_size.")
+        return saved.new_empty(0).set_(
+            cast(UntypedStorage, UntypedStorage.from_file(str(file), False, nbytes))
+        )
+
+    return tree_map_only(Tensor, filled, contents)
 
 
 def _padded_in_place(pad: Callable[[Tensor, int], Tensor], saved: Tensor, length: int) -> Tensor:

@@ -44,12 +44,18 @@ def _zero_section(config: Mapping[str, Any]) -> dict[str, Any]:
     return zero if isinstance(zero := config.get(_ZERO), dict) else {}
 
 
+def _offloads(config: Mapping[str, Any], name: str, old_switch: str) -> bool:
+    block = (zero := _zero_section(config)).get(name)
+    return zero.get(old_switch) is True or (isinstance(block, dict) and block.get("device") in _LOWER_DEVICES)
+
+
 def offloads_state(config: Mapping[str, Any]) -> bool:
     """Whether DeepSpeed alone would update on the CPU."""
-    block = (zero := _zero_section(config)).get(_STATE)
-    return zero.get("cpu_offload") is True or (
-        isinstance(block, dict) and block.get("device") in _LOWER_DEVICES
-    )
+    return _offloads(config, _STATE, "cpu_offload")
+
+
+def offloads_parameters(config: Mapping[str, Any]) -> bool:
+    return _offloads(config, _PARAMS, "cpu_offload_param")
 
 
 def translate_adaptively(config: Mapping[str, Any]) -> Translation:

@@ -34,6 +34,7 @@ from offloadctl.integrations.deepspeed.seams import (
 )
 from offloadctl.optimizer import AdaptiveOffload, under_engine
 from offloadctl.policy.schema import Policy
+from offloadctl.update.engine import Tensors
 from offloadctl.update.inner import replaced
 
 
@@ -69,12 +70,13 @@ def large_tensors_deferred() -> AbstractContextManager[None]:
     )
 
 
-def take_over(engine: Any, policy: Policy) -> None:
+def take_over(engine: Any, policy: Policy, has_masters_apart: bool = False) -> None:
+    """With `has_masters_apart`, ZeRO-3's fp32 weights get masters too, and then move one by one."""
     zero = engine.optimizer
     holder = zero if zero is not engine.basic_optimizer else engine
     optimizers.require_supported(holder.optimizer)
     if isinstance(zero, (seam(STAGE_2), seam(STAGE_3))):
-        opt, masters = _take_over_zero(zero, policy)
+        opt, masters = _take_over_zero(zero, policy, has_masters_apart)
     else:
         weights = set(map(id, engine.module.parameters()))
         params = [param for group in holder.optimizer.param_groups for param in group["params"]]
@@ -92,71 +94,82 @@ def take_over(engine: Any, policy: Policy) -> None:
     opt._session.place_arrivals()
 
 
-def _take_over_zero(zero: Any, policy: Policy) -> tuple[AdaptiveOffload, list[Tensor]]:
+def _take_over_zero(
+    zero: Any, policy: Policy, has_masters_apart: bool
+) -> tuple[AdaptiveOffload, list[Tensor]]:
     """Returns the wrapper and the masters."""
-    is_stage_3 = isinstance(zero, seam(STAGE_3))
-    others = zero_init.hand_over()
     kind: type[Gradients]
-    if is_stage_3:
+    if is_stage_3 := isinstance(zero, seam(STAGE_3)):
         masters = member(zero, "fp32_partitioned_groups_flat")
-        weights = member(zero, "fp16_partitioned_groups")
-        kind, groups, own = Stage3Gradients, zero.fp16_groups, partitions.scatter(zero)
-        for param in zero.module.parameters():
-            others.pop(id(param.ds_tensor), None)
-        streams.order_gathers(member(zero, "_get_param_coordinator")())
+        sources = member(zero, "fp16_partitioned_groups")
+        kind, groups, weights = Stage3Gradients, zero.fp16_groups, partitions.movable(zero)
     else:
         masters = member(zero, "single_partition_of_fp32_groups")
-        weights = [member(zero, "get_bit16_param_group")(index) for index in range(len(masters))]
+        sources = [member(zero, "get_bit16_param_group")(index) for index in range(len(masters))]
         kind = AccumulatedApart if member(zero, "use_separate_grad_accum") else Stage2Gradients
-        groups, own = zero.bit16_groups, []
-    if zero.device == "meta" or list(map(len, masters)) != [sum(map(len, parts)) for parts in weights]:
+        groups, weights = zero.bit16_groups, {}
+    if zero.device == "meta" or list(map(len, masters)) != [sum(map(len, parts)) for parts in sources]:
         raise moved("it makes its masters in another way")
 
-    device = torch.empty(0, device=zero.device).device
-    opt = _wrap(zero.optimizer, policy, masters, device)
+    others = zero_init.hand_over(but=weights)
+    opt = _wrap(zero.optimizer, policy, masters, torch.empty(0, device=zero.device).device)
     session, created = opt._session, list[Tensor]()
     gradients = kind(session, zero, masters, list(chain.from_iterable(groups)))
 
-    def paged_in_passes() -> list[Tensor]:
-        return [*own, *others.values(), *gradients.parts.values()]
+    def parameters() -> list[Tensor]:
+        return [*weights.values(), *others.values()]
 
-    adopt_weights(session, paged_in_passes())
-    session.hold(
-        masters=lambda: [*created, *gradients.offloaded_flats.values()],
-        parameters=lambda: [*own, *others.values()],
-        gradients=gradients.movable_parts,
-    )
+    adopt_weights(session, parameters())
+    session.hold(lambda: [*created, *gradients.offloaded_flats.values()], parameters, gradients.movable_parts)
+    if is_stage_3:
+        partitions.scatter(zero, session, weights, has_masters_apart)
+        streams.order_gathers(member(zero, "_get_param_coordinator")())
     gradients.take_over()
+    created += _replace_masters(opt, masters, sources, gradients)
+    if not is_stage_3:
+        for group, master in zip(opt.param_groups, masters, strict=True):
+            group["params"] = [master]
+    _surround_passes(zero, opt, gradients, parameters)
+    return opt, masters
+
+
+def _replace_masters(
+    opt: AdaptiveOffload, masters: list[Tensor], sources: list[list[Tensor]], gradients: Gradients
+) -> list[Tensor]:
+    """Those that are on the meta device. Returns the new ones."""
     missing = [index for index, master in enumerate(masters) if master.is_meta]
-    sources, spared = [weights[index] for index in missing], {device: gradients.backward_bytes()}
-    created += create_masters(session, sources, masters[0].dtype, device, spared)
+    device, spared = gradients.device, {gradients.device: gradients.backward_bytes()}
+    created = create_masters(opt._session, [sources[i] for i in missing], masters[0].dtype, device, spared)
     for index, master in zip(missing, created, strict=True):
         vars(master).update(vars(masters[index]))
         masters[index] = master
     if isinstance(opt.optimizer, Adagrad):
         opt.state.update(Adagrad(masters, **opt.defaults).state)
-    if not is_stage_3:
-        for group, master in zip(opt.param_groups, masters, strict=True):
-            group["params"] = [master]
-    streams.watch(session, paged_in_passes())
+    return created
+
+
+def _surround_passes(zero: Any, opt: AdaptiveOffload, gradients: Gradients, parameters: Tensors) -> None:
     stock_step, stock_prologue = zero.step, member(zero, "backward_prologue")
+
+    def note_what_is_away() -> None:
+        streams.watch(opt._session, [*parameters(), *gradients.parts.values()])
 
     def step(*args: Any, **kwargs: Any) -> Any:
         gradients.before_step()
         result = stock_step(*args, **kwargs)
         gradients.after_step()
         opt.flush()  # ZeRO has written the weights since the optimizer's step.
-        streams.watch(session, paged_in_passes())
+        note_what_is_away()
         return result
 
     def first_prologue() -> Any:
         """No reading has seen a backward pass yet, and ZeRO's have no hooks of ours."""
-        session.reserve({device: gradients.backward_bytes()})
-        del zero.backward_prologue
+        opt._session.reserve({gradients.device: gradients.backward_bytes()})
+        zero.backward_prologue = stock_prologue
         return stock_prologue()
 
+    note_what_is_away()
     override(zero, step=step, backward_prologue=first_prologue)
-    return opt, masters
 
 
 def _wrap(inner: Any, policy: Policy, masters: list[Tensor], device: torch.device) -> AdaptiveOffload:

@@ -32,7 +32,7 @@ class Gradients(ABC):
         self._zero = zero
         self._masters = masters
         self._params = params
-        self._device = torch.empty(0, device=zero.device).device
+        self.device = torch.empty(0, device=zero.device).device
 
     @abstractmethod
     def take_over(self) -> None: ...
@@ -46,8 +46,8 @@ class Gradients(ABC):
         return [part for part in self.parts.values() if may_move or is_paged(part)]
 
     def _create_parts(self, likes: dict[int, Tensor]) -> None:
-        spared = {self._device: self.backward_bytes()}
-        created = flats.create_gradients(self._session, list(likes.values()), self._device, spared)
+        spared = {self.device: self.backward_bytes()}
+        created = flats.create_gradients(self._session, list(likes.values()), self.device, spared)
         self.parts.update(zip(likes, created, strict=True))
 
     def _bucket_bytes(self, lengths: Sequence[int], buckets: int) -> int:
@@ -66,14 +66,14 @@ class Gradients(ABC):
         if new := [length for length in away if length not in self.offloaded_flats]:
             likes = [_like(length, by_length[length].dtype) for length in new]
             made = flats.create_unfilled(
-                session, likes, self._device, Kind.OPTIMIZER, {self._device: part_bytes}
+                session, likes, self.device, Kind.OPTIMIZER, {self.device: part_bytes}
             )
             for length, flat in zip(new, made, strict=True):
                 # A plan may move it before the step fills it, and a step may be skipped.
                 flats.fill(session, flat, [torch.zeros(1, device="cpu").expand(length)])
                 self.offloaded_flats[length] = flat
         staying = (master.nbytes for length, master in by_length.items() if length not in away)
-        session.reserve({self._device: max(part_bytes, *staying, 0)})
+        session.reserve({self.device: max(part_bytes, *staying, 0)})
 
     def after_step(self) -> None:  # noqa: B027
         pass
@@ -91,8 +91,8 @@ class Gradients(ABC):
         if (flat := self.offloaded_flats.get(len(master))) is not None:
             flats.fill(self._session, flat, unscaled())
         else:
-            self._session.reserve({self._device: master.nbytes})
-            flat = torch.empty(len(master), dtype=master.dtype, device=self._device)
+            self._session.reserve({self.device: master.nbytes})
+            flat = torch.empty(len(master), dtype=master.dtype, device=self.device)
             flats.copy_into(flat, parts)
             unscale(flat)
         master.grad = flat
@@ -216,7 +216,7 @@ class Stage2Gradients(Gradients):
         return parts + self._padding(len(self._masters[param_group_idx]) - end)
 
     def _padding(self, length: int) -> list[Tensor]:
-        padding = [torch.zeros(length, dtype=self._zero.dtype, device=self._device)] if length else []
+        padding = [torch.zeros(length, dtype=self._zero.dtype, device=self.device)] if length else []
         for zeros in padding:
             vars(zeros)["_zero_padding"] = True
         return padding
@@ -225,7 +225,7 @@ class Stage2Gradients(Gradients):
         """ZeRO gets a placeholder, since the factor is not known yet."""
         master = self._masters[group]
         self._stepping = master, self._zero.averaged_gradients[group]
-        return torch.empty(1, dtype=master.dtype, device=self._device).expand(len(master))
+        return torch.empty(1, dtype=master.dtype, device=self.device).expand(len(master))
 
     def _unscale(self, _placeholders: list[Tensor], norm: Tensor | None) -> None:
         master, parts = vars(self).pop("_stepping")
@@ -244,5 +244,5 @@ class AccumulatedApart(Stage2Gradients):
     def before_step(self) -> None:
         is_converted = self._zero.gradient_accumulation_dtype != self._masters[0].dtype
         self._session.reserve(
-            {self._device: is_converted * 2 * max(master.nbytes for master in self._masters)}
+            {self.device: is_converted * 2 * max(master.nbytes for master in self._masters)}
         )

@@ -8,10 +8,11 @@ from typing import Any
 
 import wrapt
 
+from offloadctl.errors import OffloadError
 from offloadctl.integrations.deepspeed import configs, optimizers, start, zero_init
 from offloadctl.integrations.deepspeed.engines import take_over
-from offloadctl.integrations.deepspeed.seams import seam, surrounding
-from offloadctl.integrations.launcher.launch import Launch
+from offloadctl.integrations.deepspeed.seams import Around, seam, surrounding
+from offloadctl.integrations.launcher.launch import Launch, warn
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
@@ -26,8 +27,13 @@ _policies: list[Policy | None] = []
 
 
 def hook(launch: Launch) -> None:
+    try:
+        _for_good.enter_context(_patched())
+    except OffloadError as error:
+        # The program may only import this release, and train without it.
+        warn(f"what deepspeed trains is NOT offloaded: {error}")
+        return
     _launches.append(launch)
-    _for_good.enter_context(_patched())
     wrapt.register_post_import_hook(lambda module: _for_good.enter_context(_unswapped(module)), _ACCELERATOR)
 
 
@@ -47,7 +53,7 @@ def taken_over(policy: PolicySource = None) -> Iterator[None]:
 
 @contextmanager
 def _patched() -> Iterator[None]:
-    arounds = {
+    arounds: dict[str, Around] = {
         "initialize": _initialize,
         f"{_INIT}.__init__": _make_zero_init,
         f"{_INIT}._zero_init_param": _partition,
@@ -79,20 +85,18 @@ def _initialize(stock: Callable[..., start.Started], *args: Any, **kwargs: Any) 
     if is_left_alone or not start.has_optimizer(arguments, config):
         with start.starting():
             started = stock(*args, **kwargs)
-        zero_init.order_gathers(started[0])
+        zero_init.keep_placing(started[0])
         return started
     translation = configs.translate_adaptively(config)
     policy = configs.merged_policy(translation, _policy())
     with optimizers.as_if_offloading() if offloads_state else nullcontext():
         engine, _, loader, scheduler = start.set_up(arguments, translation.config)
-    if isinstance(engine.basic_optimizer, AdaptiveOffload):
-        take_over(engine, engine.basic_optimizer.policy)
-    else:
-        take_over(engine, policy)
-        for launch in _launches:
-            launch.wrapped(
-                engine.basic_optimizer, f"DeepSpeed under ZeRO-{engine.zero_optimization_stage():d}"
-            )
+    is_wrapped = isinstance(engine.basic_optimizer, AdaptiveOffload)
+    # DeepSpeed's own offloading has masters apart too, and needs no room for a whole sub-group.
+    has_masters_apart = offloads_state or configs.offloads_parameters(config)
+    take_over(engine, engine.basic_optimizer.policy if is_wrapped else policy, has_masters_apart)
+    for launch in () if is_wrapped else _launches:
+        launch.wrapped(engine.basic_optimizer, f"DeepSpeed under ZeRO-{engine.zero_optimization_stage():d}")
     if offloads_state:
         optimizers.make_loadable_by_cpu_adam(engine.basic_optimizer)
     return engine, engine.optimizer, loader, scheduler

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offloadctl.checkpoint.masters import copy_into, pieces
+from offloadctl.checkpoint.masters import copy_into, create_unfilled, fill, pieces
+from offloadctl.control.session import Session
 from offloadctl.integrations.deepspeed.seams import member, moved, override
+from offloadctl.policy.placement import Kind
 
 
 class _Scattered:
@@ -39,37 +41,37 @@ class _Scattered:
         raise moved(f"it asks a flat buffer for {name}")
 
 
-def scatter(zero: Any) -> list[Tensor]:
-    """Replaces the flat buffers that are on the meta device. Returns the weights' tensors that can move."""
+def movable(zero: Any) -> dict[int, Tensor]:
+    """By their ids. Under `offload_param`, the partitions are DeepSpeed's to place."""
+    params = () if member(zero, "offload_param") else zero.module.parameters()
+    return {id(param.ds_tensor): param.ds_tensor for param in params}
+
+
+def scatter(zero: Any, session: Session, weights: dict[int, Tensor], has_masters_apart: bool) -> None:
+    """Replaces the flat buffers that are on the meta device, and keeps the movable `weights` up to date."""
     masters = member(zero, "fp32_partitioned_groups_flat")
     flats = member(zero, "fp16_partitioned_groups_flat")
-    weights = member(zero, "fp16_partitioned_groups")
-    for index, parts in enumerate(weights):
-        if flats[index] is masters[index]:
+    groups = member(zero, "fp16_partitioned_groups")
+    for index, parts in enumerate(groups):
+        if flats[index] is masters[index] and not has_masters_apart:
             # In fp32 the weights are their own master, which has to be flat.
-            flats[index] = masters[index] = _flattened(parts, zero.device)
+            like = torch.empty_like(flats[index])  # Without the view's offset.
+            (flat,) = create_unfilled(session, [like], parts[0].device, Kind.PARAMETER, {})
+            fill(session, flat, parts)
+            for part, piece in pieces(flat, parts):
+                part.data = piece
+                del weights[id(part)]
+            vars(flat).update(vars(masters[index]))
+            weights[id(flat)] = flats[index] = masters[index] = flat
         elif flats[index].is_meta:
             flats[index] = _Scattered(parts)
     unflatten = member(zero, "unflatten")
     override(
         zero,
         unflatten=lambda flat, parts: parts if isinstance(flat, _Scattered) else unflatten(flat, parts),
-        _restore_from_bit16_weights=partial(_refresh_masters, masters, flats, weights),
+        _restore_from_bit16_weights=partial(_refresh_masters, masters, flats, groups),
         _master_pinned_at_construction=lambda _index: False,  # Asking would fetch it whole.
     )
-    if member(zero, "offload_param"):
-        return []
-    whole = [index for index, flat in enumerate(flats) if not isinstance(flat, _Scattered)]
-    views = {id(part) for index in whole for part in weights[index]}
-    own = [param.ds_tensor for param in zero.module.parameters() if id(param.ds_tensor) not in views]
-    return [*own, *(flats[index] for index in whole)]
-
-
-def _flattened(parts: Sequence[Tensor], device: str) -> Tensor:
-    flat = parts[0].new_empty(sum(map(len, parts)), device=device)
-    for part, piece in pieces(flat, parts):
-        part.data = piece.copy_(part)
-    return flat
 
 
 def _refresh_masters(masters: list[Tensor], flats: list[Any], weights: list[list[Tensor]]) -> None:

@@ -75,6 +75,8 @@ def keep_placing(engine: Any) -> None:
         return
     offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
     streams.order_gathers(member(offload, "get_param_coordinator")())
+    for param in getattr(engine.optimizer, "param_dict", {}).values():
+        _waiting.pop(id(param.ds_tensor), None)  # ZeRO-3 has put those that it trains into its flat buffer.
     if _builder is None or not (partitions := list(_waiting.values())):
         return
     _let_go()
