@@ -20,6 +20,8 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.update.inner import replaced
 from offloadctl.update.inventory import is_paged
 
+_WORTH_A_FILE_BYTES = 64 * 1024
+
 
 @contextmanager
 def gathering_to_disk(session: Session) -> Iterator[None]:
@@ -46,8 +48,8 @@ def _set_aside(session: Session, tensor: Tensor) -> Tensor | None:
     store = session.store
     # Room for the next one to arrive, which takes twice its size on the way.
     has_room = store.headroom.read(HOST).spare_bytes >= 2 * tensor.nbytes
-    is_disk_in_use = bool(store.tiers.disk.bytes_by_folder())
-    if (has_room and not is_disk_in_use) or not session.controller.planning.disk_budget.folders:
+    saves_ram = tensor.nbytes >= _WORTH_A_FILE_BYTES and store.tiers.disk.bytes_by_folder()
+    if (has_room and not saves_ram) or not session.controller.planning.disk_budget.folders:
         return tensor
     tensor = tensor.cpu().contiguous()
     with store.exclusive():

@@ -209,9 +209,8 @@ def test_from_pretrained_leaves_weights_in_their_file_unless_a_limit_counts_it(s
     assert framework_ranks().run("loading_with_the_machine_full", 1, model=small) == [[False, True]]
 
 
-@pytest.mark.parametrize(
-    "engine", ["fsdp2", *(pytest.param(each, marks=long) for each in ("fsdp2 from rank 0", "ddp", None))]
-)
+@long
+@pytest.mark.parametrize("engine", ["fsdp2", "fsdp2 from rank 0", "ddp", None])
 def test_an_engine_takes_weights_that_were_loaded_offloaded(small, tmp_path, engine):
     run, ranks = framework_ranks().run, 2 if engine else 1
     [(expected, _)], _ = run(
@@ -237,7 +236,8 @@ def test_weights_that_exceed_the_gpu_train_with_no_policy(tmp_path, program):
     assert outcome == attempt("bare", None)
 
 
-@pytest.mark.parametrize("way", ["prefix", pytest.param("OffloadTrainer", marks=long)])
+@long
+@pytest.mark.parametrize("way", ["prefix", "OffloadTrainer"])
 def test_a_trainer_may_search_for_its_batch_size_train_twice_or_make_its_model(small, tmp_path, way):
     expected, outcomes = (
         framework_ranks().run("trainers_other_ways", 1, model=small, folder=tmp_path, way=each)[0]
