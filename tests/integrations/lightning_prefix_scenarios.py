@@ -31,7 +31,6 @@ from tests.training import ON_DISK
 
 PACKAGE = "lightning.pytorch"
 Stock = model_class(PACKAGE)
-LARGE = dict(width=512, layers=48)
 
 
 class _DeepSpeedOnTheCpu(strategies.DeepSpeedStrategy):
@@ -252,6 +251,7 @@ class _OwnStrategy(strategies.Strategy):
     """On one device, but offloadctl cannot know that."""
 
     root_device, is_global_zero = torch.device("cpu"), True
+    global_rank, local_rank, world_size = 0, 0, 1
     model_to_device = barrier = lambda *_, **__: None
     reduce = all_gather = broadcast = lambda _, value, *__, **___: value
 
@@ -337,15 +337,15 @@ def lightning_out_of_memory(folder, engine):
         _fit(folder, engine, model=Nested())
 
 
-def lightning_checkpoint_memory(folder, engine):
+def lightning_checkpoint_memory(folder, engine, layers):
     """Returns how far RAM rises in a save and in a resume, and the bytes on disk after that."""
     offloadctl.enable(ON_DISK | {"offload": "optimizer"})
-    trainer = _fit(folder, engine, model=Stock(**LARGE), max_steps=1)
+    trainer = _fit(folder, engine, model=Stock(512, layers), max_steps=1)
     trainer.lightning_module.zero_grad()
     _fit(folder, engine, max_steps=1).save_checkpoint(folder / "warm-up")
     with peak_rise() as saving:
         trainer.save_checkpoint(folder / "large")
-    model = Stock(**LARGE)
+    model = Stock(512, layers)
     with peak_rise() as resuming:
         resumed = _fit(folder, engine, model=model, resume=folder / "large", max_steps=1)
     assert digest(model) == digest(trainer.lightning_module)
@@ -354,7 +354,7 @@ def lightning_checkpoint_memory(folder, engine):
 
 def lightning_under_a_data_limit(folder, extra_bytes=None, is_enabled=False, resume=None):
     _fit(folder, max_steps=1)
-    model = Stock(**LARGE)
+    model = Stock(512, 48)
     if is_enabled:
         offloadctl.enable()
     if extra_bytes:

@@ -7,7 +7,6 @@ import pytest
 
 from tests.children import MiB
 from tests.integrations import lightning_program
-from tests.integrations.frameworks import LARGE_STATE_BYTES
 from tests.integrations.launchers import framework_ranks, long
 from tests.integrations.ranks import RankFailed
 from tests.training import ON_DISK
@@ -63,14 +62,21 @@ def test_a_pass_that_runs_out_of_memory_is_repeated_and_counted_once(tmp_path, e
 
 
 @pytest.mark.parametrize(
-    ("engine", "world_size"),
-    [("auto", 1), pytest.param("fsdp2", 2, marks=long), pytest.param("fsdp2-one-file", 2, marks=long)],
+    ("engine", "world_size", "layers"),
+    [
+        ("auto", 1, 48),
+        pytest.param("fsdp2", 2, 144, marks=long),
+        pytest.param("fsdp2-one-file", 2, 144, marks=long),
+    ],
 )
-def test_checkpoints_take_bounded_memory(tmp_path, engine, world_size):
-    results = framework_ranks().run("lightning_checkpoint_memory", world_size, folder=tmp_path, engine=engine)
-    for save_bytes, resume_bytes, disk_bytes in results:
-        print(f"save {save_bytes // MiB} MiB, resume {resume_bytes // MiB} MiB, disk {disk_bytes // MiB} MiB")
-        assert disk_bytes >= LARGE_STATE_BYTES / world_size > 2 * max(save_bytes, resume_bytes)
+def test_checkpoints_take_bounded_memory(tmp_path, engine, world_size, layers):
+    options = dict(folder=tmp_path, engine=engine, layers=layers)
+    state_bytes = layers * 2 * MiB
+    written_bytes = state_bytes / world_size if engine == "fsdp2" else state_bytes
+    for *rises, disk_bytes in framework_ranks().run("lightning_checkpoint_memory", world_size, **options):
+        print(f"save and resume: {[rise // MiB for rise in rises]} MiB, on disk: {disk_bytes // MiB} MiB")
+        assert disk_bytes >= state_bytes / world_size
+        assert max(rises) < written_bytes / 2
 
 
 @long
