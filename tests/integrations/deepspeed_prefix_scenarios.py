@@ -19,10 +19,11 @@ from offloadctl import AdaptiveOffload
 from offloadctl.integrations.deepspeed import initialize, taken_over
 from offloadctl.update.inventory import is_paged
 from tests import simulated_gpu
-from tests.children import MiB, cap_data
-from tests.integrations import deepspeed_accelerator, stock_script
+from tests.children import MiB
+from tests.integrations import deepspeed_accelerator, deepspeed_script, stock_script
 from tests.integrations.deepspeed_scenarios import (
     TORCH_ADAMW,
+    Hungry,
     growth_during,
     iterate,
     make_adamw,
@@ -172,15 +173,26 @@ def trains_twice(model, folder, is_prefixed):
 
 
 def first_step_case(model, folder, is_prefixed, extra_bytes):
-    """The outcome, or the error and the number of steps before it."""
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-    none = {"device": "none", "pin_memory": True}
-    config = trainer_config(3, offload_optimizer=none, offload_param=none, sub_group_size=1e9)
     if is_prefixed:
         offloadctl.enable()
-    if extra_bytes:
-        cap_data(extra_bytes)
-    return _train(model, folder, config, max_steps=2, gradient_accumulation_steps=1)
+    return deepspeed_script.train(model, folder, extra_bytes)
+
+
+def fits_where_offload_optimizer_does(stage, capacity=None):
+    """The most of the device that was taken. With a capacity, it is under the prefix, with no policy."""
+    deepspeed_accelerator.install()
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    model = make_model(width=512, depth=32, activation=Hungry).bfloat16()
+    if capacity:
+        simulated_gpu.set_capacity(capacity)
+        offloadctl.enable()
+    config = make_config(stage, overlap_comm=True, sub_group_size=10**9, offload_optimizer={"device": "cpu"})
+    config["zero_force_ds_cpu_optimizer"] = False
+    engine = deepspeed.initialize(model=model, optimizer=make_adamw(model), config=config)[0]
+    for _ in range(3):
+        iterate(engine)
+    return torch.simgpu.max_memory_reserved(), engine.global_steps, simulated_gpu.violations()
 
 
 def loads_within_a_limit(model, folder, extra_bytes=None):

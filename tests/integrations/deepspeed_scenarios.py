@@ -188,14 +188,14 @@ def growth_during(function):
     return function(), status_bytes("VmHWM") - before
 
 
-def measure(policy, folder=None):
+def measure(policy, folder=None, stage=3, width=1024, depth=20):
     """In bytes for each parameter of this rank's share. Without a policy, it is DeepSpeed alone."""
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     # Holes in malloc's heap would add a few bytes a parameter to a peak, by chance.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, MiB // 2)
-    model = make_model(width=1024, depth=20).bfloat16()
+    model = make_model(width=width, depth=depth).bfloat16()
     share = sum(param.numel() for param in model.parameters()) / torch.distributed.get_world_size()
-    config = make_config(3, sub_group_size=2**20) | {"gradient_accumulation_steps": 1}
+    config = make_config(stage, sub_group_size=2**20) | {"gradient_accumulation_steps": 1}
     start = deepspeed.initialize if policy is None else partial(initialize, policy=policy)
     optimizer, result = make_adamw(model), {}
     (engine, *_), result["set-up"] = growth_during(lambda: start(None, model, optimizer, config=config))
@@ -319,6 +319,33 @@ def resumes_with_a_disk_each(folder):
         shutil.copy(theirs, node / "second/last")
     engine.load_checkpoint(node / "second", "last")
     return engine.global_steps
+
+
+class _Noting(nn.Tanh):
+    """Keeps what it is given from a checkpoint."""
+
+    _version = 7
+
+    def get_extra_state(self):
+        return torch.arange(5000.0)
+
+    def _load_from_state_dict(self, state_dict, prefix, metadata, *_):
+        self.loaded = state_dict[f"{prefix}_extra_state"], metadata.get("version")
+
+    def set_extra_state(self, state):
+        raise NotImplementedError
+
+
+def keeps_what_it_loads(folder):
+    """A layer's own entry with its version, and the caller's, after the files have been cut short."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    model, config = make_model(activation=_Noting), make_config(2) | {"optimizer": TORCH_ADAMW}
+    engine = initialize(model=model, config=config, policy=ON_DISK)[0]
+    engine.save_checkpoint(folder, client_state={"mine": argparse.Namespace(values=torch.arange(5000.0))})
+    client_state = engine.load_checkpoint(folder)[1]
+    for file in Path(folder).glob("*/*.pt"):
+        os.truncate(file, 0)
+    return model[1].loaded[0].tolist(), model[1].loaded[1], client_state["mine"].values.tolist()
 
 
 def saves_a_wrapped_adagrad(folder):

@@ -96,6 +96,11 @@ def test_with_a_disk_for_each_node_all_ranks_load_one_save_or_all_raise(ranks, f
     assert ranks.run("resumes_with_a_disk_each", folder=f"{folder}/nodes") == [2, 2]
 
 
+def test_what_a_program_keeps_of_a_checkpoint_does_not_lie_in_its_files(ranks, folder):
+    values = list(range(5000))
+    assert ranks.run("keeps_what_it_loads", 1, folder=f"{folder}/kept") == [(values, 7, values)]
+
+
 def test_a_wrapped_adagrad_keeps_no_state_for_the_whole_model(ranks, folder):
     (on_disk,) = ranks.run("saves_a_wrapped_adagrad", 1, folder=f"{folder}/adagrad")
     assert on_disk == pytest.approx(4 * PARAMETERS, rel=0.01)
@@ -171,7 +176,7 @@ def memory(ranks, folder):
     return figures
 
 
-@pytest.mark.parametrize(("moved", "least_fall"), [("state", 10), ("all", 12)])
+@pytest.mark.parametrize(("moved", "least_fall"), [("state", 10), ("all", 14)])
 def test_resident_memory_falls_between_steps(memory, moved, least_fall):
     assert memory["stock"]["between steps"] - memory[moved]["between steps"] >= least_fall
 
@@ -183,3 +188,10 @@ def test_set_up_never_holds_the_masters_4_bytes_a_parameter(memory):
 def test_saving_and_loading_hold_under_half_of_the_12_bytes_a_parameter(memory):
     assert memory["all"]["save"] < 6
     assert memory["all"]["load"] < 6 < memory["stock"]["load"]
+
+
+@long
+def test_stage_2_loads_neither_its_weights_nor_a_padded_master_whole(ranks, folder):
+    arguments = {"policy": ON_DISK, "folder": f"{folder}/padded", "stage": 2, "width": 1023, "depth": 19}
+    for figures in ranks.run("measure", **arguments):
+        assert max(figures["save"], figures["load"]) < 6

@@ -1,6 +1,11 @@
 """Programs that are not edited, under DeepSpeed with the prefix and without."""
 
+import os
+import re
 import shutil
+import socket
+import subprocess
+import sys
 import tempfile
 from itertools import product
 from pathlib import Path
@@ -19,7 +24,8 @@ CASES = list(product(range(4), (False, True))) if IS_LONG else [(0, True), (1, F
 each_case = pytest.mark.parametrize("case", CASES, ids=str)
 PARAMETERS = 134_000
 LARGE = {"width": 384, "layers": 12}
-LARGE_PARAMETERS = 21_500_000
+FIRST_STEP_BYTES = 300 * MiB
+"""What a rank may map once it has its imports: enough for a pass, but not for the state as well."""
 
 
 @pytest.fixture(scope="module")
@@ -133,19 +139,59 @@ def test_it_resumes_from_deepspeeds_nvme_offloading(ranks, folder):
 
 
 def test_the_first_step_case_dies_without_the_prefix_and_finishes_with_it(ranks, folder, large_model):
-    def run(is_prefixed, extra_bytes):
-        output = folder / f"first-step-{is_prefixed}-{extra_bytes}"
-        arguments = dict(model=large_model, folder=output, is_prefixed=is_prefixed, extra_bytes=extra_bytes)
-        return ranks.attempt("first_step_case", **arguments)
-
-    limit = 14 * LARGE_PARAMETERS // 2 + 100 * MiB
-    errors = "\n".join(str(outcome) for outcome in run(False, limit) if isinstance(outcome, RankFailed))
+    arguments = dict(model=large_model, folder=folder / "first-step", extra_bytes=FIRST_STEP_BYTES)
+    errors = "".join(map(str, ranks.attempt("first_step_case", is_prefixed=False, **arguments)))
     assert "can't allocate memory" in errors
     assert "in _take_model_step" in errors
-    for ours, unlimited in zip(run(True, limit), run(False, None), strict=True):
-        assert not isinstance(ours, RankFailed), ours
-        assert ours["results"] == unlimited["results"]
-        assert ours["bytes"]["nvme"] > 0
+    for outcome in ranks.run("first_step_case", is_prefixed=True, **arguments):
+        assert len(outcome["losses"]) == 2
+
+
+@long
+def test_the_first_step_case_as_a_command(folder, large_model):
+    def run(prefix, extra_bytes):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            launcher = [
+                "torch.distributed.run",
+                "--nproc-per-node=2",
+                f"--master-port={probe.getsockname()[1]}",
+            ]
+        script = [
+            "-m",
+            "tests.integrations.deepspeed_script",
+            large_model,
+            folder / "command",
+            str(extra_bytes),
+        ]
+        return subprocess.run(
+            [*prefix, sys.executable, "-m", *launcher, "--master-addr=127.0.0.1", *script],
+            cwd=ROOT,
+            env=os.environ | {"DS_ACCELERATOR": "cpu", "OFFLOADCTL_NVME_PATH": str(folder / "command-swap")},
+            capture_output=True,
+            text=True,
+            timeout=900,
+        )
+
+    bare, unlimited = run([], FIRST_STEP_BYTES), run([], 0)
+    assert bare.returncode != 0
+    assert "can't allocate memory" in bare.stderr
+    ours = run([sys.executable, "-m", "offloadctl", "run", "--"], FIRST_STEP_BYTES)
+    assert ours.returncode == 0, ours.stderr
+    assert "wrapped AdamW in DeepSpeed under ZeRO-3" in ours.stderr
+    assert re.search(r"took 2 steps; offloaded up to \d+.* MiB on disk", ours.stderr)
+    (outcome,), (expected,) = (re.findall("outcome: .*", each.stdout) for each in (ours, unlimited))
+    assert outcome == expected
+
+
+@long
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_what_fitted_with_offload_optimizer_fits_with_no_policy(ranks, stage):
+    ((taken_bytes, *_),) = ranks.run("fits_where_offload_optimizer_does", 1, stage=stage)
+    ((_, steps, races),) = ranks.run(
+        "fits_where_offload_optimizer_does", 1, stage=stage, capacity=taken_bytes
+    )
+    assert (steps, races) == (3, [])
 
 
 def test_from_pretrained_stays_within_the_limit_under_zero_3(ranks, folder, large_model):
@@ -153,7 +199,6 @@ def test_from_pretrained_stays_within_the_limit_under_zero_3(ranks, folder, larg
         return ranks.run("loads_within_a_limit", 1, model=large_model, folder=folder / "load", **arguments)[0]
 
     (free_rise, free_on_disk, expected), (rise, on_disk, results) = run(), run(extra_bytes=48 * MiB)
-    print(free_rise, rise, on_disk)
     assert free_on_disk == 0 < on_disk
     assert rise < 48 * MiB < free_rise
     assert results == expected
@@ -203,9 +248,9 @@ def test_cpu_adam_computes_what_its_options_say(ranks):
 @pytest.mark.parametrize(
     "scenario",
     [
-        "trains_beside_a_reference_model",
+        pytest.param("trains_beside_a_reference_model", marks=long),
         "only_infers",
-        "trains_in_fp32_with_small_sub_groups",
+        pytest.param("trains_in_fp32_with_small_sub_groups", marks=long),
         "trains_in_fp32_with_one_sub_group",
     ],
 )

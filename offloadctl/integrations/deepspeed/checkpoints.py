@@ -4,6 +4,7 @@ DeepSpeed's files do not say which save they belong to, and a tag may be used ag
 a mark with the id of the last save that began there, and whether that has ended.
 """
 
+import copy
 import secrets
 import zipfile
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch.utils._pytree import tree_map_only
 
 from offloadctl.checkpoint import job
@@ -25,7 +26,7 @@ from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.update.inner import replaced
 
 _MARK = "offloadctl-save.txt"
-_SWAPPED = "offloaded_tensors"
+_SWAPPED, _FROZEN = "offloaded_tensors", "frozen_param_fragments"
 
 
 def take_over(engine: Any, opt: AdaptiveOffload) -> None:
@@ -40,13 +41,16 @@ def _load_mapped(
     """DeepSpeed would read the weights, and a rank's whole state and masters, into RAM first."""
     read_whole = engine.checkpoint_engine.load
 
-    def read(path: str, **options: Any) -> Any:
+    def read(path: Any, **options: Any) -> Any:
         # Elastic loading keeps views of what it has read.
         if not zipfile.is_zipfile(path) or engine.zero_elastic_checkpoint():
             return read_whole(path, **options)
-        if path.endswith("_optim_states.pt") and (Path(path).parent / _SWAPPED).is_dir():
-            return tree_map_only(Tensor, mapped.take, _with_swapped_tensors(engine, Path(path)))
-        return mapped.load(path)
+        contents = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
+        if not str(path).endswith("_optim_states.pt"):
+            return _with_weights_mapped(contents, engine.module, mapped)
+        if (swapped := Path(path).parent / _SWAPPED).is_dir():
+            contents = _with_swapped_tensors(contents, engine, swapped)
+        return tree_map_only(Tensor, mapped.take, contents)
 
     with (
         MappedLoading(opt._session) as mapped,
@@ -54,17 +58,32 @@ def _load_mapped(
         surrounding({"runtime.zero.stage_1_and_2._get_padded_tensor": _padded_in_place}),
     ):
         path, client_state = load(*args, **kwargs)
-        # The file may be rewritten while these live.
-        client_state = tree_map_only(Tensor, Tensor.clone, client_state)
+        # DeepSpeed hands back some of its own entries too, and the file may be rewritten while they live.
+        if client_state:
+            client_state.pop(_FROZEN, None)
+            if "optimizer" in client_state:
+                client_state["optimizer"] = copy.deepcopy(client_state["optimizer"])
     opt._session.place_arrivals()
     return path, client_state
 
 
-def _with_swapped_tensors(engine: Any, path: Path) -> Any:
+def _with_weights_mapped(contents: dict[str, Any], module: nn.Module, mapped: MappedLoading) -> Any:
+    """The rest of a model's file is copied, since whoever gets it may keep it."""
+    names = {name for name, _ in module.named_parameters(remove_duplicate=False)}
+    # In place, since a state dict has attributes.
+    weights = contents.get("module") or {}
+    for entries, large in ((weights, names), (contents, {"optimizer", _FROZEN})):
+        for key, value in entries.items():
+            if value is not weights:
+                is_large = key in large
+                entries[key] = tree_map_only(Tensor, mapped.take, value) if is_large else copy.deepcopy(value)
+    return contents
+
+
+def _with_swapped_tensors(contents: Any, engine: Any, swapped: Path) -> Any:
     """With its own NVMe offloading, DeepSpeed saves large tensors as empty, and copies their swap files."""
-    contents = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
     rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
-    folder = path.parent / _SWAPPED / f"rank{seam('checkpoint.ds_to_universal.dp_index_to_str')(rank)}"
+    folder = swapped / f"rank{seam('checkpoint.ds_to_universal.dp_index_to_str')(rank)}"
     saved_masters = contents["optimizer_state_dict"]["fp32_flat_groups"]
     masters = member(engine.optimizer, "fp32_partitioned_groups_flat")
     lengths = {saved.ds_id: len(master) for saved, master in zip(saved_masters, masters, strict=False)}

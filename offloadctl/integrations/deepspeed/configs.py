@@ -61,6 +61,9 @@ def offloads_parameters(config: Mapping[str, Any]) -> bool:
 def translate_adaptively(config: Mapping[str, Any]) -> Translation:
     """Of all that the offload blocks say, the policy keeps only the swap folder."""
     config = copy.deepcopy(config)
+    if offloads_state(config) and config[_ZERO].get("stage") in (1, 2):
+        # As DeepSpeed would. Without them, gradients stay on the device until the pass has ended.
+        config[_ZERO]["contiguous_gradients"] = True
     for block in map(_zero_section(config).get, (_STATE, _PARAMS)):
         # Under another device, the path is mostly a template's placeholder.
         if isinstance(block, dict) and block.get("device") in _LOWER_DEVICES:

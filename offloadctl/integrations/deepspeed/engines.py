@@ -162,11 +162,11 @@ def _surround_passes(zero: Any, opt: AdaptiveOffload, gradients: Gradients, para
         note_what_is_away()
         return result
 
-    def first_prologue() -> Any:
+    def first_prologue(*args: Any) -> Any:
         """No reading has seen a backward pass yet, and ZeRO's have no hooks of ours."""
         opt._session.reserve({gradients.device: gradients.backward_bytes()})
         zero.backward_prologue = stock_prologue
-        return stock_prologue()
+        return stock_prologue(*args)
 
     note_what_is_away()
     override(zero, step=step, backward_prologue=first_prologue)

@@ -81,7 +81,7 @@ class Gradients(ABC):
     def _give_gradient(
         self, master: Tensor, parts: Iterable[Tensor], unscale: Callable[[Tensor], Any]
     ) -> None:
-        """Converting and scaling work on each element alone, so their order of elements does not matter."""
+        """Converting and scaling take each element alone, so doing them by parts changes no bit."""
 
         def unscaled() -> Iterator[Tensor]:
             for part in parts:

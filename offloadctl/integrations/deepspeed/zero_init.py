@@ -36,8 +36,9 @@ def admit(partition: Tensor, policy: Policy) -> None:
     global _builder, _policy
     if _builder is None or policy != _policy:
         _finish()
-        # Fixed shares wait for the engine, which would only have to move the partitions again.
-        _builder = Builder(policy.model_copy(update={"placement": "adaptive"}), partition.device, None)
+        # Fixed shares and the log wait for the engine, which will move the partitions again.
+        limits = policy.model_copy(update={"placement": "adaptive", "log": None})
+        _builder = Builder(limits, partition.device, None)
         _policy = policy
         streams.watch(_builder.session)
     _waiting[id(partition)] = partition
@@ -49,7 +50,6 @@ def _finish() -> None:
     builder, _builder = _builder, None
     if builder is not None:
         builder.finish()
-        builder.session.reporter.log_to(None)
 
 
 @contextmanager
