@@ -64,8 +64,12 @@ def _train(start, config, policies):
     engine = start(model=model, optimizer=make_adamw(model), config=config)[0]
     seen, disk_bytes, stock_step = [], [], engine.optimizer.step
 
+    # DeepSpeed's own helpers lose their way once its parameters are reordered or padded.
+    is_rearranged = {"round_robin_gradients", "parameter_alignment"} & config["zero_optimization"].keys()
+    finds_gradients = not (is_rearranged or isinstance(engine.optimizer, BF16_Optimizer))
+
     def step():
-        if engine.global_steps == 1 and not isinstance(engine.optimizer, BF16_Optimizer):
+        if engine.global_steps == 1 and finds_gradients:
             safe_set_full_grad(model[0].weight, safe_get_full_grad(model[0].weight) * 2)
             seen.append(digests([safe_get_full_grad(model[2].weight)]))
         stock_step()
