@@ -55,4 +55,6 @@ def _set_aside(session: Session, tensor: Tensor) -> Tensor | None:
     with store.exclusive():
         on_disk = store.empty(tensor, HOST, Split(0, 0, tensor.nbytes))
         store.mover.fill({manage(on_disk, store): tensor.view(-1).view(torch.uint8)})
+    # What stays of each tensor is small, but lies between the holes that the gathered ones leave.
+    store.headroom.heap.trim_holes(store.batch_bytes)
     return copy_if_evicted(on_disk)
