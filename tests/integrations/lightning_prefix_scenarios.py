@@ -3,13 +3,18 @@
 import gc
 import io
 import os
+import pickle
 import tempfile
 from contextlib import contextmanager, redirect_stderr
+from fractions import Fraction
+from functools import partial
 from importlib import import_module
 from unittest.mock import patch
 
 import pytest
 import torch
+from lightning.fabric.plugins.io import torch_io
+from lightning.fabric.utilities import cloud_io
 from lightning.pytorch import callbacks, strategies
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.loggers import CSVLogger
@@ -18,6 +23,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import offloadctl
+from offloadctl import _native
 from offloadctl.integrations.lightning import OffloadCallback
 from offloadctl.integrations.lightning.wrappers import wrappers_of
 from offloadctl.integrations.trainers import has_offloaded_weights
@@ -128,6 +134,15 @@ class _Plateau(Stock):
         return {"optimizer": self.opt, "lr_scheduler": scheduler, "monitor": "loss_epoch"}
 
 
+class _ClipsByItself(_Plateau):
+    """Lightning leaves unscaling to a fused optimizer, and then refuses to clip."""
+
+    def on_before_optimizer_step(self, optimizer):
+        self.losses.append(self.net[0].bias.grad.nan_to_num().abs().max().item())
+        self.trainer.precision_plugin.scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_(self.parameters(), 0.5)
+
+
 class _KeepsItsOptimizer(Stock):
     def configure_optimizers(self):
         return self.opt if hasattr(self, "opt") else super().configure_optimizers()[0]
@@ -183,7 +198,63 @@ class _TrainsTheUnfrozen(Stock):
         return self.opt
 
 
+class _LooksAhead(torch.optim.Optimizer):
+    """It keeps another optimizer under the name that `LightningOptimizer` uses."""
+
+    def __init__(self, params):
+        self._optimizer = torch.optim.AdamW(params)
+        super().__init__(self._optimizer.param_groups, {})
+
+    def step(self, closure=None):
+        loss = self._optimizer.step(closure)
+        for param in (param for group in self.param_groups for param in group["params"]):
+            slow = self.state[param].setdefault("slow", param.data.clone())
+            param.data.copy_(slow.lerp_(param.data, 0.5))
+        return loss
+
+
+class _OnlyLikeAnOptimizer:
+    """Lightning asks for no more."""
+
+    def __init__(self, params):
+        inner = torch.optim.AdamW(params)
+        for name in (
+            "param_groups",
+            "defaults",
+            "state",
+            "step",
+            "zero_grad",
+            "state_dict",
+            "load_state_dict",
+        ):
+            setattr(self, name, getattr(inner, name))
+
+
+class _TrainsWith(Stock):
+    def __init__(self, kind):
+        super().__init__()
+        self._kind = kind
+
+    def configure_optimizers(self):
+        self.opt = self._kind(self.parameters())
+        return self.opt
+
+
+class _SwapsTheOptimizer(callbacks.Callback):
+    def on_train_epoch_start(self, trainer, model):
+        if trainer.current_epoch == 1:
+            model.opt = torch.optim.RMSprop(model.parameters(), lr=0.001)
+            trainer.optimizers = [model.opt]
+
+
 def _programs(folder):
+    def resumed_by_hand():
+        _fit(folder).save_checkpoint(folder / "by-hand")
+        trainer, model = lightning_program.trainer(PACKAGE, folder), Stock()
+        model.load_state_dict(trainer.strategy.load_checkpoint(folder / "by-hand")["state_dict"])
+        trainer.fit(model, batches())
+        return trainer
+
     def best_is_tested():
         best = callbacks.ModelCheckpoint(tempfile.mkdtemp(dir=folder), monitor="validation")
         trainer = lightning_program.trainer(PACKAGE, folder, callbacks=[best], enable_checkpointing=True)
@@ -202,11 +273,9 @@ def _programs(folder):
     def compiled():
         return _fit(folder, model=torch.compile(_Compilable(), backend="aot_eager"))
 
-    def scaled():
+    def scaled(model):
         scaler = torch.amp.GradScaler("cpu", init_scale=2.0**17)  # It overflows at first.
-        return _fit(
-            folder, model=_Plateau(), plugins=[MixedPrecision("16-mixed", "cpu", scaler)], max_epochs=3
-        )
+        return _fit(folder, model=model, plugins=[MixedPrecision("16-mixed", "cpu", scaler)], max_epochs=3)
 
     def twice(model):
         first = _fit(folder, model=model)
@@ -221,13 +290,17 @@ def _programs(folder):
 
     return {
         "manual": lambda: _fit(folder, model=_Manual()),
-        "scaled": scaled,
+        "scaled": lambda: scaled(_Plateau()),
+        "unscaled by hand": lambda: scaled(_ClipsByItself()),
         "bf16": lambda: _fit(folder, precision="bf16-true"),
         "twice": lambda: twice(Stock()),
         "one optimizer twice": lambda: twice(_KeepsItsOptimizer()),
         "monitored": monitored,
         "best is tested": best_is_tested,
         "tuned": tuned,
+        "resumed by hand": resumed_by_hand,
+        "nested": lambda: _fit(folder, model=_TrainsWith(_LooksAhead)),
+        "swapped": lambda: _fit(folder, model=_Tunable(), callbacks=[_SwapsTheOptimizer()]),
         "closure": lambda: _fit(folder, model=_CallsItsClosure()),
         "unfrozen": lambda: _fit(folder, model=_TrainsTheUnfrozen(), callbacks=[_Unfreezes()]),
         "averaged": lambda: _fit(folder, callbacks=[callbacks.WeightAveraging()]),
@@ -264,11 +337,6 @@ def lightning_leaves_alone(folder):
             [optimizer], _ = super().configure_optimizers()
             return offloadctl.AdaptiveOffload(optimizer, {"nvme": "off"})
 
-    class Redundant(Stock):
-        def configure_optimizers(self):
-            self.opt = ZeroRedundancyOptimizer(self.parameters(), torch.optim.AdamW)
-            return self.opt
-
     expected = _outcome(_fit(folder, model=_Manual()))
     offloadctl.enable(ON_DISK)
     with _lines() as wrapped:
@@ -278,11 +346,28 @@ def lightning_leaves_alone(folder):
         assert _disk_bytes(trainer) == 0 < len(trainer.optimizers[0].state)
     with _lines() as direct:
         assert _outcome(_fit(folder, model=_Manual(use_pl_optimizer=False))) == expected
-    with _lines() as redundant:
-        _fit(folder, "ddp", model=Redundant())
-    with _lines() as unknown:
+    with _lines() as uncovered:
+        _fit(folder, model=_TrainsWith(_OnlyLikeAnOptimizer))
+        _fit(
+            folder,
+            "ddp",
+            model=_TrainsWith(partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.AdamW)),
+        )
         _fit(folder, strategy=_OwnStrategy(_AnyDevice()), accelerator="auto")
-    return wrapped, direct, redundant + unknown
+    return wrapped, direct, uncovered
+
+
+def lightning_loads_with_its_own_options(folder):
+    """Releases before 2.6 unpickle any object by default, and pass no option down that says so."""
+    trainer = lightning_program.trainer(PACKAGE, folder, max_epochs=1)
+    trainer.fit(Stock(), batches())
+    trainer.save_checkpoint(path := folder / "last.ckpt")
+    torch.save(torch.load(path) | {"own": Fraction(1, 3)}, path)
+    offloadctl.enable(ON_DISK)
+    with pytest.raises(pickle.UnpicklingError):
+        _fit(folder, resume=path)
+    with patch.object(torch_io, "pl_load", lambda path, **_: cloud_io._load(path, weights_only=False)):
+        assert len(_fit(folder, resume=path).lightning_module.losses) == 4
 
 
 def _failing(where, call, spoil=False):
@@ -343,6 +428,7 @@ def lightning_checkpoint_memory(folder, engine, layers):
     trainer = _fit(folder, engine, model=Stock(512, layers), max_steps=1)
     trainer.lightning_module.zero_grad()
     _fit(folder, engine, max_steps=1).save_checkpoint(folder / "warm-up")
+    _native.trim_heap()  # Holes that are resident already would hide a rise.
     with peak_rise() as saving:
         trainer.save_checkpoint(folder / "large")
     model = Stock(512, layers)

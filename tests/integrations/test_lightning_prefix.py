@@ -53,7 +53,12 @@ def test_what_is_wrapped_is_left_alone_and_what_cannot_be_is_reported(tmp_path):
     assert wrapped == []
     assert sum("the program steps it directly" in line for line in direct) == 2
     assert any("ZeroRedundancyOptimizer in Lightning is NOT offloaded" in line for line in uncovered)
+    assert any("It is no torch.optim.Optimizer" in line for line in uncovered)
     assert any("cannot offload under _OwnStrategy" in line for line in uncovered)
+
+
+def test_a_checkpoint_is_unpickled_as_the_release_would(tmp_path):
+    framework_ranks().run("lightning_loads_with_its_own_options", 1, folder=tmp_path)
 
 
 @pytest.mark.parametrize("engine", ["auto", pytest.param("zero2", marks=long)])
@@ -62,21 +67,22 @@ def test_a_pass_that_runs_out_of_memory_is_repeated_and_counted_once(tmp_path, e
 
 
 @pytest.mark.parametrize(
-    ("engine", "world_size", "layers"),
+    ("engine", "world_size", "layers", "most_to_save"),
     [
-        ("auto", 1, 48),
-        pytest.param("fsdp2", 2, 144, marks=long),
-        pytest.param("fsdp2-one-file", 2, 144, marks=long),
+        ("auto", 1, 48, 48 * MiB),
+        pytest.param("fsdp2", 2, 144, 72 * MiB, marks=long),
+        # Holes in rank 0's heap alone would take 40 MiB.
+        pytest.param("fsdp2-one-file", 2, 144, 24 * MiB, marks=long),
     ],
 )
-def test_checkpoints_take_bounded_memory(tmp_path, engine, world_size, layers):
+def test_checkpoints_take_bounded_memory(tmp_path, engine, world_size, layers, most_to_save):
     options = dict(folder=tmp_path, engine=engine, layers=layers)
-    state_bytes = layers * 2 * MiB
-    written_bytes = state_bytes / world_size if engine == "fsdp2" else state_bytes
+    own_bytes = layers * 2 * MiB / world_size
     for *rises, disk_bytes in framework_ranks().run("lightning_checkpoint_memory", world_size, **options):
         print(f"save and resume: {[rise // MiB for rise in rises]} MiB, on disk: {disk_bytes // MiB} MiB")
-        assert disk_bytes >= state_bytes / world_size
-        assert max(rises) < written_bytes / 2
+        assert disk_bytes >= own_bytes
+        assert rises[0] < most_to_save
+        assert rises[1] < own_bytes / 2
 
 
 @long
@@ -97,7 +103,9 @@ def test_a_model_that_the_gpu_cannot_hold_trains_and_one_that_it_can_is_torn_dow
 
 
 @long
-@pytest.mark.parametrize(("package", "strategy"), [(OLDER_NAME, "ddp"), (LIGHTNING, "ddp_spawn")])
+@pytest.mark.parametrize(
+    ("package", "strategy"), [(OLDER_NAME, "ddp"), (LIGHTNING, "ddp_spawn"), (LIGHTNING, "ddp_fork")]
+)
 def test_the_prefix_reaches_the_ranks_that_lightning_starts(tmp_path, package, strategy):
     line = [sys.executable, lightning_program.__file__, package, strategy, tmp_path]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

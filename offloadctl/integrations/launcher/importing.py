@@ -40,9 +40,7 @@ class ImportHooks:
 
     def _call(self, framework: str) -> None:
         try:
-            ours = import_module(HOOKS[framework])
-        except (ImportError, OffloadError) as error:
-            # The program may only import this release, and train without it.
+            import_module(HOOKS[framework]).hook(self._launch)
+        except (ImportError, AttributeError, OffloadError) as error:
+            # The program must still be able to import this release, and train without us.
             warn(f"what {framework} trains is NOT offloaded: offloadctl does not work with it here ({error})")
-        else:
-            ours.hook(self._launch)

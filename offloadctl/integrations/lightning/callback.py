@@ -36,7 +36,6 @@ class OffloadCallback(Callback):
         connector = trainer._checkpoint_connector
         for around in files.OF_STRATEGY:
             _surround(strategy, around)
-        # The strategy is not asked on a node that has found nothing to resume from.
         _surround(connector, resume_start)
         _surround(connector, files.resume_end)
 
@@ -63,7 +62,7 @@ def resume_start(
     """Each node reads its own copy of the file, and they may differ."""
     peers, found = job.all_ranks(), "none"
     with peers.together():
-        start(checkpoint_path, *args, **kwargs)
+        files.resume_start(start, connector, checkpoint_path, *args, **kwargs)
         if checkpoint_path:
             found = f"one after step {connector._loaded_checkpoint.get('global_step')}"
             if files.is_local(checkpoint_path):

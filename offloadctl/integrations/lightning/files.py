@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,10 @@ def is_local(path: Any) -> bool:
     return "://" not in str(path)
 
 
+def _plugin_of(strategy: Any) -> Any:
+    return strategy._checkpoint_io or strategy.checkpoint_io
+
+
 def _is_stock(plugin: object) -> bool:
     """A plugin of the user's own is left to itself. By name, since two packages have the class."""
     return type(plugin).__module__.endswith("fabric.plugins.io.torch_io")
@@ -38,7 +43,7 @@ def _is_stock(plugin: object) -> bool:
 
 def save_checkpoint(method: Callable[..., None], strategy: Any, *args: Any, **kwargs: Any) -> None:
     """Lightning would build the file in RAM."""
-    io = strategy._checkpoint_io or strategy.checkpoint_io
+    io = _plugin_of(strategy)
     with replaced(io, **{"save_checkpoint": partial(_write, io.save_checkpoint)} if _is_stock(io) else {}):
         method(*args, **kwargs)
 
@@ -51,29 +56,25 @@ def _write(stock: Callable[..., None], checkpoint: object, path: Any, storage_op
         torch.save(checkpoint, file)
 
 
-def load_checkpoint(method: Callable[..., Any], strategy: Any, *args: Any, **kwargs: Any) -> Any:
-    """Lightning would read the file into RAM."""
-    io = strategy._checkpoint_io or strategy.checkpoint_io
-    mapping = {"load_checkpoint": partial(_read, io.load_checkpoint, strategy)}
-    with replaced(io, **mapping if _is_stock(io) else {}):
-        return method(*args, **kwargs)
+def resume_start(method: Callable[..., None], connector: Any, *args: Any, **kwargs: Any) -> None:
+    """Lightning would read the file into RAM. Its options for `torch.load` stay, as they vary by release."""
+    trainer = connector.trainer
+    load: Callable[..., Any] = torch.load
+
+    def read(file: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (isinstance(getattr(file, "raw", None), FileIO) and zipfile.is_zipfile(file.name)):
+            return load(file, *args, **kwargs)
+        if not _may_write_to_checkpoints(trainer):
+            vars(trainer.strategy).setdefault(_RESUME, ExitStack()).enter_context(outside_the_data_limit())
+        return without_small_parts_mapped(load(file.name, *args, **kwargs | {"mmap": True}))
+
+    with replaced(torch, load=read if _is_stock(_plugin_of(trainer.strategy)) else load):
+        method(*args, **kwargs)
 
 
-def _read(stock: Callable[..., Any], strategy: Any, path: Any, weights_only: bool | None = None) -> Any:
-    if not (is_local(path) and zipfile.is_zipfile(file := Path(path).expanduser())):
-        return stock(path, weights_only=weights_only)
-    map_read_only_while_resuming(strategy)
-    return without_small_parts_mapped(torch.load(file, "cpu", weights_only=weights_only, mmap=True))
-
-
-def map_read_only_while_resuming(strategy: Any) -> None:
-    """Unless the program has a hook that may write to the checkpoint's tensors."""
-    trainer = strategy.lightning_module.trainer
-    for each in (strategy.lightning_module, *trainer.callbacks):
-        if not each.on_load_checkpoint.__module__.startswith(("lightning.", "pytorch_lightning.")):
-            return
-    if trainer._checkpoint_connector._ckpt_path:  # Otherwise no resume has started, and none will end.
-        vars(strategy).setdefault(_RESUME, ExitStack()).enter_context(outside_the_data_limit())
+def _may_write_to_checkpoints(trainer: Any) -> bool:
+    hooks = (each.on_load_checkpoint for each in (trainer.lightning_module, *trainer.callbacks))
+    return not all(hook.__module__.startswith(("lightning.", "pytorch_lightning.")) for hook in hooks)
 
 
 def without_small_parts_mapped(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +109,8 @@ def load_optimizer_state_dict(
 
 def teardown(method: Callable[[], None], strategy: Any) -> None:
     """Lightning would move all state and weights to RAM. It may, if they all fitted on the device."""
-    end_a_failed_resume(strategy)
+    with suppress(CapacityError):  # A resume has failed, and the traceback holds the checkpoint.
+        vars(strategy).pop(_RESUME, ExitStack()).close()
     moving = [optimizer for optimizer in strategy.optimizers if not _stays(optimizer)]
     module = strategy.lightning_module
     with replaced(strategy, _optimizers=moving), ExitStack() as patches:
@@ -117,14 +119,9 @@ def teardown(method: Callable[[], None], strategy: Any) -> None:
         method()
 
 
-def end_a_failed_resume(strategy: Any) -> None:
-    with suppress(CapacityError):  # The failure's traceback holds the checkpoint.
-        vars(strategy).pop(_RESUME, ExitStack()).close()
-
-
 def _stays(optimizer: Any) -> bool:
     opt = wrapper_of(optimizer)
     return opt is not None and (opt is own(optimizer) or opt.stats().offload_fraction > 0)
 
 
-OF_STRATEGY = (save_checkpoint, load_checkpoint, load_model_state_dict, load_optimizer_state_dict, teardown)
+OF_STRATEGY = (save_checkpoint, load_model_state_dict, load_optimizer_state_dict, teardown)

@@ -12,9 +12,9 @@ from torch.optim import Optimizer
 
 from offloadctl.checkpoint.builder import move_if_short
 from offloadctl.errors import OffloadError
-from offloadctl.integrations.launcher.launch import Launch, warn
+from offloadctl.integrations.launcher.launch import Launch
 from offloadctl.integrations.lightning import files, sharded_files
-from offloadctl.integrations.lightning.wrappers import for_lightning, own, unseen, wrapper_of
+from offloadctl.integrations.lightning.wrappers import for_lightning, for_the_program, own, unseen, wrapper_of
 from offloadctl.integrations.trainers import suited, surround
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import load_policy
@@ -40,26 +40,30 @@ def hook(launch: Launch) -> None:
 def _hook_package(launch: Launch, package: str) -> None:
     passes = import_module("offloadctl.integrations.lightning.passes")  # It needs what Lightning brings.
     arounds: dict[str, tuple[Callable[..., Any], ...]] = {
-        "strategies:Strategy": (*files.OF_STRATEGY, optimizer_step, partial(setup_optimizers, launch)),
+        "strategies:Strategy": (
+            *files.OF_STRATEGY,
+            partial(setup_optimizers, launch),
+            partial(optimizer_step, launch),
+        ),
         "strategies:SingleDeviceStrategy": (partial(model_to_device, launch),),
         "strategies:ModelParallelStrategy": sharded_files.OF_STRATEGY,
         "plugins:Precision": (_after_closure,),
-        "trainer.connectors.checkpoint_connector:_CheckpointConnector": (files.resume_end,),
+        "plugins.precision.amp": (_optimizer_handles_unscaling,),
+        "trainer.connectors.checkpoint_connector:_CheckpointConnector": (
+            files.resume_start,
+            files.resume_end,
+        ),
         "loops.optimization.automatic:_AutomaticOptimization": (passes._make_closure,),
         "loops.optimization.automatic:Closure": (passes.closure,),
         "loops.optimization.manual:_ManualOptimization": (passes.advance,),
     }
-    try:
-        seams = [
-            (pkgutil.resolve_name(f"{package}.{owner}"), getattr(around, "func", around).__name__, around)
-            for owner, each in arounds.items()
-            for around in each
-        ]
-        for cls, name, _ in seams:
-            getattr(cls, name)
-    except (ImportError, AttributeError) as error:
-        warn(f"what {package} trains is NOT offloaded: offloadctl needs release 2.6 or later ({error})")
-        return
+    seams = [
+        (pkgutil.resolve_name(f"{package}.{owner}"), getattr(around, "func", around).__name__, around)
+        for owner, each in arounds.items()
+        for around in each
+    ]
+    for cls, name, _ in seams:
+        getattr(cls, name)  # A release that lacks one is left whole, and the launcher says so.
     for cls, name, around in seams:
         surround(cls, name, around)
 
@@ -75,6 +79,11 @@ def model_to_device(launch: Launch, method: Callable[[], None], strategy: Any) -
 
 def setup_optimizers(launch: Launch, method: Callable[..., None], strategy: Any, trainer: Any) -> None:
     method(trainer)
+    _wrap_all(launch, strategy)
+
+
+def _wrap_all(launch: Launch, strategy: Any) -> None:
+    strategy.offloadctl_met = list(strategy.optimizers)
     optimizers = [own(each) for each in strategy.optimizers if type(each).__name__ != "_MockOptimizer"]
     # The strategy keeps the wrappers alive. Those of an earlier fit have to let go of the weights first.
     strategy.offloadctl_wrappers = [unseen[id(each)] for each in optimizers if id(each) in unseen]
@@ -91,7 +100,7 @@ def setup_optimizers(launch: Launch, method: Callable[..., None], strategy: Any,
                 launch.left_unwrapped(f"{type(optimizer).__name__} in Lightning", str(error))
 
 
-def _wrap(launch: Launch, optimizer: Optimizer, strategy: Any) -> AdaptiveOffload:
+def _wrap(launch: Launch, optimizer: object, strategy: Any) -> AdaptiveOffload:
     engine = next(
         (_ENGINES[cls.__name__] for cls in type(strategy).__mro__ if cls.__name__ in _ENGINES), None
     )
@@ -100,6 +109,8 @@ def _wrap(launch: Launch, optimizer: Optimizer, strategy: Any) -> AdaptiveOffloa
             f"offloadctl cannot offload under {type(strategy).__name__} on {strategy.root_device.type}. "
             "It can on the CPU and CUDA: on one device, and with DDP, DeepSpeed and ModelParallelStrategy."
         )
+    if not isinstance(optimizer, Optimizer):
+        raise OffloadError("It is no torch.optim.Optimizer. Derive it from that class.")
     if hasattr(optimizer, "consolidate_state_dict"):
         raise OffloadError("It keeps its state in another optimizer. Use DeepSpeed's stage 1 in its place.")
     module = strategy.lightning_module
@@ -123,12 +134,23 @@ class _DirectSteps:
 
 
 def optimizer_step(
-    method: Callable[..., Any], _strategy: Any, optimizer: Any, *args: Any, **kwargs: Any
+    launch: Launch, method: Callable[..., Any], strategy: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    return method(for_lightning(optimizer), *args, **kwargs)
+    # The program may assign `trainer.optimizers` at any time. Under DeepSpeed none was met.
+    if strategy.optimizers != getattr(strategy, "offloadctl_met", strategy.optimizers):
+        _wrap_all(launch, strategy)
+    stepped = for_lightning(optimizer)
+    # A scaler notes by id whose gradients it has unscaled, and the program may unscale by itself.
+    notes = getattr(getattr(strategy.precision_plugin, "scaler", None), "_per_optimizer_states", None)
+    if notes is not None and stepped is not optimizer:
+        notes[id(stepped)] = notes[id(optimizer)]
+    return method(stepped, *args, **kwargs)
 
 
 def _after_closure(method: Callable[..., None], _precision: Any, model: Any, optimizer: Any) -> None:
-    """The program's hooks get the optimizer that they know."""
-    is_unseen = isinstance(optimizer, AdaptiveOffload) and id(optimizer.optimizer) in unseen
-    method(model, optimizer.optimizer if is_unseen else optimizer)
+    method(model, for_the_program(optimizer))
+
+
+def _optimizer_handles_unscaling(method: Callable[[Any], bool], _none: None, optimizer: Any) -> bool:
+    """With a fused optimizer, the program's hooks expect gradients that are still scaled."""
+    return method(for_the_program(optimizer))

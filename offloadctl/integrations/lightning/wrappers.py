@@ -15,13 +15,20 @@ unseen: "weakref.WeakValueDictionary[int, AdaptiveOffload]" = weakref.WeakValueD
 
 
 def own(optimizer: Any) -> Any:
-    """Without a `LightningOptimizer` around it."""
-    return vars(optimizer).get("_optimizer", optimizer)
+    """Without a `LightningOptimizer` around it. By name, since two packages have the class."""
+    is_lightnings = any(cls.__name__ == "LightningOptimizer" for cls in type(optimizer).__mro__)
+    return optimizer._optimizer if is_lightnings else optimizer
 
 
 def for_lightning(optimizer: Any) -> Any:
     """What Lightning is to use in its place."""
     return unseen.get(id(own(optimizer)), optimizer)
+
+
+def for_the_program(optimizer: Any) -> Any:
+    """The reverse: the optimizer that its hooks know."""
+    is_unseen = isinstance(optimizer, AdaptiveOffload) and id(optimizer.optimizer) in unseen
+    return optimizer.optimizer if is_unseen else optimizer
 
 
 def wrapper_of(optimizer: Any) -> AdaptiveOffload | None:
