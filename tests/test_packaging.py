@@ -5,7 +5,10 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
+
+from tests.long import long
 
 ROOT = Path(__file__).parent.parent
 TRAIN = """
@@ -42,15 +45,28 @@ def package_files(root):
     return {path.relative_to(root) for path in files}
 
 
-def test_a_wheel_built_from_the_sdist_trains_without_a_compiler(tmp_path):
-    source, dist, target = tmp_path / "source", tmp_path / "dist", tmp_path / "target"
+def copy_of_the_source(folder):
     # An earlier build's list of files would hide one that the manifest misses.
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so"))
+    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so")
+    return shutil.copytree(ROOT, folder / "source", ignore=ignored)
+
+
+def test_a_wheel_built_from_the_sdist_trains_without_a_compiler(tmp_path):
+    source, dist, target = copy_of_the_source(tmp_path), tmp_path / "dist", tmp_path / "target"
     python("-m", "build", "--no-isolation", "--outdir", dist, cwd=source)
     (wheel,) = dist.glob("*.whl")
     python("-m", "pip", "install", "--no-deps", "--no-index", "--target", target, wheel, cwd=dist, PATH="")
     assert package_files(target) == package_files(source)
+    assert (target / "offloadctl.pth").read_text() == (ROOT / "offloadctl.pth").read_text()
 
     # Without the site module, an editable install cannot supply what the wheel lacks.
     search_path = os.pathsep.join([str(target), sysconfig.get_path("purelib"), sysconfig.get_path("platlib")])
     python("-S", "-c", TRAIN, target, cwd=dist, PATH="", PYTHONPATH=search_path)
+
+
+@long
+def test_an_editable_install_has_the_path_file_too(tmp_path):
+    source = copy_of_the_source(tmp_path)
+    python("-c", "from setuptools import build_meta; build_meta.build_editable('dist')", cwd=source)
+    (wheel,) = source.glob("dist/*.whl")
+    assert zipfile.Path(wheel, "offloadctl.pth").read_text() == (ROOT / "offloadctl.pth").read_text()

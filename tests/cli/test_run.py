@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -65,7 +66,6 @@ def test_signals_reach_the_command_and_none_is_ignored(start_command):
         (["--", "./orphan"], "the interpreter on its #! line is missing"),
         (["--", "A=1", "touch", "ran"], "set variables before the prefix"),
         (["--", "touch ran"], "without quotes"),
-        (["--", "env", "A=1", PYTHON, "-u", "-Im", "venv", "ran"], "-I skips the start-up file"),
     ],
 )
 def test_a_mistake_is_one_line_and_nothing_runs(start_command, tmp_path, line, message):
@@ -99,22 +99,46 @@ def test_without_a_policy_the_command_does_not_wait_for_the_other_commands_impor
     assert not loaded & {"typer", "pydantic", "wrapt", "psutil", "torch"}
 
 
-def test_the_users_sitecustomize_still_runs_once_also_under_env_and_a_second_prefix(start_command, tmp_path):
+@pytest.fixture
+def other_python(tmp_path):
+    """It has no packages but a made-up torch."""
+    venv.create(tmp_path / "env")
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "torch.py").write_text("import sys; is_hooked = 'wrapt' in sys.modules")
+    return tmp_path / "env/bin/python", packages
+
+
+def test_the_users_sitecustomize_still_runs_once_also_under_a_second_prefix(start_command, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('theirs'); mark = 1")
     code = "import sitecustomize, sys; print(sitecustomize.mark, sys.meta_path[0].__class__.__name__)"
-    inner = [PYTHON, "-m", "offloadctl", "run", "--", "env", f"PYTHONPATH={tmp_path}", PYTHON, "-c", code]
-    assert finished(start_command("run", "--", *inner)) == (0, "theirs\n1 _Trigger\n", "")
+    script = f'PYTHONPATH=$PYTHONPATH:{tmp_path} exec "$0" -m offloadctl run -- "$0" -c "$1"'
+    child = start_command("run", "--", "sh", "-c", script, PYTHON, code)
+    assert finished(child) == (0, "theirs\ntheirs\n1 _Trigger\n", "")
 
 
-def test_a_python_without_offloadctl_works_and_warns_only_once_it_imports_torch(start_command, tmp_path):
-    venv.create(tmp_path / "env")
-    line = ["run", "--", "env", "PYTHONPATH=", tmp_path / "env/bin/python", "-c"]
-    code = "try: import torch\nexcept ImportError: print('none')\nelse: print(torch.name)"
-    assert finished(start_command(*line, code, cwd=tmp_path)) == (0, "none\n", "")
-    (tmp_path / "torch.py").write_text("name = 'theirs'")
-    status, out, err = finished(start_command(*line, code, cwd=tmp_path))
-    assert (status, out, err.count("\n")) == (0, "theirs\n", 1)
-    assert f"WARNING: nothing that {tmp_path}/env/bin/python trains is offloaded" in err
+@pytest.mark.parametrize("start", ['PYTHONPATH=. "$0"', 'unset PYTHONPATH; "$0"', '"$0" -I', '"$0"'])
+def test_the_path_file_reaches_a_python_that_has_lost_pythonpath(start_command, other_python, start):
+    python, packages = other_python
+    (packages / "installed.pth").write_text("\n".join([str(ROOT), *sys.path]))
+    shutil.copy(ROOT / "offloadctl.pth", packages)
+    (packages / "sitecustomize.py").write_text("print('theirs')")
+    code = "import sys, torch; print(torch.is_hooked, [each for each in sys.path if 'startup' in each])"
+    line = ["sh", "-c", f'{start} -c "$1"', python, code]
+    status, out, _ = finished(start_command("run", "--", *line, cwd=packages))
+    assert (status, out.replace("theirs\n", "")) == (0, "True []\n")
+    assert out == subprocess.check_output(line, cwd=packages, text=True).replace("False", "True")
+
+
+def test_a_python_without_offloadctl_works_and_warns_only_once_it_imports_torch(start_command, other_python):
+    python, packages = other_python
+    # Without the checkout, which the fixture has put last.
+    line = ["run", "--", "sh", "-c", 'PYTHONPATH=${PYTHONPATH%:*} "$0" -c "$1"', python]
+    code = "try: import torch\nexcept ImportError: print('none')\nelse: print(torch.is_hooked)"
+    status, out, err = finished(start_command(*line, code, cwd=packages))
+    assert (status, out, err.count("\n")) == (0, "False\n", 1)
+    assert f"WARNING: nothing that {python} trains is offloaded" in err
+    (packages / "torch.py").unlink()
+    assert finished(start_command(*line, code, cwd=packages)) == (0, "none\n", "")
 
 
 def test_the_variables_survive_deepspeeds_way_of_forwarding_them(policy, monkeypatch):
@@ -164,28 +188,30 @@ def test_hooks_fire_once_whoever_imports_the_framework_and_whenever(tmp_path):
     (tmp_path / "early.py").touch()
     (tmp_path / "late.py").touch()
     (tmp_path / "broken.py").touch()
+    (tmp_path / "old.py").touch()
     hook = "def hook(launch): print(__name__.rpartition('.')[2], launch.policy and launch.policy.cpu.limit)"
     (tmp_path / "for_early.py").write_text(hook)
     (tmp_path / "for_late.py").write_text(f"import late\n{hook}")
     (tmp_path / "for_broken.py").write_text("from broken import something_new")
+    (tmp_path / "for_old.py").write_text("import old\ndef hook(launch): old.something_new")
     code = """
 import sys, early, offloadctl.integrations
 from offloadctl.integrations.launcher import hooks
 offloadctl.integrations.__path__.append(".")
-hooks.HOOKS |= {name: f"offloadctl.integrations.for_{name}" for name in ("early", "late", "broken")}
+hooks.HOOKS |= {name: f"offloadctl.integrations.for_{name}" for name in ("early", "late", "broken", "old")}
 hooks.integrations = lambda: {"offloadctl.integrations.for_late"}
 offloadctl.enable({"cpu": {"limit": "1GiB"}})
 offloadctl.enable({"cpu": {"limit": "2GiB"}})
 offloadctl.enable()
-import offloadctl.integrations.for_late, broken
+import offloadctl.integrations.for_late, broken, old
 print("torch" in sys.modules)
 """
     variables = os.environ | {"PYTHONPATH": str(ROOT)}
     done = subprocess.run([PYTHON, "-c", code], cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.stdout.splitlines() == ["for_early 1GiB", "for_late 2GiB", "False"], done.stderr
-    (warning,) = lines_of_ours(done.stderr)
-    assert warning.startswith("WARNING: what broken trains is NOT offloaded")
-    assert "something_new" in warning
+    for name, warning in zip(("broken", "old"), lines_of_ours(done.stderr), strict=True):
+        assert warning.startswith(f"WARNING: what {name} trains is NOT offloaded")
+        assert "something_new" in warning
 
 
 @long

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from offloadctl.policy.schema import Policy
 
 # Without pathlib, which `offloadctl run` has no other reason to wait for.
-STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")  # noqa: PTH100, PTH118, PTH120
+_STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")  # noqa: PTH100, PTH118, PTH120
 _POLICY, _NO_POLICY = "PYTHON_OFFLOADCTL_POLICY", "none"
 
 
@@ -23,21 +23,17 @@ def variables(policy: "Policy | None") -> dict[str, str]:
     """What to add to this process's environment. Without a policy, one that it has inherited stays."""
     triggers = integrations() | {framework.partition(".")[0] for framework in HOOKS}
     return {
-        "PYTHONPATH": search_path(os.environ.get("PYTHONPATH", "")),
+        "PYTHONPATH": _search_path(os.environ.get("PYTHONPATH", "")),
         "PYTHON_OFFLOADCTL_TRIGGERS": ":".join(sorted(triggers)),
         # Always set, because accelerate leaves an earlier run's variables in `.deepspeed_env`.
         _POLICY: os.environ.get(_POLICY, _NO_POLICY) if policy is None else _encoded(policy),
     }
 
 
-def search_path(given: str) -> str:
-    """A value of PYTHONPATH that starts with our `sitecustomize`."""
-    if os.pathsep in STARTUP_FOLDER:
-        raise OffloadError(
-            f"{STARTUP_FOLDER} cannot go on PYTHONPATH, because of its colon. Install offloadctl elsewhere."
-        )
-    others = [folder for folder in given.split(os.pathsep) if folder != STARTUP_FOLDER] if given else []
-    return os.pathsep.join([STARTUP_FOLDER, *others])
+def _search_path(given: str) -> str:
+    """Our `sitecustomize` comes first, for a Python without `offloadctl.pth`: it may lack offloadctl too."""
+    others = [folder for folder in given.split(os.pathsep) if folder != _STARTUP_FOLDER] if given else []
+    return os.pathsep.join([_STARTUP_FOLDER, *others])
 
 
 def _encoded(policy: "Policy") -> str:

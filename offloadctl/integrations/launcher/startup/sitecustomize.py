@@ -1,4 +1,6 @@
-"""Runs when any Python under `offloadctl run` starts, since this folder is first on its PYTHONPATH.
+"""Runs when any Python under `offloadctl run` starts, since this folder is first on its path.
+
+PYTHONPATH puts it there, and so does `offloadctl.pth`, in case a script has replaced that variable.
 
 That Python may be an old one, or lack offloadctl. So this file keeps to the syntax of 3.6, and imports
 nothing until the program imports a module that matters: importing wrapt alone takes tens of milliseconds.
