@@ -48,22 +48,30 @@ class AllModules:
             weakref.finalize(self, register(lambda module, *_: found.add(module)).remove).atexit = False
 
 
+def _is_packed(buffer: Tensor) -> bool:
+    """Quantised weights and masks. A copy for each pass could double the model's memory."""
+    is_narrow = buffer.element_size() == 1 or buffer.dtype in (torch.int16, torch.int32)
+    return is_narrow and buffer.numel() > 1 << 16 and not buffer.is_inference()
+
+
 class _Buffers:
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._saved = [
-            (module, name, buffer, buffer.detach().clone())
+            (module, name, buffer, buffer if _is_packed(buffer) else buffer.detach().clone())
             for module in modules
             for name, buffer in vars(module).get("_buffers", {}).items()
             if buffer is not None and not nn.parameter.is_lazy(buffer)
         ]
+        self.uncopied = [
+            (buffer, buffer._version) for _, _, buffer, values in self._saved if values is buffer
+        ]
 
     def restore(self) -> None:
         for module, name, buffer, values in self._saved:
+            is_fixed = values is buffer or buffer.is_meta or buffer.is_inference() or buffer.is_sparse
             if buffer.shape != values.shape:
                 buffer.data = values.clone()
-            elif not (
-                buffer.is_meta or buffer.is_inference() or buffer.is_sparse or torch.equal(buffer, values)
-            ):
+            elif not (is_fixed or torch.equal(buffer, values)):
                 buffer.data.copy_(values)
             module._buffers[name] = buffer
 
@@ -121,6 +129,8 @@ class Replay:
             return "it had begun to add to the gradients of earlier passes"
         if any(self._is_sum(param) and grad._version != self._sums[id(param)][1] for param, grad in grads):
             return "it had changed the gradients of earlier passes"
+        if any(buffer._version != version for buffer, version in self._buffers.uncopied):
+            return "it had changed a buffer that is too large to keep a copy of"
         if self._collectives is not None:
             is_reducing = any(grad not in self._zeroed and not self._is_sum(param) for param, grad in grads)
             if is_reducing or collectives_started() != self._collectives:

@@ -138,6 +138,16 @@ def test_gradients_that_the_pass_has_edited_are_refused(job):
         job.opt.run(lambda: (job.model[0].bias.grad.mul_(2), surprise(job, 1.9, "forward")))
 
 
+def test_quantised_weights_are_not_copied_and_a_pass_that_edits_them_is_refused(job):
+    packed = torch.zeros(job.weight_bytes // 8, dtype=torch.int32, device=job.device)
+    job.model[0].register_buffer("packed", packed)
+    allocated = torch.get_device_module(job.device).memory_allocated
+    assert -allocated() + job.opt.run(allocated) < packed.nbytes
+    job.opt.zero_grad()
+    with pytest.raises(CapacityError, match="changed a buffer"):
+        job.opt.run(lambda: (packed.add_(1), surprise(job, 1.9, "forward")))
+
+
 def test_another_optimizers_layer_is_rewound_too_even_past_its_hooks(job):
     other = torch.nn.BatchNorm1d(3)
 
