@@ -149,6 +149,8 @@ class _Guarded:
     @data.setter
     def data(self: Any, donor: Tensor) -> None:
         torch._C.TensorBase.data.__set__(self, donor)  # type: ignore[attr-defined]
+        if not aliases.has_guard_key(self):  # As after `model.to`. The compiler goes by the class.
+            clear_guard_class(self)
 
     @property
     def __cuda_array_interface__(self: Any) -> Any:

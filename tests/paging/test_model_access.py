@@ -133,6 +133,15 @@ def test_torch_compile_is_refused_while_weights_are_offloaded(first, backend):
     twins.step().assert_identical()
 
 
+def test_weights_that_a_cast_has_made_resident_can_be_compiled():
+    torch.compiler.reset()
+    with offloaded_init(ON_DISK):
+        model = mlp()
+    assert any(map(aliases.has_guard_key, model.parameters()))
+    compiled = torch.compile(model.double(), backend="eager")
+    assert_identical(mlp_loss(compiled, 0), mlp_loss(mlp().double(), 0))
+
+
 def test_close_leaves_an_ordinary_model(twins):
     held = twins.model.state_dict()
     twins.opt.close()
