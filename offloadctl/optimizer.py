@@ -24,6 +24,7 @@ from offloadctl.inner_hooks import InnerHooks
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
 from offloadctl.update.engine import Tensors, drop_abandoned_state
+from offloadctl.update.inner import replaced
 
 T = TypeVar("T")
 
@@ -86,6 +87,7 @@ class AdaptiveOffload(Optimizer):
 
     # Were this forwarded, GradScaler would leave unscaling to a fused kernel that never sees the scale.
     _step_supports_amp_scaling = False
+    _has_overflowed = False
 
     param_groups = _forwarded("param_groups")
     state = _forwarded("state")
@@ -143,12 +145,19 @@ class AdaptiveOffload(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         # A scheduler made before wrapping looks for this on the inner optimizer.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
+        if self._has_overflowed:
+            return None
         self._loader.before_step()
         return self._session.step(closure, kwargs)
 
     def _unscaling(self) -> AbstractContextManager[None]:
         """For `patch_grad_scaler`."""
         return self._session.unscaling()
+
+    def _skip_step(self, *args: Any, **kwargs: Any) -> None:
+        """For `patch_grad_scaler`: a call of `step` that changes nothing."""
+        with replaced(self, _has_overflowed=True):
+            self.step(*args, **kwargs)
 
     @_WithInnersSignature
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:

@@ -87,7 +87,8 @@ def test_schedulers_stay_in_effect_after_a_resume(policy, on_inner):
 def test_accumulation_clipping_and_a_scaler_with_a_fused_optimizer(policy, device):
     twins = Twins(partial(optim.AdamW, fused=True), policy, mlp(device))
     for model, opt in twins.runs:
-        scaler = torch.amp.GradScaler(device.type)
+        # No power of two, so that dividing and multiplying by the reciprocal differ.
+        scaler = torch.amp.GradScaler(device.type, init_scale=1000.0)
         for step in range(4):
             opt.zero_grad(set_to_none=step % 2)
             for micro_batch in range(2):

@@ -4,6 +4,7 @@ They mend the places where torch neither dispatches nor asks the tensor. Plain t
 """
 
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import OptState
 
 from offloadctl.errors import OffloadError
 from offloadctl.tensors import cuda_graphs, guarded_class
@@ -188,9 +190,39 @@ def _unscale(unscale: Any, scaler: Any, optimizer: Any) -> None:
         unscale(scaler, optimizer)
 
 
+def _wraps_a_fused_one(optimizer: Any) -> bool:
+    """The scaler leaves unscaling and skipping to a fused optimizer, but not to our wrapper of one."""
+    is_ours = hasattr(type(optimizer), "_skip_step")
+    return is_ours and getattr(optimizer.optimizer, "_step_supports_amp_scaling", False)
+
+
+def _step_scaled(step: Any, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fused kernel divides by the scale. Multiplying by its reciprocal rounds alike for powers of 2."""
+    if _wraps_a_fused_one(optimizer) and math.frexp(scaler.get_scale())[0] != 0.5:
+        state = scaler._per_optimizer_states[id(optimizer)]
+        params = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        if state["stage"] is OptState.READY:
+            with optimizer._unscaling():
+                if all(param.grad.dtype.itemsize >= 4 for param in params):
+                    scaler._check_inf_per_device(optimizer)
+                    for param in params:
+                        param.grad.div_(scaler._get_scale_async().to(param.device))
+                    state["stage"] = OptState.UNSCALED
+    return step(scaler, optimizer, *args, **kwargs)
+
+
+def _step_if_finite(step: Any, scaler: Any, optimizer: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
+    """A fused `step` is called even on an overflow. Hooks see that, and accelerate's schedule goes by it."""
+    if _wraps_a_fused_one(optimizer) and any(flag.item() for flag in state["found_inf_per_device"].values()):
+        return optimizer._skip_step(*args, **kwargs)
+    return step(scaler, optimizer, state, *args, **kwargs)
+
+
 def patch_grad_scaler() -> None:
     """`unscale_`, which `step` calls too, tells an optimizer nothing. Ours gets to prepare the gradients."""
     _patch_once(torch.amp.GradScaler, "unscale_", _unscale)
+    _patch_once(torch.amp.GradScaler, "step", _step_scaled)
+    _patch_once(torch.amp.GradScaler, "_maybe_opt_step", _step_if_finite)
 
 
 def patch_graph_capture() -> None:

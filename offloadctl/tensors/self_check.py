@@ -27,6 +27,7 @@ INTERNALS = {
     """,
     "torch._dynamo": "reset_code_caches",
     "torch._tensor": "Tensor",
+    "torch.amp": "GradScaler._check_inf_per_device GradScaler._get_scale_async GradScaler._maybe_opt_step",
     "torch.autograd.forward_ad": "_current_level",
     "torch.autograd.profiler": "_is_profiler_enabled _run_on_profiler_stop profile._start_trace",
     "torch.distributed.checkpoint._state_dict_stager": "StateDictStager._offload_tensor",

@@ -91,3 +91,24 @@ def accelerate_with_fp16_masters():
         model.zero_grad(set_to_none=False)
         skipped.append(prepared.step_was_skipped)
     return net.weight[0].tolist(), skipped
+
+
+def accelerate_with_an_overflow(wraps):
+    """For a fused optimizer and another: the weights, and at each step the rate and the calls of a hook."""
+    outcomes = []
+    for fused in (True, False):
+        accelerator, net, calls, history = Accelerator(cpu=True), Net(), [], []
+        accelerator.scaler = torch.amp.GradScaler("cpu")
+        opt = torch.optim.AdamW(net.parameters(), lr=0.01, fused=fused)
+        opt.register_step_post_hook(lambda *_, calls=calls: calls.append(None))
+        opt = AdaptiveOffload(opt, ON_DISK) if wraps else opt
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.9)
+        model, prepared, scheduler = accelerator.prepare(net, opt, scheduler)
+        for factor in (torch.inf, 1, torch.inf, 1):
+            accelerator.backward(model(torch.ones(33))["loss"] * factor)
+            prepared.step()
+            scheduler.step()
+            prepared.zero_grad()
+            history.append((scheduler.get_last_lr(), len(calls)))
+        outcomes.append((weights(net), history))
+    return outcomes

@@ -6,6 +6,7 @@ import torch
 from offloadctl import AdaptiveOffload
 from tests.integrations.frameworks import LARGE_STATE_BYTES, Net
 from tests.integrations.launchers import framework_ranks, long
+from tests.training import assert_identical
 
 
 @pytest.mark.parametrize(("world_size", "precision"), [(1, "scaled"), pytest.param(2, "bf16", marks=long)])
@@ -24,6 +25,14 @@ def test_preparing_saving_and_loading_leave_the_state_on_disk(tmp_path):
 def test_fp16_weights_with_masters_are_unscaled_in_fp32(world_size):
     for weights, skipped in framework_ranks().run("accelerate_with_fp16_masters", world_size):
         assert (weights, skipped) == ([-3] * 4, [False, True, False, False])
+
+
+def test_an_overflow_leaves_the_schedule_and_the_hooks_as_they_are_unwrapped():
+    [expected], [actual] = (
+        framework_ranks().run("accelerate_with_an_overflow", 1, wraps=wraps) for wraps in (False, True)
+    )
+    assert expected[0][1] != expected[1][1]
+    assert_identical(actual, expected)
 
 
 def test_zero_grad_shows_accelerate_the_arguments_that_the_optimizer_takes():
