@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from accelerate.accelerator import Accelerator
-from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
 
@@ -28,6 +27,7 @@ from offloadctl.integrations.trainers import (
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import load_policy
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors.patches import patch_grad_scaler
 from offloadctl.update.inner import replaced
 
 _preparing: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -47,7 +47,9 @@ def engine_of(accelerator: Any) -> str | None:
     return {"NO": None, "DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM"}.get(kind, kind)
 
 
-def require_covered(engine: str | None) -> None:
+def require_covered(accelerator: Any, model: nn.Module | None) -> None:
+    is_distributed = getattr(model, "is_distributed_loading_by_transformers", False)
+    engine = "a model's distributed_config" if is_distributed else engine_of(accelerator)
     if engine not in (None, "DDP", "FSDP2", "DeepSpeed"):
         raise OffloadError(
             f"offloadctl cannot offload under {engine}. It can on one device, and under DDP, FSDP2 and ZeRO."
@@ -61,15 +63,6 @@ def _require_steps(optimizer: Optimizer) -> None:
             f"{name} leaves the updates to hooks that run during backward, so offloadctl cannot place their "
             "state. Choose an optimizer that is not layerwise."
         )
-
-
-class _FusedUnderScaler(AcceleratedOptimizer):
-    """A fused optimizer skips an overflow inside its `step`, so accelerate never reports one.
-
-    The wrapper has the scaler skip it instead. Reporting that would hold the scheduler back by a step.
-    """
-
-    step_was_skipped = False
 
 
 @dataclass(frozen=True)
@@ -92,13 +85,12 @@ class Wrapping:
         return not self.is_explicit or is_named or has_offloaded_weights(model)
 
     def wrap(self, optimizer: Optimizer, accelerator: Any, model: nn.Module | None) -> AdaptiveOffload:
-        require_covered(engine := engine_of(accelerator))
-        if getattr(model, "is_distributed_loading_by_transformers", False):
-            require_covered("the parallelism of a distributed_config")
+        require_covered(accelerator, model)
         _require_steps(optimizer)
         model = model if model is not None and self.moves_weights_of(model) else None
         opt = AdaptiveOffload(optimizer, _suited(self.policy, accelerator, model), model)
         if self.launch:
+            engine = engine_of(accelerator)
             self.launch.wrapped(opt, f"{self.name} under {engine}" if engine else self.name)
         return opt
 
@@ -131,11 +123,6 @@ class Wrapping:
                 model = _trained_by(prepared, accelerator._models if models is None else models)
                 if model is not None or not can_wait or models is not None:
                     self._wrap_within(prepared, accelerator, model)
-            is_fused = getattr(
-                getattr(wrapper_in(prepared), "optimizer", None), "_step_supports_amp_scaling", False
-            )
-            if is_fused and prepared.scaler is not None and type(prepared) is AcceleratedOptimizer:
-                prepared.__class__ = _FusedUnderScaler
 
     def _wrap_within(self, prepared: Any, accelerator: Any, model: nn.Module | None) -> None:
         try:
@@ -207,6 +194,7 @@ def hook(launch: Launch) -> None:
         surround(Accelerator, name, partial(wrapping.prepare, None))
     for name in ("backward", "load_state"):
         surround(Accelerator, name, once_wrapped)
+    patch_grad_scaler()  # First, so that its patches are given the wrapper.
     for name in ("unscale_", "step"):
         surround(torch.amp.GradScaler, name, _for_the_wrapper)
 
@@ -232,9 +220,8 @@ def _save_state(save: Callable[..., Any], accelerator: Any, *args: Any, **kwargs
 def _load_state(load: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
     with ExitStack() as bounds:
         if wrappers := _wrappers(accelerator):
-            kwargs.setdefault(
-                "map_location", "cpu"
-            )  # With several GPUs, each would get all the weights twice.
+            # With several GPUs, each would get all the weights twice.
+            kwargs.setdefault("map_location", "cpu")
             bounds.enter_context(weights_read_once(nn.ModuleList(accelerator._models)))
             bounds.enter_context(reading_state(wrappers))
         return load(*args, **kwargs)

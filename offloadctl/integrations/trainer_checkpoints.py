@@ -1,13 +1,14 @@
 """What goes around the methods with which Hugging Face's Trainer saves and resumes. The files are its own."""
 
 import json
+import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.trainer_utils import get_last_checkpoint
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from offloadctl.checkpoint import job
 from offloadctl.checkpoint.digests import digest_of
@@ -27,6 +28,20 @@ _STATE_FOLDER = "optimizer-offloadctl"
 def _wrapper(trainer: Any) -> AdaptiveOffload | None:
     """None under DeepSpeed, whose engine reads and writes the state."""
     return None if engine_of(trainer.accelerator) == "DeepSpeed" else wrapper_in(trainer.optimizer)
+
+
+def save_checkpoint(
+    method: Callable[..., None], trainer: Any, model: Any, trial: Any, *args: Any, **kwargs: Any
+) -> None:
+    """Trainer overwrites an earlier run's folder file by file. Cut short, that must not pass for a save.
+
+    No resume starts without the file of progress, which Trainer writes last.
+    """
+    if trainer.args.should_save:
+        folder = Path(trainer._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{trainer.state.global_step}")
+        (folder / _PROGRESS_FILE).unlink(missing_ok=True)
+        shutil.rmtree(folder / _STATE_FOLDER, ignore_errors=True)
+    method(model, trial, *args, **kwargs)
 
 
 def save(method: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:

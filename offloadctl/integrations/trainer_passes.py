@@ -1,12 +1,11 @@
 """Repeats a `training_step` of Hugging Face's Trainer that has run out of memory, as `opt.run` does."""
 
-import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 from offloadctl.integrations.accelerate import engine_of
-from offloadctl.integrations.bookkeeping import Bookkeeping, versions
+from offloadctl.integrations.bookkeeping import Bookkeeping, watch_for_edits
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.update.inner import replaced
 
@@ -22,10 +21,17 @@ def run_pass(
 ) -> Any:
     engine = engine_of(trainer.accelerator)
     # These engines follow a pass module by module, and could not begin it again.
-    if engine == "FSDP2" or (engine == "DeepSpeed" and trainer.model_wrapped.zero_optimization_stage() == 3):
+    is_followed = engine == "FSDP2" or (
+        engine == "DeepSpeed" and trainer.model_wrapped.zero_optimization_stage() == 3
+    )
+    # Trainer has its own answer then. Repeating would keep a batch that the bare command gives up.
+    will_shrink = trainer.args.auto_find_batch_size and trainer._train_batch_size > 1
+    if is_followed or will_shrink:
         with opt._session.explaining_passes():
             return step(model, inputs, *args, **kwargs)
-    bookkeeping, before = Bookkeeping(vars(trainer), vars(trainer.state)), versions(inputs)
+    # The batch too, since a loss may pop its labels.
+    bookkeeping = Bookkeeping(vars(trainer), vars(trainer.state), inputs)
+    is_batch_edited = watch_for_edits(inputs)
     has_failed = zero_has_gradients = False
 
     def zero_backward(*args: Any, **kwargs: Any) -> Any:
@@ -38,10 +44,10 @@ def run_pass(
         if has_failed:
             bookkeeping.restore()
         try:
-            return step(model, copy.copy(inputs), *args, **kwargs)  # A loss may pop the labels.
+            return step(model, inputs, *args, **kwargs)
         except (RuntimeError, MemoryError):
             has_failed = True
-            if zero_has_gradients or versions(inputs) != before:
+            if zero_has_gradients or is_batch_edited():
                 with opt._session.explaining_passes():  # `run` lets an explained error through.
                     raise
             raise

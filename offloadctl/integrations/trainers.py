@@ -38,16 +38,21 @@ def wrapper_in(optimizer: Any) -> AdaptiveOffload | None:
     return optimizer
 
 
+def _reads_unseen(module: nn.Module) -> bool:
+    """Compiled kernels and DataParallel's copies read the weights past the guard."""
+    if isinstance(module, nn.DataParallel) or hasattr(module, "_orig_mod") or module._compiled_call_impl:
+        return True
+    # Accelerate's autocast may be around a `forward` that the program has compiled.
+    forward = getattr(module, "_original_forward", None) or getattr(module, "forward", None)
+    return hasattr(forward, "_torchdynamo_orig_callable") and not hasattr(forward, "_torchdynamo_disable")
+
+
 def suited(policy: Policy, model: nn.Module | None, is_compiled: bool) -> Policy:
     """Without the kinds that cannot move here, where the user has no call of their own to adapt."""
     if model is None:
         fixed = {"gradients", "parameters"}
     else:
-        is_compiled = is_compiled or any(
-            hasattr(module, "_orig_mod") or module._compiled_call_impl for module in model.modules()
-        )
-        # Compiled kernels and DataParallel's copies read the weights past the guard.
-        is_read_unseen = is_compiled or isinstance(model, nn.DataParallel)
+        is_read_unseen = is_compiled or any(map(_reads_unseen, model.modules()))
         fixed = {"parameters"} if is_read_unseen and not has_offloaded_weights(model) else set()
     if not fixed or (policy.offload is None and model is None):
         return policy

@@ -29,10 +29,12 @@ from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.update.inner import replaced
 
 _TESTED_VERSION = "5.27.1"
-# The private methods that are surrounded, each with the arguments that it must be given.
+# The private methods that are surrounded or called, each with the arguments that it must be given.
 _SEAMS = {
     "_inner_training_loop": [],
     "_move_model_to_device": ["model", "device"],
+    "_get_output_dir": ["trial"],
+    "_save_checkpoint": ["model", "trial"],
     "_save_optimizer_and_scheduler": ["output_dir"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
     "_load_from_checkpoint": ["resume_from_checkpoint"],
@@ -125,6 +127,7 @@ def hook(launch: Launch) -> None:
         "_move_model_to_device": partial(for_launch, _move_model),
         "log": _log,
         "save_model": checkpoints.save,
+        "_save_checkpoint": checkpoints.save_checkpoint,
         "_save_optimizer_and_scheduler": checkpoints.save,
         "_load_optimizer_and_scheduler": checkpoints.load_state,
         "_load_from_checkpoint": checkpoints.load_weights,
@@ -152,12 +155,7 @@ class OffloadTrainer(Trainer):
         self._wrapping = Wrapping(type(self).__name__, self._launch, policy, is_explicit=True)
         self._optimizer: Any = None
         super().__init__(*args, **kwargs)
-        require_covered(engine_of(self.accelerator))
-        if any(word in (name := self.args.optim.value) for word in ("layerwise", "lomo")):
-            raise OffloadError(
-                f'optim="{name}" updates weights during backward and never calls step(), so offloadctl '
-                "cannot place its state. Choose another optimizer."
-            )
+        require_covered(self.accelerator, self.model)
 
     @property
     def optimizer(self) -> Any:
@@ -167,13 +165,11 @@ class OffloadTrainer(Trainer):
     def optimizer(self, optimizer: Any) -> None:
         """Wraps at once, so that `offload` is there early, unless an engine will replace the parameters."""
         policy = self._wrapping.own_policy
+        is_plain = not isinstance(optimizer, AcceleratedOptimizer | None)
         if isinstance(optimizer, AdaptiveOffload):
             if policy is not None and optimizer is not self.offload:
                 optimizer.set_policy(policy)
-        elif not isinstance(optimizer, AcceleratedOptimizer | None) and engine_of(self.accelerator) in (
-            None,
-            "DDP",
-        ):
+        elif is_plain and engine_of(self.accelerator) in (None, "DDP"):
             optimizer = self._wrapping.wrap(optimizer, self.accelerator, _as_it_will_run(self, self.model))
         self._optimizer = optimizer
 
@@ -193,6 +189,9 @@ class OffloadTrainer(Trainer):
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         checkpoints.save(super().save_model, self, *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        checkpoints.save_checkpoint(super()._save_checkpoint, self, *args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         checkpoints.save(super()._save_optimizer_and_scheduler, self, output_dir)

@@ -1,5 +1,6 @@
 """Unedited programs for Trainer and accelerate, in a process that has called `enable`."""
 
+import errno
 import io
 import os
 from collections import defaultdict
@@ -10,9 +11,17 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, Trainer, TrainingArguments
+from transformers import (
+    AutoModelForCausalLM,
+    BitsAndBytesConfig,
+    LlamaConfig,
+    LlamaForCausalLM,
+    Trainer,
+    TrainingArguments,
+)
+from transformers.distributed import DistributedConfig
 
 import offloadctl
 from offloadctl.integrations.trainers import has_offloaded_weights, wrapper_in
@@ -131,7 +140,8 @@ def _plain_loop(folder, engine, resumes, order="together"):
     plugin = FullyShardedDataParallelPlugin(fsdp_version=2) if "fsdp2" in engine else None
     accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
     if "scaled" in engine:
-        accelerator.scaler = torch.amp.GradScaler("cpu")  # Accelerate makes one only on a GPU.
+        # Accelerate makes one only on a GPU.
+        accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1000.0)
     net = Net()
     own = torch.optim.AdamW(net.parameters(), lr=0.01, fused="scaled" in engine)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(own, 0.9)
@@ -146,7 +156,7 @@ def _plain_loop(folder, engine, resumes, order="together"):
     for index, batch in list(enumerate(loader))[3 if resumes else 0 :]:
         overflows = "scaled" in engine and index == 1
         accelerator.backward(model(**batch)["loss"] * (torch.inf if overflows else 1))
-        if "scaled" in engine:
+        if "scaled" in engine and index % 2:
             accelerator.scaler.unscale_(own)
         optimizer.step()
         scheduler.step()
@@ -208,15 +218,85 @@ def what_is_left_alone(folder):
     return [line for line in said.getvalue().splitlines() if line.startswith("offloadctl:")]
 
 
-def with_a_compiled_model():
-    """Returns the kinds that may move."""
+def _with_a_compiled_forward(net):
+    net.forward = torch.compile(net.forward, backend="eager")
+    return net
+
+
+def _with_a_parallel_part(net):
+    net.layers = torch.nn.DataParallel(net.layers)
+    return net
+
+
+def with_weights_that_are_read_unseen(folder):
+    """Returns the kinds that may move, for each way to compile a model or to copy it to several GPUs."""
+    offloadctl.enable(ON_DISK)
+    wrappers = []
+    for adapt in (partial(torch.compile, backend="eager"), _with_a_compiled_forward, _with_a_parallel_part):
+        accelerator, net = Accelerator(cpu=True, mixed_precision="bf16"), Net()
+        model, optimizer = accelerator.prepare(adapt(net), adamw(net))
+        for _ in range(2):
+            accelerator.backward(model(torch.ones(33))["loss"])
+            optimizer.step()
+        wrappers.append(wrapper_in(optimizer))
+    for cls in (Trainer, partial(OffloadTrainer, offload_policy=ON_DISK | {"offload": "all"})):
+        arguments = TrainingArguments(folder, **stock_script.settings(save_strategy="no", bf16=True))
+        arguments._n_gpu = 2  # Without GPUs, DataParallel calls the module itself.
+        (trainer := cls(Net(), arguments, train_dataset=samples())).train()
+        assert isinstance(trainer.model_wrapped, torch.nn.DataParallel)
+        wrappers.append(wrapper_in(trainer.optimizer))
+    assert all(opt.stats().bytes["nvme"] for opt in wrappers)
+    return [set(opt.policy.offload) for opt in wrappers]
+
+
+def with_a_distributed_config(model, folder):
+    """Returns the results without and with the prefix, what it said, and OffloadTrainer's refusal."""
+
+    def build(cls=Trainer):
+        arguments = TrainingArguments(folder, **stock_script.settings(save_strategy="no", max_steps=2))
+        loaded = AutoModelForCausalLM.from_pretrained(
+            model, distributed_config=DistributedConfig(fsdp_size=2)
+        )
+        data = [{"input_ids": row, "labels": row} for row in torch.arange(384).view(48, 8)]
+        return cls(loaded, arguments, train_dataset=data)
+
+    expected = stock_script.finish(build())
+    with pytest.raises(offloadctl.OffloadError) as refusal:
+        build(OffloadTrainer)
+    offloadctl.enable(ON_DISK)
+    with redirect_stderr(io.StringIO()) as said:
+        return expected, stock_script.finish(build()), said.getvalue(), str(refusal.value)
+
+
+def create_shardable_model(folder):
+    sizes = dict(vocab_size=512, hidden_size=32, intermediate_size=64, num_attention_heads=2)
+    LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained(folder)
+
+
+def under_accelerates_tensor_parallelism():
+    """Returns what was said."""
     offloadctl.enable(ON_DISK)
     accelerator, net = Accelerator(cpu=True), Net()
-    model, optimizer = accelerator.prepare(torch.compile(net, backend="eager"), adamw(net))
-    for _ in range(2):
-        accelerator.backward(model(torch.ones(33))["loss"])
-        optimizer.step()
-    return optimizer.optimizer.policy.offload
+    # Accelerate accepts this setting only on GPUs.
+    accelerator.state.parallelism_config = ParallelismConfig(tp_size=2)
+    with redirect_stderr(io.StringIO()) as said:
+        optimizer = accelerator.prepare_optimizer(adamw(net))
+        accelerator.backward(net(torch.ones(33))["loss"])
+    assert wrapper_in(optimizer) is None
+    return said.getvalue()
+
+
+def with_a_save_that_finds_the_disk_full(model, folder, way):
+    """A second run gets as far as overwriting the weights of the first one's checkpoint."""
+    build = partial(stock_script.build, model, folder, cls=_start(way, ON_DISK), max_steps=2)
+    build().train()
+    (older := folder / "checkpoint-2/optimizer-offloadctl").mkdir()
+    full = patch.object(torch, "save", side_effect=OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)))
+    with full, pytest.raises(OSError, match="No space"):
+        build(learning_rate=0.5).train()
+    with pytest.raises(FileNotFoundError, match=r"trainer_state\.json"):
+        build(max_steps=3).train(True)
+    assert not older.exists()
 
 
 class _Counting(Trainer):
@@ -225,10 +305,14 @@ class _Counting(Trainer):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.tokens, self.metrics = 0, {"train": defaultdict(list)}
+        self.rows = torch.tensor(0)
 
     def compute_loss(self, model, inputs, **_):
         labels = inputs.pop("labels")
+        inputs["input_ids"] = inputs["input_ids"][:, 1:]  # Trainer counts its FLOPs on what is left.
+        labels = labels[:, 1:].contiguous()
         self.tokens += labels.numel()
+        self.rows += len(labels)
         self.metrics["train"]["noise"].append(torch.rand(()).item())
         return model(**inputs, labels=labels).loss
 
@@ -249,15 +333,19 @@ def _fail_once(trainer, where, micro_batch, spoil=None):
 
 
 def out_of_memory_in_passes(model, folder):
-    def train(*failure):
-        trainer = stock_script.build(model, folder, cls=_Counting, save_strategy="no")
+    def train(*failure, **changes):
+        trainer = stock_script.build(model, folder, cls=_Counting, save_strategy="no", **changes)
         if failure:
             _fail_once(trainer, *failure)
         results = stock_script.finish(trainer)[0]
-        return (results, trainer.tokens, trainer.metrics), wrapper_in(trainer.optimizer)
+        books = trainer.tokens, trainer.rows.item(), trainer.metrics, trainer.state.total_flos
+        return (results, books), wrapper_in(trainer.optimizer)
 
-    expected, _ = train()
-    offloadctl.enable()
+    search = partial(train, "forward", 0, auto_find_batch_size=True)
+    (expected, _), (with_a_smaller_batch, _) = train(), search()
+    offloadctl.enable(ON_DISK)
+    assert search()[0] == with_a_smaller_batch != expected
+    offloadctl.enable({})
     for failure in [("forward", 2), ("backward", 2), ("forward", 3)]:
         outcome, opt = train(*failure)
         assert (outcome, opt.stats().retries) == (expected, 1), failure
@@ -347,6 +435,18 @@ def on_a_small_gpu(folder, capacity_bytes, way, program):
     accelerator.backward(model(torch.ones(2, 33, device=accelerator.device))["loss"])
     optimizer.step()
     return stock_script.digest(model)
+
+
+def moved_by_the_script(model, room):
+    """Returns the logits after `model.to(gpu)`."""
+    device = frameworks.install_simulated_gpu()
+    if not room:
+        _enable_with_no_room()
+    loaded = AutoModelForCausalLM.from_pretrained(model, attn_implementation="eager")
+    assert has_offloaded_weights(loaded) != room
+    loaded.to(device)
+    assert {(type(param), param.device) for param in loaded.parameters()} == {(torch.nn.Parameter, device)}
+    return loaded(torch.arange(8, device=device)[None]).logits.tolist()
 
 
 def trainers_other_ways(model, folder, way):

@@ -178,8 +178,37 @@ def test_what_is_wrapped_already_or_cannot_be_is_left_alone(tmp_path):
     assert "AdamW in accelerate is NOT offloaded: offloadctl cannot offload under FSDP1" in fsdp1
 
 
-def test_the_weights_of_a_compiled_model_stay_in_place():
-    assert framework_ranks().run("with_a_compiled_model", 1) == [("optimizer", "gradients")]
+def test_weights_stay_in_place_for_compiled_code_and_data_parallel(tmp_path):
+    [kinds] = framework_ranks().run("with_weights_that_are_read_unseen", 1, folder=tmp_path)
+    assert kinds == [{"optimizer", "gradients"}] * 5
+
+
+def test_a_model_with_a_distributed_config_trains_unwrapped_or_is_refused(tmp_path):
+    framework_ranks().run("create_shardable_model", 1, folder=tmp_path)
+    expected, outcome, said, refusal = framework_ranks().run(
+        "with_a_distributed_config", 2, model=tmp_path, folder=tmp_path
+    )[0]
+    assert outcome == expected
+    assert "cannot offload under a model's distributed_config" in refusal
+    assert f"AdamW in Trainer is NOT offloaded: {refusal}" in said
+
+
+def test_accelerates_tensor_parallelism_is_left_alone():
+    [said] = framework_ranks().run("under_accelerates_tensor_parallelism", 1)
+    assert "NOT offloaded: offloadctl cannot offload under tensor parallelism" in said
+
+
+@pytest.mark.parametrize("way", ["prefix", pytest.param("OffloadTrainer", marks=long)])
+def test_a_save_that_fails_over_an_earlier_one_leaves_nothing_to_resume_from(small, tmp_path, way):
+    framework_ranks().run("with_a_save_that_finds_the_disk_full", 1, model=small, folder=tmp_path, way=way)
+
+
+@pytest.mark.simulated_gpu
+def test_a_script_may_move_weights_that_were_loaded_offloaded_to_the_gpu(small):
+    expected, logits = (
+        framework_ranks().run("moved_by_the_script", 1, model=small, room=room) for room in (True, False)
+    )
+    assert logits == expected
 
 
 def test_a_pass_that_runs_out_of_memory_is_repeated_where_that_changes_nothing(small, tmp_path):

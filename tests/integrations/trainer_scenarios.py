@@ -201,8 +201,9 @@ def offload_trainer_refusals(folder):
     moved = patch.object(Trainer, "_load_optimizer_and_scheduler", lambda self, folder, strict: None)
     with moved, pytest.raises(OffloadError, match=r"has no _load_optimizer_and_scheduler\(checkpoint\)"):
         build()
+    layerwise = dict(optim="galore_adamw_layerwise", optim_target_modules=["layers"], optim_args="rank=2")
     with pytest.raises(OffloadError, match="during backward"):
-        build(optim="galore_adamw_layerwise")
+        build(gradient_accumulation_steps=1, **layerwise).train()
     build(max_steps=1).train()
     (folder / "checkpoint-1/optimizer.pt").rename(folder / "elsewhere")
     with pytest.raises(CheckpointError, match="the optimizer's is missing"):
