@@ -37,6 +37,7 @@ def copy_with_checksums(copies: Iterable[tuple[int, int, int]], threads: int) ->
 def trim_heap() -> None:
     """Give the C heap's free pages back to the operating system."""
 
+def heap_used_bytes() -> int: ...
 def heap_end() -> int:
     """The address at which the C heap ends now."""
 

@@ -24,6 +24,15 @@ inline void trim_heap() {
 #endif
 }
 
+// The bytes in malloc's heaps that have not been freed. Zero where that is unknown.
+inline uint64_t heap_used_bytes() {
+#if defined(__GLIBC__) && (__GLIBC__ > 2 || __GLIBC_MINOR__ >= 33)
+  return mallinfo2().uordblks;
+#else
+  return 0;
+#endif
+}
+
 // Allocations of at least `mmap_bytes` get a mapping of their own, which free() unmaps, and free() leaves up
 // to `trim_bytes` at the heap's top. Both at once, since setting either stops glibc from adjusting the other.
 inline void set_malloc_thresholds(int64_t mmap_bytes, int64_t trim_bytes) {

@@ -146,6 +146,8 @@ class Controller:
     def _adopt(self, plan: Plan, promotes: bool) -> None:
         if plan.paging and not self.paged_devices and Kind.PARAMETER in self._inventory.movable_kinds:
             forget_unguarded_graphs()
+        if plan.paging:
+            self._headroom.heap.tolerated_bytes = 0
         if plan.splits != self.plan.splits and (plan.streaming or self.plan.streaming):
             self.generation += 1
         self.plan, self._carried_out_at, self._ledger.gradient_quota = plan, None, plan.gradient_totals
@@ -261,12 +263,6 @@ class Controller:
                 self._store.tiers.drop_ring(device)
                 self.require_room(device, 0)
         return has_moved
-
-    def leave_room_for_holes(self) -> None:
-        """Under the store's lock, after holes reached the reserve: have a little more state leave."""
-        state_bytes = self._ledger.held_bytes(HOST, [Kind.OPTIMIZER])
-        if self.is_saving_ram and state_bytes > (nbytes := self._headroom.latest[HOST].reserve_bytes // 8):
-            self._forecast.cap(HOST, self._ledger.committed_bytes(HOST) - nbytes)
 
     def require_room(self, device: torch.device, nbytes: int) -> None:
         """Under the store's lock: refuse to go on if the program's next bytes would break a limit."""

@@ -88,12 +88,24 @@ class Pressure:
         if controller.paged_devices or not self._watches_heap:
             return 0
         room = self._forecast.room(HOST, self._headroom.latest[HOST])
-        unused_bytes = max(room.peak_bytes - self._store.ledger.committed_bytes(HOST), 0)
+        unused_bytes = room.peak_bytes - self._store.ledger.committed_bytes(HOST)
         if not controller.is_saving_ram:
-            return unused_bytes
+            return max(unused_bytes, 0) + self._forecast.kept_for_holes_bytes
         # Until a peak has shown them, they come on top of the planned one, so the reserve must hold them.
         most_bytes = unused_bytes + room.reserve_bytes * 3 // 4
-        return min(most_bytes, self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
+        most_bytes = min(most_bytes, self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
+        return max(most_bytes + self._forecast.kept_for_holes_bytes, 0)
+
+    def _trim_holes(self) -> None:
+        heap, gauge = self._headroom.heap, self._headroom.latest[HOST]
+        if not (self._watches_heap or gauge.spare_bytes < 0):
+            return
+        freed_bytes = self._headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes)
+        # Far more than the excess: these were the next gradients' pages. State is cheaper to do without.
+        is_costly = self._controller.is_saving_ram and freed_bytes > heap.tolerated_bytes * 3 // 2 > 0
+        state_bytes = self._store.ledger.held_bytes(HOST, [Kind.OPTIMIZER]) if is_costly else 0
+        if self._controller.policy.is_adaptive and state_bytes > gauge.reserve_bytes // 8:
+            self._forecast.keep_for_holes(gauge.reserve_bytes // 8)
 
     def monitor(self) -> float:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):
@@ -154,9 +166,7 @@ class Pressure:
                 self._controller.gradients.note(param)
             elif param is not None:
                 self._store.tiers.read_ahead()
-            trims = self._watches_heap or self._headroom.latest[HOST].spare_bytes < 0
-            if trims and self._headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes):
-                self._controller.leave_room_for_holes()
+            self._trim_holes()
             self._hook_calls += 1
             if self._is_setting_up and param is None:
                 self._forecast.forget_peak()

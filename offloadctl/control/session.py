@@ -238,7 +238,9 @@ class Session:
             self.store.forecast.restart_iteration()
         self.reporter.log_to(log)
 
-    def hold(self, masters: Tensors | None, parameters: Tensors | None, gradients: Tensors | None = None) -> None:
+    def hold(
+        self, masters: Tensors | None, parameters: Tensors | None, gradients: Tensors | None = None
+    ) -> None:
         """Place an engine's own tensors too. Its masters count as state."""
         engine = self.inventory.engine
         engine.masters, engine.parameters, engine.gradients = masters, parameters, gradients

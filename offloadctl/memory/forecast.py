@@ -24,7 +24,7 @@ import torch
 from offloadctl.memory.headroom import Gauge, Headroom
 from offloadctl.memory.ledger import Bytes, Ledger
 from offloadctl.policy.placement import Kind
-from offloadctl.policy.trend import FIRST_PATIENCE_STEPS, Trend
+from offloadctl.policy.trend import Trend
 from offloadctl.tiers.tiers import HOST
 
 
@@ -39,10 +39,12 @@ class Room(NamedTuple):
     reserve_bytes: int
     is_measured: bool = True
     """Whether an iteration has been seen under this policy."""
+    hole_bytes: int = 0
+    """What trimming malloc's heap more often would add."""
 
     def less(self, nbytes: int) -> "Room":
         now, step, peak, hard_now, hard_peak = (figure - nbytes for figure in self[:5])
-        return Room(now, step, peak, hard_now, hard_peak, self.reserve_bytes, self.is_measured)
+        return Room(now, step, peak, hard_now, hard_peak, *self[5:])
 
 
 class _Moment(NamedTuple):
@@ -87,11 +89,11 @@ class Forecast:
     def __init__(self, headroom: Headroom, ledger: Ledger, extent_bytes: int) -> None:
         self.largest_paged: Bytes = Counter()
         """The size of the largest weight that has to be fetched to each device."""
+        self.kept_for_holes_bytes = 0
         self._headroom = headroom
         self._ledger = ledger
         self._extent_bytes = extent_bytes
         self._histories: dict[torch.device, _History] = {}
-        self._steps = 0
         self._pauses = 0
         self._is_in_forward = False
         self._mapped_files: weakref.WeakSet[object] = weakref.WeakSet()
@@ -176,11 +178,17 @@ class Forecast:
 
     def forget(self) -> None:
         """The policy has changed. Of all that was seen, only the height of the latest peak still holds."""
+        self.kept_for_holes_bytes = 0
         for device, gauge in self._headroom.read_all().items():
             past = self._history(device)
             base_bytes = max(self._moment(device, gauge).program_bytes, past.level_bytes)
             height_bytes = max(past.height_bytes, past.peak.program_bytes - base_bytes)
             self._histories[device] = _History(height_bytes=height_bytes, spike_bytes=height_bytes)
+
+    def keep_for_holes(self, nbytes: int) -> None:
+        """Leave this much more RAM to malloc, as if a spike had taken it."""
+        self.kept_for_holes_bytes += nbytes
+        self._history(HOST).spike_bytes += nbytes
 
     def forget_swings(self) -> None:
         """After a refused pass, since the next one may be smaller."""
@@ -211,7 +219,7 @@ class Forecast:
 
     def begin_step(self, wanted_ram_bytes: int) -> None:
         """Learn from the iteration that has ended. offloadctl would like to hold `wanted_ram_bytes`."""
-        self._steps, self._is_in_forward = self._steps + 1, False
+        self._is_in_forward = False
         for device, gauge in list(self._headroom.latest.items()):
             past, now = self._history(device), self._moment(device, gauge)
             peak, past.peak = past.peak.worst(now), _Moment()
@@ -242,7 +250,7 @@ class Forecast:
         # Only a trim tells freed RAM from used. It costs page faults, so RAM has to be short.
         is_short = min(peak.room_bytes, _room_at_baseline(past, now) - past.spike_bytes) < wanted_bytes
         growth_bytes = max(peak.program_bytes - past.spike_bytes, past.baseline_bytes) - before_bytes
-        if is_short and (growth_bytes > noise_bytes or self._steps % FIRST_PATIENCE_STEPS == 0):
+        if is_short and (self._headroom.heap.may_have_shrunk(noise_bytes) or growth_bytes > noise_bytes):
             self._headroom.release_caches(HOST)
             past.baseline_bytes = self._moment(HOST, self._headroom.read(HOST)).program_bytes
             past.hole_bytes = max(past.hole_bytes, level_bytes - past.baseline_bytes)
@@ -283,6 +291,7 @@ class Forecast:
             max((peak.hard_room_bytes for peak in past.peaks), default=hard_bytes),
             gauge.reserve_bytes,
             is_measured=bool(past.peaks),
+            hole_bytes=min(past.hole_bytes, self._headroom.heap.tolerated_bytes, gauge.reserve_bytes // 2),
         )
 
 

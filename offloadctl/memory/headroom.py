@@ -151,8 +151,8 @@ class Headroom:
         for device in devices or self.devices:
             self.heap.trim() if device == HOST else torch.get_device_module(device).empty_cache()
 
-    def trim_holes(self, least_bytes: int) -> bool:
-        """Keep the holes in malloc's heap small, and out of the reserve. Says if the reserve took a trim."""
+    def trim_holes(self, least_bytes: int) -> int:
+        """Keep the holes in malloc's heap small, and out of the reserve. Returns the bytes that it freed."""
         gauge = self.latest[HOST]
         return self.heap.trim_holes(least_bytes, gauge.binding.used_bytes + gauge.spare_bytes)
 

@@ -61,7 +61,7 @@ class Heap:
         weakref.finalize(self, _wish_for, id(self), Thresholds.DEFAULT).atexit = False
         self.tolerated_bytes = 0
         self._least_bytes = 0
-        self._trimmed_peak_bytes = 0
+        self._trimmed_peak_bytes = self._most_used_bytes = 0
         self._has_huge_pages = False
         # Otherwise advice would change nothing, or taking it back would undo somebody's choice.
         is_by_advice = b"[madvise]" in read_file("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -94,19 +94,26 @@ class Heap:
         _native.trim_heap()
         self._least_bytes = _resident_bytes()
 
-    def trim_holes(self, least_bytes: int, ceiling_bytes: int = 0) -> bool:
+    def trim_holes(self, least_bytes: int, ceiling_bytes: int = 0) -> int:
         """If they raise the peak by more than is tolerated, or take the resident size above the ceiling.
 
-        Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim. Returns
-        whether only the ceiling was the reason.
+        Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim. Returns the bytes
+        that it gave back.
         """
         self._least_bytes = min(self._least_bytes, resident_bytes := _resident_bytes())
         most_bytes = self._trimmed_peak_bytes + max(self.tolerated_bytes, least_bytes)
-        if resident_bytes > min(most_bytes, max(ceiling_bytes, self._least_bytes + least_bytes)):
-            self.trim()
-            self._trimmed_peak_bytes = max(self._trimmed_peak_bytes, self._least_bytes)
-            return resident_bytes <= most_bytes
-        return False
+        if resident_bytes <= min(most_bytes, max(ceiling_bytes, self._least_bytes + least_bytes)):
+            return 0
+        self.trim()
+        self._trimmed_peak_bytes = max(self._trimmed_peak_bytes, self._least_bytes)
+        return resident_bytes - self._least_bytes
+
+    def may_have_shrunk(self, by_bytes: int) -> bool:
+        """Whether this much has been freed since the last time it was so, which only a trim would show."""
+        used_bytes = _native.heap_used_bytes()
+        has_shrunk = not used_bytes or used_bytes < self._most_used_bytes - by_bytes
+        self._most_used_bytes = used_bytes if has_shrunk else max(self._most_used_bytes, used_bytes)
+        return has_shrunk
 
     def forget_peak(self) -> None:
         self._trimmed_peak_bytes = 0

@@ -38,9 +38,9 @@ class Trend:
         # Pressure that lasts is no spike, so its end can be believed as soon as ever.
         lasts = not self.hopeful and self.tight_steps + 1 >= FIRST_PATIENCE_STEPS
         patience_steps = FIRST_PATIENCE_STEPS if lasts else self.patience_steps
-        return Trend(
-            min(room_bytes, self.room_bytes), patience_steps, self.tight_steps + 1, hopeful=self.hopeful
-        )
+        # Room that creeps down would otherwise cost a move at every step.
+        least_bytes = min(room_bytes, self.room_bytes - noise_bytes // 2 * (room_bytes < self.room_bytes))
+        return Trend(least_bytes, patience_steps, self.tight_steps + 1, hopeful=self.hopeful)
 
     def _after_calm_step(self, room_bytes: int) -> "Trend":
         calm_room_bytes = min(room_bytes, self.calm_room_bytes) if self.calm_steps else room_bytes

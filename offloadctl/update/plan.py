@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -22,7 +22,6 @@ from offloadctl.tiers.pipeline import batched
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home
 from offloadctl.transfer.store import Store
-from offloadctl.update.cores import one_core_spared
 from offloadctl.update.foreach import KernelChoice
 from offloadctl.update.inner import Group, State, replace_contents, replaced, step_part
 from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
@@ -206,10 +205,7 @@ class UpdatePlan:
 
     def _stream_slices(self, params: list[SlicedParam]) -> None:
         jobs = sliced_jobs(params, self._geometry, self._step, self._begin)
-        # A fused kernel outruns the disk. The others need every core.
-        waits_for_disk = self._store.tiers.disk.engine_in_use and all(p.group.get("fused") for p in params)
-        with one_core_spared() if waits_for_disk else nullcontext():
-            self.first_layouts += self._store.scheduler.run(jobs, may_use_ram=True, leaves_writes=True)
+        self.first_layouts += self._store.scheduler.run(jobs, may_use_ram=True, leaves_writes=True)
 
     def _stream_whole(
         self, items: Iterable[WorkItem], reserved: dict[tuple[int, Hashable], list[Block]]
