@@ -71,6 +71,7 @@ class Pressure:
         self._kept_free = self._gradient_spikes() if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
+        self._weigh_trims()
         self._headroom.heap.tolerated_bytes = 0 if is_first else self._tolerated_hole_bytes()
         is_offloading = controller.is_saving_ram or bool(controller.paged_devices)
         self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
@@ -96,16 +97,13 @@ class Pressure:
         most_bytes = min(most_bytes, self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
         return max(most_bytes + self._forecast.kept_for_holes_bytes, 0)
 
-    def _trim_holes(self) -> None:
-        heap, gauge = self._headroom.heap, self._headroom.latest[HOST]
-        if not (self._watches_heap or gauge.spare_bytes < 0):
-            return
-        freed_bytes = self._headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes)
-        # Far more than the excess: these were the next gradients' pages. State is cheaper to do without.
-        is_costly = self._controller.is_saving_ram and freed_bytes > heap.tolerated_bytes * 3 // 2 > 0
-        state_bytes = self._store.ledger.held_bytes(HOST, [Kind.OPTIMIZER]) if is_costly else 0
-        if self._controller.policy.is_adaptive and state_bytes > gauge.reserve_bytes // 8:
-            self._forecast.keep_for_holes(gauge.reserve_bytes // 8)
+    def _weigh_trims(self) -> None:
+        """Doing without a little more state is cheaper than trims that come again and again."""
+        nbytes = self._headroom.latest[HOST].reserve_bytes // 8
+        if self._headroom.heap.has_trimmed_in_vain() and self._controller.is_saving_ram:
+            has_state = self._store.ledger.held_bytes(HOST, [Kind.OPTIMIZER]) > nbytes
+            if has_state and self._controller.policy.is_adaptive:
+                self._forecast.keep_for_holes(nbytes)
 
     def monitor(self) -> float:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):
@@ -166,7 +164,8 @@ class Pressure:
                 self._controller.gradients.note(param)
             elif param is not None:
                 self._store.tiers.read_ahead()
-            self._trim_holes()
+            if self._watches_heap or self._headroom.latest[HOST].spare_bytes < 0:
+                self._headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes)
             self._hook_calls += 1
             if self._is_setting_up and param is None:
                 self._forecast.forget_peak()

@@ -151,10 +151,10 @@ class Headroom:
         for device in devices or self.devices:
             self.heap.trim() if device == HOST else torch.get_device_module(device).empty_cache()
 
-    def trim_holes(self, least_bytes: int) -> int:
-        """Keep the holes in malloc's heap small, and out of the reserve. Returns the bytes that it freed."""
+    def trim_holes(self, least_bytes: int) -> None:
+        """Keep the holes in malloc's heap small, and out of the reserve."""
         gauge = self.latest[HOST]
-        return self.heap.trim_holes(least_bytes, gauge.binding.used_bytes + gauge.spare_bytes)
+        self.heap.trim_holes(least_bytes, gauge.binding.used_bytes + gauge.spare_bytes)
 
     def others_bytes(self, device: torch.device) -> int:
         """What other processes and CUDA contexts take of a GPU."""

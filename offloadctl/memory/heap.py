@@ -61,7 +61,7 @@ class Heap:
         weakref.finalize(self, _wish_for, id(self), Thresholds.DEFAULT).atexit = False
         self.tolerated_bytes = 0
         self._least_bytes = 0
-        self._trimmed_peak_bytes = self._most_used_bytes = 0
+        self._trimmed_peak_bytes = self._last_peak_bytes = self._freed_bytes = self._most_used_bytes = 0
         self._has_huge_pages = False
         # Otherwise advice would change nothing, or taking it back would undo somebody's choice.
         is_by_advice = b"[madvise]" in read_file("/sys/kernel/mm/transparent_hugepage/enabled")
@@ -94,19 +94,28 @@ class Heap:
         _native.trim_heap()
         self._least_bytes = _resident_bytes()
 
-    def trim_holes(self, least_bytes: int, ceiling_bytes: int = 0) -> int:
+    def trim_holes(self, least_bytes: int, ceiling_bytes: int = 0) -> None:
         """If they raise the peak by more than is tolerated, or take the resident size above the ceiling.
 
-        Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim. Returns the bytes
-        that it gave back.
+        Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim.
         """
         self._least_bytes = min(self._least_bytes, resident_bytes := _resident_bytes())
         most_bytes = self._trimmed_peak_bytes + max(self.tolerated_bytes, least_bytes)
         if resident_bytes <= min(most_bytes, max(ceiling_bytes, self._least_bytes + least_bytes)):
-            return 0
+            return
         self.trim()
+        self._freed_bytes += resident_bytes - self._least_bytes
         self._trimmed_peak_bytes = max(self._trimmed_peak_bytes, self._least_bytes)
-        return resident_bytes - self._least_bytes
+
+    def has_trimmed_in_vain(self) -> bool:
+        """Since the last call: whether trims took far more than the excess, though the program did not grow.
+
+        Those were the pages of the next gradients, which had to be faulted in again.
+        """
+        is_steady = self._trimmed_peak_bytes == self._last_peak_bytes > 0
+        is_costly = self._freed_bytes > self.tolerated_bytes * 3 // 2 > 0
+        self._freed_bytes, self._last_peak_bytes = 0, self._trimmed_peak_bytes
+        return is_steady and is_costly
 
     def may_have_shrunk(self, by_bytes: int) -> bool:
         """Whether this much has been freed since the last time it was so, which only a trim would show."""
