@@ -95,7 +95,7 @@ def _budgets(
         min(step_bytes - workspace.fetched_bytes, now_bytes) - ring_bytes,
     )
     # Trimming is slower than having state on disk, but much faster than paging.
-    if not situation.extra_bytes and (model_bytes := sum(item.nbytes for item in of_model)):
+    if situation.extra_bytes <= 0 and (model_bytes := sum(item.nbytes for item in of_model)):
         streaming_bytes = max(streaming_bytes, min(streaming_bytes + room.hole_bytes, model_bytes))
     paging_bytes = _paging_bytes(of_model, situation, geometry, streaming_bytes)
     hard_bytes = room.hard_now_bytes - situation.extra_bytes - workspace.least_temporary_bytes

@@ -59,7 +59,7 @@ class Planning:
 
     def _situation(self, device: torch.device, workspaces: Workspaces, extra: Bytes) -> Situation:
         room = self._forecast.room(device).less(self._unplaced_bytes[device])
-        if not (room.is_measured or extra):
+        if not (room.is_measured or extra.total() > 0):
             # No peak includes the gradients yet. Whoever names extra bytes has counted them.
             gradient_bytes = self._inventory.unplanned_gradient_bytes()[device]
             room = room._replace(peak_bytes=room.peak_bytes - gradient_bytes)
@@ -129,7 +129,9 @@ class Planning:
 
     def would_repeat(self, plan: Plan, workspaces: Workspaces) -> bool:
         """Whether today's room gives the same answer for the same tensors."""
-        again = self._plan_for(plan.items, workspaces, Counter())
+        # The gradients are among the items, and until a survey finds them, in the readings too.
+        twice = Counter({device: -self._ledger.promised_bytes(device) for device in self._headroom.devices})
+        again = self._plan_for(plan.items, workspaces, twice)
         return again.fits and again.splits == plan.splits
 
     def all_fits(self, plan: Plan, workspaces: Workspaces, with_own_step: bool = False) -> bool:

@@ -42,7 +42,7 @@ class Pressure:
         self._headroom, self._forecast = store.headroom, store.forecast
         self._controller = controller
         self._on_eviction = on_eviction
-        self._hook_calls = 0
+        self._hook_calls = self._calls_at_sample = 0
         self._is_setting_up = True
         self._watch = Watch(self, weakref.WeakMethod(store.cancel_transfers))
         weakref.finalize(self, self._watch.stop, wait=False).atexit = False
@@ -124,6 +124,9 @@ class Pressure:
 
     def _seconds_to_next_sample(self, gauge: Gauge) -> float:
         seconds = min(gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _USUAL_SECONDS)
+        # Hooks that are running read memory themselves.
+        if self._hook_calls != self._calls_at_sample:
+            seconds, self._calls_at_sample = _USUAL_SECONDS, self._hook_calls
         if not (self._store.mover.moved_bytes or self._store.tiers.disk.engine_in_use):
             # A sample takes a core from the program, and none is needed until the limit can be near.
             seconds = max(seconds, gauge.seconds_until_near(self._forecast.swing_bytes(HOST)))
