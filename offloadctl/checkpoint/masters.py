@@ -1,14 +1,15 @@
-"""Creates and fills an engine's flat tensors block by block, in the tier that has room."""
+"""Creates, fills and saves an engine's flat tensors block by block, in the tier that has room."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import BinaryIO
 
 import torch
 from torch import Tensor
 
 from offloadctl.control.session import Session
 from offloadctl.policy.placement import Kind
-from offloadctl.tensors.aliases import unobserved
+from offloadctl.tensors.aliases import as_buffer, unobserved
 from offloadctl.tensors.registry import managed_storages
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.contents import filling_from
@@ -82,6 +83,15 @@ def fill(session: Session, flat: Tensor, parts: Iterable[Tensor]) -> None:
                 waiting, written = [waiting[-1][len(part) - (count - ready) :].clone()], ready
         rest = flat.narrow(0, written, count - written) if written else flat
         store.write_bytes([rest], filling_from(waiting, flat.dtype))
+
+
+def write_out(session: Session, flat: Tensor, file: BinaryIO) -> None:
+    """Its raw bytes, from where they lie."""
+
+    def write(_: int, data: Tensor) -> None:
+        file.write(as_buffer(data))
+
+    session.store.read_bytes([flat], write)
 
 
 def pieces(flat: Tensor, parts: Iterable[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

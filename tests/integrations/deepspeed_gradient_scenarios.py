@@ -1,14 +1,19 @@
 """What each rank runs for test_deepspeed_gradients.py."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import deepspeed
 import torch
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
-from offloadctl.integrations.deepspeed import initialize
+from offloadctl.integrations.deepspeed import initialize, taken_over
+from offloadctl.update.units import unit_of
 from tests import simulated_gpu
 from tests.integrations import deepspeed_accelerator
 from tests.integrations.deepspeed_scenarios import (
@@ -21,6 +26,7 @@ from tests.integrations.deepspeed_scenarios import (
     make_model,
     rank,
     snapshot,
+    weights,
 )
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK
 
@@ -98,6 +104,72 @@ def trains_with_moving_gradients(cases):
         stock = _train(deepspeed.initialize, config, policies)[0]
         results[stage, variant] = stock, *_train(partial(initialize, policy=ON_DISK), config, policies)
     return results
+
+
+class _Recomputed(nn.Sequential):
+    def forward(self, hidden):
+        for layer in self:
+            hidden = checkpoint(layer, hidden.requires_grad_(), use_reentrant=True)
+        return hidden
+
+
+class _Experts(MoE):
+    def forward(self, hidden):
+        return super().forward(hidden)[0]
+
+
+def _odd_model(oddity):
+    """The model, and the parameter groups."""
+    model, outside = make_model(width=64), []
+    if oddity == "recomputed":
+        model = _Recomputed(*model)
+    elif oddity == "tied and frozen":
+        model[4].weight = model[0].weight
+        model[2].requires_grad_(False)
+    elif oddity == "empty":
+        model[2].register_parameter("empty", nn.Parameter(torch.ones(0, 3)))
+    elif oddity == "experts":
+        model[2] = _Experts(64, model[2], num_experts=2, ep_size=2, min_capacity=2, use_rts=False)
+    elif oddity == "outside":
+        outside = [nn.Parameter(torch.ones(64, 64))]
+        model.register_forward_hook(lambda _, __, hidden: hidden @ outside[0])
+    trained = [param for param in model.parameters() if param.requires_grad]
+    group = {"params": trained + outside, "name": "all"}
+    return model, split_params_into_different_moe_groups_for_optimizer(group)
+
+
+def trains_odd_models(cases, folder):
+    """By case: the outcomes of DeepSpeed alone and as under the prefix, with a save and a load midway."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+    def train(stage, oddity, context, saves):
+        config = make_config(stage, "fp32" if oddity == "outside" else "bf16", reduce_bucket_size=5000)
+        if oddity == "kept in fp32":
+            config["data_types"] = {"keep_in_fp32_modules": ["2"]}
+        with context:
+            with deepspeed.zero.Init(config_dict_or_path=config, enabled=oddity == "kept in fp32"):
+                model, groups = _odd_model(oddity)
+            if oddity == "kept in fp32":
+                model[2].register_forward_pre_hook(lambda _, inputs: inputs[0].float())
+                model[2].register_forward_hook(lambda _, __, hidden: hidden.bfloat16())
+            engine = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups), config=config)[0]
+        iterate(engine)
+        engine.save_checkpoint(saves)
+        iterate(engine)
+        engine.load_checkpoint(saves)
+        iterate(engine)
+        inner = getattr(engine.basic_optimizer, "optimizer", engine.basic_optimizer)
+        outcome = weights(engine), float(engine.get_global_grad_norm() or 0), unit_of(inner)
+        close(engine)
+        return outcome
+
+    return {
+        case: [
+            train(*case, context, folder / f"{case}-{way}")
+            for way, context in enumerate((nullcontext(), taken_over(ON_DISK)))
+        ]
+        for case in cases
+    }
 
 
 def gpu_peak(stage, way, limit_bytes=None):

@@ -5,7 +5,6 @@ import json
 import pickletools
 import zipfile
 from contextlib import contextmanager, redirect_stderr
-from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -50,6 +49,8 @@ BLOCKS = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}},
     "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}},
 }
+SWAPPED_WIDTH = 731
+"""Half of such a matrix is just large enough for a swap file."""
 CPU = {"device": "cpu", "pin_memory": True}
 
 
@@ -141,17 +142,37 @@ def offload_blocks(model, folder):
         return outcomes | {"on disk": _train(model, folder / "on disk", config, max_steps=2)}
 
 
-def with_own_offloading(model, folder, stage, has_blocks, is_prefixed, resumes=None, device="cpu"):
+def with_own_offloading(model, folder, stage, has_blocks, is_prefixed, resumes=None):
     """DeepSpeed alone compiles its CPU Adam for this config."""
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     if is_prefixed:
         offloadctl.enable(ON_DISK)
-    block = {"device": device, "nvme_path": str(folder / "swap")}
-    config = trainer_config(stage, has_blocks, offload_optimizer=block) | {"aio": {"block_size": 2**16}}
+    config = trainer_config(stage, has_blocks, offload_optimizer={"device": "cpu"})
     config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     if has_blocks:
         del config["optimizer"]["params"]["torch_adam"]
     return _train(model, folder, config, resumes, bf16=False)
+
+
+def swaps_as_with_nvme(folder, is_prefixed, resumes=None):
+    """Two steps and a save, or else a load. Returns the weights then, and after one more step."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    if is_prefixed:
+        offloadctl.enable(ON_DISK)
+    block = {"device": "nvme", "nvme_path": str(folder / "swap")}
+    config = make_config(3, offload_optimizer=block, sub_group_size=SWAPPED_WIDTH**2 // 2)
+    config |= {"optimizer": {"type": "AdamW"}, "aio": {"block_size": 2**16, "intra_op_parallelism": 2}}
+    model = make_model(seed=bool(resumes), width=SWAPPED_WIDTH, depth=2)
+    engine = deepspeed.initialize(model=model, config=config)[0]
+    if resumes:
+        engine.load_checkpoint(resumes)
+    else:
+        iterate(engine)
+        iterate(engine)
+        engine.save_checkpoint(folder, "saved")
+    before = weights(engine)
+    iterate(engine)
+    return before, weights(engine)
 
 
 def trains_twice(model, folder, is_prefixed):
@@ -247,36 +268,9 @@ def direct_callers():
         run("ours", make_adamw, start=initialize)
         run("wrapped", wrapped, config | {"zero_allow_untested_optimizer": True})
         run("wrapped, with a block", wrapped, offloading)
+        run("wrapped, with offload_param", wrapped, make_config(3, offload_param=CPU))
         run("no optimizer", lambda _: None, make_config(3))
-        run("by name", lambda model: deepspeed.ops.adam.DeepSpeedCPUAdam(model.parameters()), offloading)
     return outcomes
-
-
-def cpu_adam_against_its_formula():
-    """For each choice of options: the weights after three steps, and what they should be."""
-    offloadctl.enable()
-    results = []
-    for is_decoupled, is_corrected, dtype in product(
-        (True, False), (True, False), (torch.float32, torch.bfloat16)
-    ):
-        torch.manual_seed(0)
-        param = torch.nn.Parameter(torch.randn(100, dtype=dtype))
-        options = dict(lr=0.1, betas=(0.8, 0.9), eps=0.01, weight_decay=0.2)
-        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(
-            [param], adamw_mode=is_decoupled, bias_correction=is_corrected, **options
-        )
-        weight, first, second = param.detach().clone(), 0, 0
-        for step in (1, 2, 3):
-            param.grad = torch.randn_like(param)
-            optimizer.step()
-            gradient = param.grad.double() + 0.2 * weight.double() * (not is_decoupled)
-            first, second = 0.8 * first + 0.2 * gradient, 0.9 * second + 0.1 * gradient**2
-            mean, square = first / (1 - 0.8**step * is_corrected), second / (1 - 0.9**step * is_corrected)
-            weight = (weight.double() * (1 - 0.02 * is_decoupled) - 0.1 * mean / (square.sqrt() + 0.01)).to(
-                dtype
-            )
-        results.append((param.detach(), weight))
-    return results
 
 
 def _on_a_small_gpu(limit_bytes, precision="bf16", **offloading):

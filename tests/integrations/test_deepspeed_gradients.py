@@ -39,6 +39,17 @@ def test_gradients_and_their_flat_copy_are_on_disk_only_while_the_policy_says_so
         assert at_last == pytest.approx(each * PARAMETERS / 2, rel=0.01)
 
 
+ODD_CASES = [(0, "outside"), (2, "experts"), (2, "recomputed"), (3, "kept in fp32")]
+if IS_LONG:
+    ODD_CASES += [(0, "experts"), (1, "experts"), (1, "recomputed"), (3, "recomputed")]
+    ODD_CASES += [(3, "tied and frozen"), *product((1, 2), ("tied and frozen", "empty"))]
+
+
+def test_odd_models_train_and_resume_as_under_deepspeed_alone(tmp_path):
+    for of_rank in deepspeed_ranks().run("trains_odd_models", cases=ODD_CASES, folder=tmp_path):
+        assert [case for case, (stock, ours) in of_rank.items() if ours != stock] == []
+
+
 @pytest.mark.simulated_gpu
 @pytest.mark.parametrize(
     ("world_size", "way"),

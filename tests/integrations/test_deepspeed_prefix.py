@@ -11,7 +11,6 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.children import MiB
 from tests.integrations.deepspeed_launcher import deepspeed_ranks
@@ -122,20 +121,46 @@ def test_checkpoints_go_to_and_from_deepspeeds_own_offloading(ranks, folder, mod
         assert outcome["results"]["losses"] == pytest.approx(bare["results"]["losses"], rel=1e-5)
 
 
-@long
-def test_it_resumes_from_deepspeeds_nvme_offloading(ranks, folder):
-    ranks.run("create_model", 1, folder=folder / "swappable", width=192)
-    arguments = dict(model=folder / "swappable", stage=3, has_blocks=True, device="nvme")
-    bare = ranks.run("with_own_offloading", folder=folder / "nvme", is_prefixed=False, **arguments)[0]
-    arguments |= dict(folder=folder / "from-nvme", is_prefixed=True, resumes=folder / "nvme")
-    joined = ranks.run("with_own_offloading", **arguments)[0]
-    assert joined["results"]["losses"] == pytest.approx(bare["results"]["losses"], rel=1e-5)
-    swapped = sorted((folder / "nvme/checkpoint-2").rglob("exp_avg-*.swp"))
-    assert swapped
-    for file in swapped:
-        file.unlink()
+def _swap_files(folder):
+    return {
+        str(file.relative_to(folder)): file.stat().st_size
+        for file in (folder / "saved/offloaded_tensors").rglob("*.swp")
+    }
+
+
+@pytest.fixture(scope="module")
+def swapped(ranks, folder):
+    return ranks.run("swaps_as_with_nvme", folder=folder / "nvme", is_prefixed=True)
+
+
+def test_with_nvme_in_the_config_it_saves_swap_files_as_deepspeed_does(ranks, folder, swapped):
+    # In whole blocks of 2 KiB. The second sub-group has a bias too, and the last bias is too small for files.
+    assert _swap_files(folder / "nvme") == {
+        f"saved/offloaded_tensors/rank0{rank}/{kind}{name}.tensor.swp": nbytes
+        for rank in (0, 1)
+        for kind in ("", "exp_avg-", "exp_avg_sq-")
+        for name, nbytes in (("0_0", 522 * 2048), ("1_2", 523 * 2048))
+    }
+    assert all(file.stat().st_size < MiB // 10 for file in (folder / "nvme").rglob("*_states.pt"))
+    arguments = dict(folder=folder / "nvme-again", is_prefixed=True)
+    assert ranks.run("swaps_as_with_nvme", resumes=folder / "nvme", **arguments) == swapped
+    damaged = shutil.copytree(folder / "nvme", folder / "nvme-damaged")
+    next(damaged.rglob("exp_avg-*.swp")).unlink()
     with pytest.raises(RankFailed, match=r"CheckpointError: .*exp_avg-.* is missing"):
-        ranks.run("with_own_offloading", **arguments)
+        ranks.run("swaps_as_with_nvme", resumes=damaged, **arguments)
+
+
+@long
+def test_checkpoints_go_to_and_from_deepspeeds_nvme_offloading(ranks, folder, swapped):
+    def run(name, is_prefixed, resumes=None):
+        arguments = dict(folder=folder / name, is_prefixed=is_prefixed, resumes=resumes and folder / resumes)
+        return ranks.run("swaps_as_with_nvme", **arguments)[0]
+
+    bare = run("nvme-bare", False)
+    assert _swap_files(folder / "nvme-bare") == _swap_files(folder / "nvme")
+    assert run("nvme-joined", True, "nvme-bare")[0] == bare[0]
+    # From its own checkpoints too, DeepSpeed alone restores only what has a swap file: all but the last bias.
+    assert run("nvme-left", False, "nvme")[0][:-1] == swapped[0][0][:-1]
 
 
 def test_the_first_step_case_dies_without_the_prefix_and_finishes_with_it(ranks, folder, large_model):
@@ -229,19 +254,9 @@ def test_a_wrapped_optimizer_keeps_its_policy_and_an_engine_without_one_passes_t
     parameters = 3 * (301 * 301 + 301)
     assert direct["wrapped"]["on disk"] == pytest.approx(8 * parameters / 2, rel=0.1)
     assert direct["wrapped, with a block"]["on disk"] == pytest.approx(14 * parameters / 2, rel=0.1)
+    assert direct["wrapped, with offload_param"]["on disk"] > 14 * parameters / 2 * 0.9
     assert direct["no optimizer"]["optimizer"] == "NoneType"
-    assert len(direct["said"]) == 3
-
-
-def test_cpu_adam_by_name_is_streamed_with_no_op(direct):
-    assert direct["by name"]["optimizer"] == "DeepSpeedCPUAdam"
-    assert direct["by name"]["on disk"] == pytest.approx(direct["prefix"]["on disk"], rel=0.01)
-    assert direct["by name"]["weights"] != direct["no optimizer"]["weights"]
-
-
-def test_cpu_adam_computes_what_its_options_say(ranks):
-    for ours, expected in ranks.run("cpu_adam_against_its_formula", 1)[0]:
-        torch.testing.assert_close(ours, expected)
+    assert len(direct["said"]) == 2
 
 
 @pytest.mark.simulated_gpu

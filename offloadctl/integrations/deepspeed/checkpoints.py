@@ -10,10 +10,10 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from offloadctl.checkpoint import job
@@ -21,18 +21,33 @@ from offloadctl.checkpoint.drafts import replacing
 from offloadctl.checkpoint.mapped_loading import MappedLoading
 from offloadctl.checkpoint.roll_call import whoever_comes
 from offloadctl.errors import CheckpointError
-from offloadctl.integrations.deepspeed.seams import member, seam, surrounding
+from offloadctl.integrations.deepspeed import swap_files
+from offloadctl.integrations.deepspeed.seams import surrounding
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.update.inner import replaced
 
 _MARK = "offloadctl-save.txt"
-_SWAPPED, _FROZEN = "offloaded_tensors", "frozen_param_fragments"
+_FROZEN = "frozen_param_fragments"
+_OPTIMIZER_FILE = "_optim_states.pt"
 
 
 def take_over(engine: Any, opt: AdaptiveOffload) -> None:
     load = partial(_load_mapped, engine, opt, engine.load_checkpoint)
     engine.save_checkpoint = partial(_save_marked, engine, engine.save_checkpoint)
     engine.load_checkpoint = partial(_load_one_save, engine, load)
+
+
+def save_as_with_nvme(engine: Any) -> None:
+    """With `offload_optimizer` on NVMe, DeepSpeed alone resumes from no other format."""
+    write, session = engine.checkpoint_engine.save, engine.basic_optimizer._session
+
+    def save(state_dict: Any, path: str) -> Any:
+        if str(path).endswith(_OPTIMIZER_FILE):
+            folder = swap_files.folder_of(engine, path)
+            state_dict = swap_files.written_apart(state_dict, engine, session, folder)
+        return write(state_dict, path)
+
+    engine.checkpoint_engine.save = save
 
 
 def _load_mapped(
@@ -46,10 +61,10 @@ def _load_mapped(
         if not zipfile.is_zipfile(path) or engine.zero_elastic_checkpoint():
             return read_whole(path, **options)
         contents = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
-        if not str(path).endswith("_optim_states.pt"):
+        if not str(path).endswith(_OPTIMIZER_FILE):
             return _with_weights_mapped(contents, engine.module, mapped)
-        if (swapped := Path(path).parent / _SWAPPED).is_dir():
-            contents = _with_swapped_tensors(contents, engine, swapped)
+        if (folder := swap_files.folder_of(engine, path)).parent.is_dir():
+            contents = swap_files.mapped_in(contents, engine, folder)
         return tree_map_only(Tensor, mapped.take, contents)
 
     with (
@@ -78,29 +93,6 @@ def _with_weights_mapped(contents: dict[str, Any], module: nn.Module, mapped: Ma
                 is_large = key in large
                 entries[key] = tree_map_only(Tensor, mapped.take, value) if is_large else copy.deepcopy(value)
     return contents
-
-
-def _with_swapped_tensors(contents: Any, engine: Any, swapped: Path) -> Any:
-    """With its own NVMe offloading, DeepSpeed saves large tensors as empty, and copies their swap files."""
-    rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
-    folder = swapped / f"rank{seam('checkpoint.ds_to_universal.dp_index_to_str')(rank)}"
-    saved_masters = contents["optimizer_state_dict"]["fp32_flat_groups"]
-    masters = member(engine.optimizer, "fp32_partitioned_groups_flat")
-    lengths = {saved.ds_id: len(master) for saved, master in zip(saved_masters, masters, strict=False)}
-
-    def filled(saved: Tensor) -> Tensor:
-        if saved.numel() or (name := getattr(saved, "ds_id", None)) is None:
-            return saved
-        # State is named after its master, as in exp_avg-0_7.
-        file, length = folder / f"{name}.tensor.swp", lengths.get(name.rpartition("-")[2], 0)
-        nbytes = length * saved.itemsize
-        if not (file.is_file() and 0 < nbytes <= file.stat().st_size):
-            raise CheckpointError(f"{file} is missing, cut short, or of another model or sub_group_size.")
-        return saved.new_empty(0).set_(
-            cast(UntypedStorage, UntypedStorage.from_file(str(file), False, nbytes))
-        )
-
-    return tree_map_only(Tensor, filled, contents)
 
 
 def _padded_in_place(pad: Callable[[Tensor, int], Tensor], saved: Tensor, length: int) -> Tensor:

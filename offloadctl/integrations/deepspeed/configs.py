@@ -54,6 +54,11 @@ def offloads_state(config: Mapping[str, Any]) -> bool:
     return _offloads(config, _STATE, "cpu_offload")
 
 
+def swaps_state(config: Mapping[str, Any]) -> bool:
+    """Whether DeepSpeed alone would keep state in swap files, if the stage is 3."""
+    return isinstance(block := _zero_section(config).get(_STATE), dict) and block.get("device") == "nvme"
+
+
 def offloads_parameters(config: Mapping[str, Any]) -> bool:
     return _offloads(config, _PARAMS, "cpu_offload_param")
 

@@ -16,7 +16,14 @@ from torch.optim import Adagrad
 
 from offloadctl.checkpoint.masters import adopt_weights, create_masters
 from offloadctl.errors import OffloadError
-from offloadctl.integrations.deepspeed import checkpoints, optimizers, partitions, streams, zero_init
+from offloadctl.integrations.deepspeed import (
+    checkpoints,
+    cpu_optimizers,
+    optimizers,
+    partitions,
+    streams,
+    zero_init,
+)
 from offloadctl.integrations.deepspeed.gradients import (
     AccumulatedApart,
     Gradients,
@@ -74,13 +81,16 @@ def take_over(engine: Any, policy: Policy, has_masters_apart: bool = False) -> N
     """With `has_masters_apart`, ZeRO-3's fp32 weights get masters too, and then move one by one."""
     zero = engine.optimizer
     holder = zero if zero is not engine.basic_optimizer else engine
-    optimizers.require_supported(holder.optimizer)
+    inner = holder.optimizer.optimizer if isinstance(holder.optimizer, AdaptiveOffload) else holder.optimizer
+    optimizers.require_supported(inner)
+    cpu_optimizers.step_with_torch(inner)
     if isinstance(zero, (seam(STAGE_2), seam(STAGE_3))):
         opt, masters = _take_over_zero(zero, policy, has_masters_apart)
     else:
         weights = set(map(id, engine.module.parameters()))
         params = [param for group in holder.optimizer.param_groups for param in group["params"]]
-        masters = [param for param in params if id(param) not in weights]
+        # Without an optimizer of DeepSpeed's around it, one that is not the model's is still no master.
+        masters = [param for param in params if holder is zero and id(param) not in weights]
         opt = under_engine(holder.optimizer, policy, lambda: masters, None)
         if masters:
             zero.step = partial(_step_masters, opt, zero.step)

@@ -9,9 +9,16 @@ from typing import Any
 import wrapt
 
 from offloadctl.errors import OffloadError
-from offloadctl.integrations.deepspeed import configs, optimizers, start, zero_init
+from offloadctl.integrations.deepspeed import (
+    checkpoints,
+    configs,
+    cpu_optimizers,
+    optimizers,
+    start,
+    zero_init,
+)
 from offloadctl.integrations.deepspeed.engines import take_over
-from offloadctl.integrations.deepspeed.seams import Around, seam, surrounding
+from offloadctl.integrations.deepspeed.seams import Around, surrounding
 from offloadctl.integrations.launcher.launch import Launch, warn
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import PolicySource, load_policy
@@ -58,7 +65,7 @@ def _patched() -> Iterator[None]:
         f"{_INIT}.__init__": _make_zero_init,
         f"{_INIT}._zero_init_param": _partition,
     }
-    with surrounding(arounds), replaced(seam("ops.adam"), DeepSpeedCPUAdam=optimizers.DeepSpeedCPUAdam):
+    with surrounding(arounds), cpu_optimizers.ops_deferred():
         yield
 
 
@@ -80,8 +87,9 @@ def _initialize(stock: Callable[..., start.Started], *args: Any, **kwargs: Any) 
     # Of two that are given, DeepSpeed takes `config`.
     config = configs.read_config(configs.given_configs(arguments)[0])
     offloads_state = configs.offloads_state(config)
-    # DeepSpeed's own offloading would refuse the wrapper.
-    is_left_alone = isinstance(arguments.get("optimizer"), AdaptiveOffload) and not offloads_state
+    offloads = offloads_state or configs.offloads_parameters(config)
+    # DeepSpeed's own offloading would refuse the wrapper, or miss what zero.Init has not offloaded for it.
+    is_left_alone = isinstance(arguments.get("optimizer"), AdaptiveOffload) and not offloads
     if is_left_alone or not start.has_optimizer(arguments, config):
         with start.starting():
             started = stock(*args, **kwargs)
@@ -93,12 +101,13 @@ def _initialize(stock: Callable[..., start.Started], *args: Any, **kwargs: Any) 
         engine, _, loader, scheduler = start.set_up(arguments, translation.config)
     is_wrapped = isinstance(engine.basic_optimizer, AdaptiveOffload)
     # DeepSpeed's own offloading has masters apart too, and needs no room for a whole sub-group.
-    has_masters_apart = offloads_state or configs.offloads_parameters(config)
-    take_over(engine, engine.basic_optimizer.policy if is_wrapped else policy, has_masters_apart)
+    take_over(engine, engine.basic_optimizer.policy if is_wrapped else policy, has_masters_apart=offloads)
     for launch in () if is_wrapped else _launches:
         launch.wrapped(engine.basic_optimizer, f"DeepSpeed under ZeRO-{engine.zero_optimization_stage():d}")
     if offloads_state:
         optimizers.make_loadable_by_cpu_adam(engine.basic_optimizer)
+    if configs.swaps_state(config) and engine.zero_optimization_partition_weights():
+        checkpoints.save_as_with_nvme(engine)
     return engine, engine.optimizer, loader, scheduler
 
 
