@@ -23,7 +23,7 @@ INTERNALS = {
         UntypedStorage._cdata UntypedStorage._free_weak_ref UntypedStorage._weak_ref _foreach_add_
         _guards.CompileContext.try_get _lazy_clone _ops._OpNamespace.__getattr__ nn.Module._call_impl
         ops.aten._has_compatible_shallow_copy_type ops.aten._reshape_alias ops.aten._to_copy
-        ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name
+        ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name _disable_dynamo
     """,
     "torch._dynamo": "reset_code_caches",
     "torch._tensor": "Tensor",
