@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from offloadctl.errors import StorageError
-from offloadctl.policy.placement import Kind
+from offloadctl.policy.placement import PLACED, Kind
 from offloadctl.tensors import guard
 from offloadctl.tensors.eviction import stop_guarding
 from offloadctl.tensors.registry import managed_storage
@@ -18,7 +18,7 @@ def require_room_for_weights(inventory: Inventory, store: Store) -> None:
     for device in {storage.device for storage in weights if storage.evicted}:
         store.ledger.require_room(
             device,
-            sum(s.nbytes for s in weights if s.device == device) - store.ledger.held_bytes(device, Kind),
+            sum(s.nbytes for s in weights if s.device == device) - store.ledger.held_bytes(device, PLACED),
             "closing brings the weights home, which",
             "Nothing was released. Call save() and then close(discard=True); or allow more memory.",
         )

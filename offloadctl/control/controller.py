@@ -11,13 +11,14 @@ from enum import Enum, auto
 import torch
 from torch import Tensor
 
+from offloadctl.control.activations import Activations
 from offloadctl.control.gradients import Gradients
 from offloadctl.control.planner import Plan
 from offloadctl.control.planning import Planning, Workspaces
 from offloadctl.errors import CapacityError
 from offloadctl.memory.heap import Thresholds
 from offloadctl.memory.ledger import Bytes
-from offloadctl.policy.placement import Item, Kind, Split, keep_within
+from offloadctl.policy.placement import PLACED, Item, Kind, Split, keep_within
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.aliases import forget_unguarded_graphs
 from offloadctl.tensors.eviction import start_guarding, stop_guarding
@@ -54,6 +55,7 @@ class Controller:
         """Those that some parameter or gradient is placed away from."""
         self.gradients = Gradients(inventory, store)
         self.planning = Planning(inventory, store, self.gradients)
+        self.activations = Activations(inventory, store, self.planning)
         self._inventory = inventory
         self._store = store
         self._headroom, self._ledger, self._forecast = store.headroom, store.ledger, store.forecast
@@ -66,6 +68,8 @@ class Controller:
         """As of the last step. The first pass does not count, since it cannot prefetch yet."""
         self._exhausted: set[torch.device] = set()
         """Devices found to have nothing left to give in this iteration, so that hooks need not plan again."""
+        self._stateless: set[torch.device] = set()
+        """Those where no more optimizer state would leave in this iteration."""
         self._has_announced_disk = False
         self.configure(policy)
         store.controller = weakref.ref(self)
@@ -127,6 +131,7 @@ class Controller:
         self._adopt(plan, promotes)
         self.gradients.place(survey.gradient_params, splits)
         pending = store.mover.pending({s: split for s, split in targets.items() if not store.is_suspect(s)})
+        self.activations.make_way(plan, bool(pending or survey.planned_state))
         coming_bytes = sum(max(split.nvme - split_of(s).nvme, 0) for s, split in pending.items())
         store.tiers.disk.expect(coming_bytes + sum(splits[tensor].nvme for tensor in survey.planned_state))
         if pending:
@@ -170,12 +175,12 @@ class Controller:
         self._has_announced_disk = True
 
     def _move(self, targets: Mapping[ManagedStorage, Split], promotes: bool) -> None:
-        before = {device: self._ledger.held_bytes(device, Kind) for device in self._headroom.devices}
+        before = {device: self._ledger.held_bytes(device, PLACED) for device in self._headroom.devices}
         with self._store.tiers.stopwatch.timing("moving"):
             self._store.mover.demote(targets)
             self._headroom.heap.forget_peak()
             for device, held_bytes in before.items():
-                if self._ledger.held_bytes(device, Kind) < held_bytes:
+                if self._ledger.held_bytes(device, PLACED) < held_bytes:
                     self._headroom.release_caches(device)
             if promotes:
                 self._store.mover.promote(targets)
@@ -196,10 +201,11 @@ class Controller:
             self._forecast.continue_step()
         else:
             self.planning.paged_in_peak = self._paged_in_pass
+            self.activations.end_iteration()
             self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.policy.is_adaptive)
 
     def end_step(self) -> None:
-        self._paged_in_pass, self._exhausted = self.plan.paging, set()
+        self._paged_in_pass, self._exhausted, self._stateless = self.plan.paging, set(), set()
         self.tune_malloc()
         self.free_staging()
 
@@ -243,7 +249,9 @@ class Controller:
 
     def reserve(self, needed: Bytes) -> bool:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
-        has_moved = False
+        has_moved, needed = False, needed + self.activations.margin
+        # State travels once a step and activations once a pass, so it leaves first.
+        self.activations.relieve(needed, filter(self._is_stateless, self._headroom.devices))
         is_worth_trying = not self._short_of(needed).keys() <= self._exhausted
         if is_worth_trying or any(gauge.hard_bytes < 0 for gauge in self._headroom.latest.values()):
             with self._store.exclusive():
@@ -256,18 +264,24 @@ class Controller:
                     extra[device] = unpromised_bytes + reserve_bytes // 4
                 has_moved = bool(extra) and self._evict(extra)
                 self._exhausted |= extra.keys() & (self.plan.exhausted if self.policy.is_adaptive else extra)
+                self._stateless |= set() if has_moved else extra.keys()
                 for device in extra if has_moved else ():
                     self._forecast.cap(device, self._ledger.committed_bytes(device))
+            self.activations.relieve(needed, extra)
         for device, gauge in list(self._headroom.latest.items()):
             if gauge.hard_bytes < 0:
                 self._store.tiers.drop_ring(device)
                 self.require_room(device, 0)
         return has_moved
 
+    def _is_stateless(self, device: torch.device) -> bool:
+        is_spent = device in self._stateless or device in self._exhausted
+        return is_spent or not self._ledger.held_bytes(device, [Kind.OPTIMIZER])
+
     def require_room(self, device: torch.device, nbytes: int) -> None:
         """Under the store's lock: refuse to go on if the program's next bytes would break a limit."""
         if missing_bytes := self._ledger.missing_bytes(device, nbytes):
-            raise self.planning.lack_of_memory(device, missing_bytes, self._ledger.held_bytes(device, Kind))
+            raise self.planning.lack_of_memory(device, missing_bytes, self._ledger.held_bytes(device, PLACED))
 
     def _evict(self, extra: Bytes) -> bool:
         before = self._store.mover.moved_bytes

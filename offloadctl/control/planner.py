@@ -88,21 +88,25 @@ def _budgets(
     """What may stay on the device, so that the pass, the step and this moment each have their room."""
     room, workspace, ring_bytes = situation.room, situation.workspace, geometry.ring_bytes(device)
     step_bytes = room.step_bytes - workspace.temporary_bytes
-    now_bytes = room.now_bytes - situation.extra_bytes
+    now_bytes, peak_bytes = room.now_bytes - situation.extra_bytes, room.peak_bytes
+    # Activations make way for the model, but not for state.
+    if model_bytes := sum(item.nbytes for item in of_model):
+        now_bytes = max(now_bytes, min(now_bytes + room.now_activation_bytes, model_bytes + ring_bytes))
+        peak_bytes = max(peak_bytes, min(peak_bytes + room.peak_activation_bytes, model_bytes + ring_bytes))
     # A GPU's ring goes back to torch's cache after each step. The host's is slow to set up, and stays.
     streaming_bytes = min(
-        room.peak_bytes - (ring_bytes if device == HOST else 0),
+        peak_bytes - (ring_bytes if device == HOST else 0),
         min(step_bytes - workspace.fetched_bytes, now_bytes) - ring_bytes,
     )
     # Trimming is slower than having state on disk, but much faster than paging.
-    if situation.extra_bytes <= 0 and (model_bytes := sum(item.nbytes for item in of_model)):
+    if model_bytes and situation.extra_bytes <= 0:
         streaming_bytes = max(streaming_bytes, min(streaming_bytes + room.hole_bytes, model_bytes))
     paging_bytes = _paging_bytes(of_model, situation, geometry, streaming_bytes)
     hard_bytes = room.hard_now_bytes - situation.extra_bytes - workspace.least_temporary_bytes
     # Short of RAM, jobs run one at a time.
     least_bytes = workspace.fetched_bytes + (geometry.slot_bytes if device == HOST else ring_bytes)
     return Budgets(
-        target=Budget(min(room.peak_bytes, step_bytes, now_bytes), streaming_bytes, paging_bytes),
+        target=Budget(min(peak_bytes, step_bytes, now_bytes), streaming_bytes, paging_bytes),
         ceiling=Budget(
             min(room.hard_peak_bytes, hard_bytes),
             min(room.hard_peak_bytes, hard_bytes - least_bytes),

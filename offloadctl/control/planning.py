@@ -11,7 +11,7 @@ from offloadctl.control.planner import UNLIMITED, Plan, Situation, make_plan
 from offloadctl.errors import CapacityError, PolicyError
 from offloadctl.memory.disk_budget import DiskBudget, DiskGauge
 from offloadctl.memory.ledger import Bytes
-from offloadctl.policy.placement import Item, Kind
+from offloadctl.policy.placement import PLACED, Item, Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.census import find_views
 from offloadctl.tiers.tiers import HOST
@@ -85,7 +85,7 @@ class Planning:
         return disk
 
     def make(self, survey: Survey, workspaces: Workspaces, extra: Bytes, disk_is_full: bool = False) -> Plan:
-        held = Counter({device: self._ledger.held_bytes(device, Kind) for device in self._headroom.devices})
+        held = Counter({device: self._ledger.held_bytes(device, PLACED) for device in self._headroom.devices})
         self._unplaced_bytes = held - bytes_on(list(self._store.storages)) - self._gradients.idle_bytes()
         plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
         # A model's own views are mostly autograd's, which come and go.
@@ -99,7 +99,7 @@ class Planning:
             return self.make(survey, workspaces, extra, disk_is_full)
         self.disk_budget.want(plan.disk_bytes)
         if plan.disk_bytes:
-            room_bytes = self.read_disk(plan.items).room_bytes
+            room_bytes = self.read_disk(plan.items).room_bytes - self._ledger.tallied_bytes("nvme").total()
             if disk_is_full:
                 room_bytes = min(room_bytes, sum(split_of(storage).nvme for storage in survey.storages))
             if plan.disk_bytes > room_bytes:
@@ -139,7 +139,7 @@ class Planning:
         for device, gauge in self._headroom.latest.items():
             room, space = self._forecast.room(device, gauge), workspaces.get(device, _NO_WORKSPACE)
             held_bytes = max(
-                plan.totals[device] + self._unplaced_bytes[device], self._ledger.held_bytes(device, Kind)
+                plan.totals[device] + self._unplaced_bytes[device], self._ledger.held_bytes(device, PLACED)
             )
             step_bytes = held_bytes + (space.own_step_bytes if with_own_step else space.temporary_bytes)
             overflows = held_bytes > room.peak_bytes or step_bytes > room.step_bytes

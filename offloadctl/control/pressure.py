@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from offloadctl.control.controller import Controller
 from offloadctl.control.watch import Watch
@@ -54,7 +54,10 @@ class Pressure:
 
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
         if device != HOST:
-            return self._controller.plan.managed[device] >= _WORTHWHILE_GPU_SHARE * gauge.binding.limit_bytes
+            is_worthwhile = (
+                self._controller.plan.managed[device] >= _WORTHWHILE_GPU_SHARE * gauge.binding.limit_bytes
+            )
+            return is_worthwhile or self._controller.activations.may_move
         return gauge.spare_bytes - self._forecast.swing_bytes(HOST) < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
@@ -74,6 +77,7 @@ class Pressure:
         self._weigh_trims()
         self._headroom.heap.tolerated_bytes = 0 if is_first else self._tolerated_hole_bytes()
         is_offloading = controller.is_saving_ram or bool(controller.paged_devices)
+        is_offloading |= controller.activations.are_wanted
         self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
 
     def _gradient_spikes(self) -> Bytes:
@@ -132,10 +136,10 @@ class Pressure:
             seconds = max(seconds, gauge.seconds_until_near(self._forecast.swing_bytes(HOST)))
         return max(seconds, _SHORTEST_SECONDS)
 
-    def before_module(self, is_ours: bool) -> None:
+    def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None:
         try:
             with self._store.logging_errors() if is_ours else nullcontext():
-                self._check(None)
+                self._check(None, module, inputs)
         except OffloadError:
             if is_ours:
                 self._forecast.forget_swings()
@@ -150,7 +154,9 @@ class Pressure:
             if self._controller.reserve(needed):
                 self._on_eviction(when)
 
-    def _check(self, param: Tensor | None) -> None:
+    def _check(
+        self, param: Tensor | None, module: nn.Module | None = None, inputs: tuple[object, ...] = ()
+    ) -> None:
         if self._store.status.is_forked or self._store.status.damage:
             return
         with self._store.lock:
@@ -173,14 +179,24 @@ class Pressure:
             if self._is_setting_up and param is None:
                 self._forecast.forget_peak()
                 self._is_setting_up = False
+            is_due = self._hook_calls >= self._next_check
+            if module is not None:
+                is_due = self._controller.activations.before_module(module, inputs, is_due)
             if param is None and not self._iteration_has_begun and torch.is_grad_enabled():
                 self._begin_iteration()
-            elif self._hook_calls >= self._next_check:
+            elif is_due:
                 self.reserve(self._kept_free, "in forward" if param is None else "in backward")
             else:
                 return
+            self._require_room_for_output()
             share = min(g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values())
             self._next_check = self._hook_calls + share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
+
+    def _require_room_for_output(self) -> None:
+        # Autocast makes half of it.
+        nbytes = self._controller.activations.output_bytes.pop(HOST, 0) // 2
+        if (gauge := self._headroom.latest[HOST]).is_resident_size and 0 <= gauge.hard_bytes < nbytes:
+            self._controller.require_room(HOST, nbytes)
 
     def _begin_iteration(self) -> None:
         """Make room for a peak like the last one. An error that went to another model's hook comes again."""
@@ -197,7 +213,8 @@ class Pressure:
         expected = Counter({d: swing - gauges[d].reserve_bytes // 4 for d, swing in swings.items() if swing})
         self.reserve(expected | self._kept_free, "in forward")
         if (gauge := self._headroom.latest[HOST]).is_resident_size:
-            self._require_room_for_pass(gauge, swings[HOST])
+            is_known = self._controller.activations.were_counted
+            self._require_room_for_pass(gauge, swings[HOST] if is_known else None)
         self._iteration_has_begun = True
 
     def _require_room_for_pass(self, gauge: Gauge, swing_bytes: int | None) -> None:

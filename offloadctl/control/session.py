@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from offloadctl.control import closing
 from offloadctl.control.controller import Controller, Reason
+from offloadctl.control.planner import Plan
 from offloadctl.control.pressure import Pressure
 from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry
 from offloadctl.control.stats import Reporter
@@ -267,6 +268,7 @@ class Session:
         self.reporter.log_to(None)
         with self.store.exclusive():
             self.controller.gradients.place({}, {})
+            self.controller.activations.make_way(Plan(), has_moves=True)
             closing.release(self.inventory, self.store, discard)
         stop_threads()
         self.rescuer.close()

@@ -7,14 +7,19 @@ from offloadctl.errors import CapacityError
 from offloadctl.memory.disk_budget import DiskGauge
 from offloadctl.memory.headroom import Gauge
 from offloadctl.memory.ledger import NAMES, home_tier, in_use
-from offloadctl.policy.placement import Kind
+from offloadctl.policy.placement import PLACED, Kind
 from offloadctl.policy.readings import divided
 from offloadctl.policy.schema import Policy
 from offloadctl.transfer.store import Store
 from offloadctl.units import format_bytes
-from offloadctl.update.inventory import Inventory, bytes_by_device
+from offloadctl.update.inventory import LIVE_COPIES, Inventory, bytes_by_device
 
 _LOWER_BOUND = "(a lower bound, since what the iteration has yet to allocate is not known)"
+
+_IN_ONE_OPERATOR = "Activations that one operator works on cannot leave, and the largest is {}."
+_SMALLER = (
+    "use a smaller batch or shorter sequences, or compute that in chunks, as fused losses and attention do"
+)
 
 
 class Usage:
@@ -31,6 +36,11 @@ class Usage:
         self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
         self.outside_bytes = store.headroom.others_bytes(device)
         self.moves_the_model = Kind.PARAMETER in inventory.movable_kinds
+        nbytes, what = inventory.largest_activation
+        is_large = (
+            LIVE_COPIES * nbytes > self.gauge.reserve_bytes and Kind.ACTIVATION in inventory.movable_kinds
+        )
+        self.largest_activation = f"{what}, with {format_bytes(nbytes)}" if is_large else None
 
     def __str__(self) -> str:
         rows = {
@@ -74,7 +84,11 @@ def of_memory(
         lines.append(f"Offloading {what} cannot make up the difference.")
         if not usage.moves_the_model and usage.model_bytes + gradient_bytes > missing_bytes:
             remedies.append("pass model=, so that parameters and gradients can move too")
-        remedies.append("use a smaller batch, activation checkpointing or 16-bit weights")
+        if usage.largest_activation:
+            lines.append(_IN_ONE_OPERATOR.format(usage.largest_activation))
+            remedies.append(_SMALLER)
+        else:
+            remedies.append("use a smaller batch, activation checkpointing or 16-bit weights")
     return CapacityError(" ".join([*lines, f"To fit: {'; or '.join(remedies)}."]))
 
 
@@ -84,12 +98,18 @@ def out_of_memory(usage: Usage) -> str:
     for_weights = "use 16-bit weights" if usage.moves_the_model else "pass model=, so that they can move"
     activation_bytes = usage.other_bytes + usage.peak_depth_bytes
     unused_bytes = binding.free_bytes - usage.peak_depth_bytes
+    in_one = (
+        f"{_IN_ONE_OPERATOR.format(usage.largest_activation)} To fit, {_SMALLER}."
+        if usage.largest_activation
+        else ""
+    )
     causes = {
-        "Activations are the main cause: use a smaller batch or activation checkpointing.": activation_bytes,
+        in_one
+        or "Activations are the main cause: use a smaller batch or activation checkpointing.": activation_bytes,
         f"{not_activations} parameters and gradients: {for_weights}.": usage.model_bytes,
         f"{not_activations} optimizer state: raise the reserve, or place less there.": usage.held_bytes,
         f"{not_activations} other processes.": usage.outside_bytes,
-        "The main cause is one allocation, larger than all that is free.": unused_bytes,
+        f"The main cause is one allocation, larger than all that is free. {in_one}".rstrip(): unused_bytes,
     }
     return (
         f"{home_tier(usage.device)}: out of memory on {usage.device}, where {binding.source} allows "
@@ -124,7 +144,9 @@ def of_disk(plan: Plan, disk: DiskGauge, policy: Policy, ram: Gauge) -> Capacity
         cause = "is placed on disk"
         remedies.append("give nvme a smaller share")
     placed = list(zip(plan.items, plan.splits, strict=True))
-    contents = {NAMES[kind]: sum(split.nvme for item, split in placed if item.kind == kind) for kind in Kind}
+    contents = {
+        NAMES[kind]: sum(split.nvme for item, split in placed if item.kind == kind) for kind in PLACED
+    }
     return CapacityError(
         f"nvme: {format_bytes(plan.disk_bytes)} {cause}, but only "
         f"{format_bytes(disk.room_bytes)} is free{reserve} ({disk.source}). {in_use(contents)} "

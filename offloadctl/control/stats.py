@@ -22,7 +22,7 @@ from offloadctl.control.stepper import Stepper
 from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.memory.headroom import Gauge
 from offloadctl.memory.ledger import home_tier
-from offloadctl.policy.placement import TIERS, Kind
+from offloadctl.policy.placement import PLACED, TIERS
 from offloadctl.sensors.launcher import current_rank
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home, split_of
@@ -54,6 +54,8 @@ class Stats:
     staging_bytes: int
     held_in_place_bytes: int
     """What cannot move while a view, an array or an address of it is about."""
+    activation_bytes: dict[str, int]
+    """The most that "cpu" and "nvme" held of offloaded activations in the last iteration."""
     limits: dict[str, DeviceStats]
     """By device: "cpu", "cuda:0" and so on."""
     steps: int
@@ -144,6 +146,7 @@ class Reporter:
                 offload_fraction=1 - at_work_bytes / totals.total() if totals.total() else 0.0,
                 staging_bytes=sum(self._store.ledger.held_bytes(device, ["staging"]) for device in gauges),
                 held_in_place_bytes=sum(s.nbytes for s in survey.storages if not s.can_move()),
+                activation_bytes=dict(self._controller.activations.last_bytes),
                 limits={str(device): self._device_stats(device, gauge) for device, gauge in gauges.items()},
                 steps=self._stepper.steps,
                 step_seconds=sum(self._step.values()),
@@ -210,7 +213,7 @@ class Reporter:
         if self._stepper.last_path == "own" and not (store.mover.traffic or disk.bytes_written):
             return
         if len(store.headroom.devices) > 1:
-            totals.most_ram_bytes = max(totals.most_ram_bytes, store.ledger.held_bytes(HOST, Kind))
+            totals.most_ram_bytes = max(totals.most_ram_bytes, store.ledger.held_bytes(HOST, PLACED))
         with store.lock:
             totals.most_disk_bytes = max(totals.most_disk_bytes, sum(disk.bytes_by_folder().values()))
         totals.moved_bytes = store.mover.moved_bytes

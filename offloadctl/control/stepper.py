@@ -62,7 +62,9 @@ class Stepper:
         if not is_divisible or may_communicate(self._inventory.optimizer):
             with self._store.forecast.paused():
                 result = self._step_whole(closure, cache, kwargs)
-        elif cache and time.monotonic() < cache.roomy_until:
+        elif (
+            cache and time.monotonic() < cache.roomy_until and not self._controller.activations.are_taken_over
+        ):
             with self._store.lock:
                 result = self._undivided(own)
         else:

@@ -14,6 +14,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from offloadctl.errors import OffloadError
+from offloadctl.tensors.aliases import is_in_backward
 from offloadctl.tiers.background import BackgroundThread, is_exiting
 
 _logger = logging.getLogger("offloadctl")
@@ -23,7 +24,7 @@ class Watched(Protocol):
     def monitor(self) -> float:
         """Take a sample on the monitor's thread, and return the seconds until the next."""
 
-    def before_module(self, is_ours: bool) -> None: ...
+    def before_module(self, module: torch.nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None: ...
 
     def after_gradient(self, param: Tensor) -> None: ...
 
@@ -92,15 +93,18 @@ class Watch:
         while self._backward_hooks:
             self._backward_hooks.popitem()[1].remove()
 
-    def _before_module(self, module: torch.nn.Module, _inputs: object) -> None:
-        if torch.compiler.is_compiling() or threading.get_ident() != self._training_thread:
+    def _before_module(self, module: torch.nn.Module, inputs: tuple[object, ...]) -> None:
+        # On a GPU, a checkpoint is recomputed on autograd's own thread.
+        if torch.compiler.is_compiling() or not (
+            threading.get_ident() == self._training_thread or is_in_backward()
+        ):
             return
         if not self._backward_hooks:
             self._hook_backward()
         if (subject := self._subject()) is not None:
             # The hook sees every module in the process, and must fail no other model than this one.
             is_ours = any(id(param) in self._backward_hooks for param in module._parameters.values())
-            subject.before_module(is_ours)
+            subject.before_module(module, inputs, is_ours)
 
     def _after_gradient(self, param: Tensor) -> None:
         if not torch.compiler.is_compiling() and (subject := self._subject()) is not None:

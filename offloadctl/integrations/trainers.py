@@ -50,13 +50,17 @@ def _reads_unseen(module: nn.Module) -> bool:
 def suited(policy: Policy, model: nn.Module | None, is_compiled: bool) -> Policy:
     """Without the kinds that cannot move here, where the user has no call of their own to adapt."""
     if model is None:
-        fixed = {"gradients", "parameters"}
+        fixed = {"gradients", "parameters", "activations"}
     else:
         is_read_unseen = is_compiled or any(map(_reads_unseen, model.modules()))
         fixed = {"parameters"} if is_read_unseen and not has_offloaded_weights(model) else set()
     if not fixed or (policy.offload is None and model is None):
         return policy
-    kinds = load_policy({"offload": "all"}).offload if policy.offload is None else policy.offload
+    kinds = (
+        load_policy(policy.to_mapping() | {"offload": "all"}).offload
+        if policy.offload is None
+        else policy.offload
+    )
     return policy.model_copy(update={"offload": tuple(kind for kind in kinds or () if kind not in fixed)})
 
 

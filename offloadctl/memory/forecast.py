@@ -9,6 +9,11 @@ Note [Spikes are remembered]
 
     Paging may begin after a spike, and frees less than it seems to at the end of a forward pass: there are
     no gradients yet, and a weight is fetched. So that pass's highest rise is remembered apart from both.
+
+Note [Activations that can leave]
+    They fill whatever room there is, so a peak that includes them says nothing of what the program needs.
+    State has the room beside them. Weights and gradients have the room without them, which is also all
+    that a refusal may go by.
 """
 
 import sys
@@ -41,6 +46,9 @@ class Room(NamedTuple):
     """Whether an iteration has been seen under this policy."""
     hole_bytes: int = 0
     """What trimming malloc's heap more often would add."""
+    now_activation_bytes: int = 0
+    peak_activation_bytes: int = 0
+    """What activations would add to those figures by leaving. See Note [Activations that can leave]."""
 
     def less(self, nbytes: int) -> "Room":
         now, step, peak, hard_now, hard_peak = (figure - nbytes for figure in self[:5])
@@ -57,17 +65,25 @@ class _Moment(NamedTuple):
     def worst(self, other: "_Moment") -> "_Moment":
         return _Moment(min(self[0], other[0]), min(self[1], other[1]), max(self[2], other[2]))
 
+    def without(self, nbytes: int) -> "_Moment":
+        return _Moment(self.room_bytes + nbytes, self.hard_room_bytes + nbytes, self.program_bytes - nbytes)
+
 
 @dataclass
 class _History:
     """Of one device."""
 
     peak: _Moment = field(default_factory=_Moment)
-    """Since the last step."""
+    full_peak: _Moment = field(default_factory=_Moment)
+    """Since the last step: without the activations that can leave, and with them."""
+    activation_bytes: int | None = None
+    """The most of those that were ever resident, once they have been counted."""
+    overflow_bytes: int = 0
     peaks: deque[_Moment] = field(default_factory=lambda: deque(maxlen=2))
     """Of the last iterations. One spike that the process has survived must not end the run."""
     cap_bytes: int = sys.maxsize
     peak_trend: Trend | None = None
+    full_trend: Trend | None = None
     step_trend: Trend | None = None
     start_room_bytes: int | None = None
     swings: deque[int] = field(default_factory=lambda: deque(maxlen=2))
@@ -116,8 +132,11 @@ class Forecast:
         if device == HOST:
             self._had_mapped_files = bool(self._mapped_files)
         if not (self._pauses or is_swollen):
-            past = self._history(device)
-            past.peak = past.peak.worst(self._moment(device, gauge, gauge.missed_bytes))
+            past, moment = self._history(device), self._moment(device, gauge, gauge.missed_bytes)
+            if activation_bytes := self._ledger.held_bytes(device, [Kind.ACTIVATION]):
+                past.activation_bytes = max(past.activation_bytes or 0, activation_bytes)
+            past.peak = past.peak.worst(moment.without(activation_bytes))
+            past.full_peak = past.full_peak.worst(moment)
             if self._is_in_forward:
                 own_bytes = self._ledger.held_bytes(device) + self.largest_paged[device]
                 room_bytes = gauge.spare_bytes - gauge.missed_bytes + own_bytes
@@ -128,7 +147,10 @@ class Forecast:
     def _tell_other_ranks(self) -> None:
         past, now = self._history(HOST), self._moment(HOST, self._headroom.latest[HOST])
         peaks = (peak.program_bytes for peak in (now, past.peak, *past.peaks))
-        coming_bytes = max(past.baseline_bytes + past.spike_bytes, *peaks) - now.program_bytes
+        coming_bytes = (
+            max(past.baseline_bytes + past.spike_bytes - (past.activation_bytes or 0), *peaks)
+            - now.program_bytes
+        )
         # The first step creates the state, and only the iteration after it shows the true peak.
         self._headroom.node.note(self._ledger.committed_bytes(HOST), coming_bytes, len(past.peaks) > 1)
 
@@ -165,7 +187,8 @@ class Forecast:
     def forget_peak(self) -> None:
         """Drop the peak so far, which came from setting up or loading, and will not come again."""
         for device in self._headroom.read_all():
-            self._history(device).peak = _Moment()
+            past = self._history(device)
+            past.peak = past.full_peak = _Moment()
         self._tell_other_ranks()
 
     def restart_iteration(self) -> None:
@@ -182,7 +205,7 @@ class Forecast:
         for device, gauge in self._headroom.read_all().items():
             past = self._history(device)
             base_bytes = max(self._moment(device, gauge).program_bytes, past.level_bytes)
-            height_bytes = max(past.height_bytes, past.peak.program_bytes - base_bytes)
+            height_bytes = max(past.height_bytes, past.full_peak.program_bytes - base_bytes)
             self._histories[device] = _History(height_bytes=height_bytes, spike_bytes=height_bytes)
 
     def keep_for_holes(self, nbytes: int) -> None:
@@ -207,6 +230,33 @@ class Forecast:
             swing_bytes = min(swing_bytes, past.start_room_bytes - past.peaks[-1].room_bytes)
         return max(swing_bytes + ledger.gradient_quota[device] - gradient_bytes, 0)
 
+    def count_activations_apart(self) -> None:
+        """From here to the next step. The peak so far may consist of them."""
+        for past in self._histories.values():
+            past.peak, past.activation_bytes = _Moment(), past.activation_bytes or 0
+
+    def note_overflow(self, overflow: Bytes) -> None:
+        """The iteration that is ending would have taken this much more, had no activations left."""
+        for device in self._headroom.devices:
+            self._history(device).overflow_bytes = overflow[device]
+
+    def is_above_usual(self, device: torch.device, gauge: Gauge) -> bool:
+        past, program_bytes = self._history(device), self._moment(device, gauge).program_bytes
+        return (
+            not past.peaks or program_bytes > past.level_bytes + past.spike_bytes + gauge.reserve_bytes // 4
+        )
+
+    def are_activations_few(self, device: torch.device) -> bool:
+        """Whether they have been counted, and were lost in the noise."""
+        nbytes = self._history(device).activation_bytes
+        return nbytes is not None and nbytes <= self._headroom.latest[device].reserve_bytes // 4
+
+    def do_activations_crowd(self, device: torch.device, gauge: Gauge) -> bool:
+        """Whether they may be why weights and gradients have little room, or none."""
+        model_bytes = self._ledger.committed_bytes(device) - self._ledger.held_bytes(device, [Kind.OPTIMIZER])
+        is_crowded = self.room(device, gauge).peak_bytes - model_bytes < gauge.reserve_bytes // 2
+        return is_crowded and not self.are_activations_few(device)
+
     def end_forward(self) -> None:
         """At each gradient."""
         if self._is_in_forward:
@@ -222,10 +272,11 @@ class Forecast:
         self._is_in_forward = False
         for device, gauge in list(self._headroom.latest.items()):
             past, now = self._history(device), self._moment(device, gauge)
-            peak, past.peak = past.peak.worst(now), _Moment()
+            peak, full_peak = past.peak.worst(now), past.full_peak.worst(now)
+            past.peak = past.full_peak = _Moment()
             noise_bytes = max(gauge.reserve_bytes // 4, self._extent_bytes)
             wanted_bytes = wanted_ram_bytes if device == HOST else -sys.maxsize
-            self._note_spike(past, peak, now, noise_bytes, wanted_bytes)
+            self._note_spike(past, full_peak, now, noise_bytes, wanted_bytes)
             base_room_bytes = _room_at_baseline(past, now)
             if past.start_room_bytes is not None:
                 past.swings.append(past.start_room_bytes - peak.room_bytes)
@@ -235,8 +286,11 @@ class Forecast:
             past.peaks.append(peak if past.peaks else peak._replace(hard_room_bytes=now.hard_room_bytes))
             forward_bytes = past.forward_spike_bytes + self.largest_paged[device]
             spike_bytes = max(past.spike_bytes, forward_bytes - self._ledger.gradient_quota[device])
-            room_bytes = min(peak.room_bytes, base_room_bytes - spike_bytes, past.cap_bytes)
+            at_spike_bytes = base_room_bytes - spike_bytes
+            full_bytes = min(full_peak.room_bytes - past.overflow_bytes, at_spike_bytes, past.cap_bytes)
+            room_bytes = min(peak.room_bytes, at_spike_bytes + (past.activation_bytes or 0), past.cap_bytes)
             past.cap_bytes = sys.maxsize
+            past.full_trend = Trend.following(past.full_trend, full_bytes, noise_bytes)
             past.peak_trend = Trend.following(past.peak_trend, room_bytes, noise_bytes)
             past.step_trend = Trend.following(past.step_trend, now.room_bytes, noise_bytes)
 
@@ -262,7 +316,8 @@ class Forecast:
         """At an engine's further call of `step`. No pass has run, so its absence is no sign of room."""
         for device, gauge in list(self._headroom.latest.items()):
             past = self._history(device)
-            if past.step_trend and past.peak_trend:
+            if past.step_trend and past.peak_trend and past.full_trend:
+                past.full_trend = past.full_trend.at_most(past.full_peak.room_bytes)
                 past.step_trend = past.step_trend.at_most(self._moment(device, gauge).room_bytes)
                 past.peak_trend = past.peak_trend.at_most(past.peak.room_bytes)
 
@@ -283,15 +338,22 @@ class Forecast:
         gauge, past = gauge or self._headroom.read(device), self._history(device)
         held_bytes = self._ledger.held_bytes(device)
         now_bytes, hard_bytes = gauge.spare_bytes + held_bytes, gauge.hard_bytes + held_bytes
+        activation_bytes = self._ledger.held_bytes(device, [Kind.ACTIVATION])
+        peak_bytes = min(
+            past.peak_trend.room_bytes if past.peak_trend else now_bytes + activation_bytes, past.cap_bytes
+        )
+        full_bytes = min(past.full_trend.room_bytes if past.full_trend else now_bytes, peak_bytes)
         return Room(
             now_bytes,
-            past.step_trend.room_bytes if past.step_trend else now_bytes,
-            min(past.peak_trend.room_bytes if past.peak_trend else now_bytes, past.cap_bytes),
+            past.step_trend.room_bytes if past.step_trend else now_bytes + activation_bytes,
+            full_bytes,
             hard_bytes,
             max((peak.hard_room_bytes for peak in past.peaks), default=hard_bytes),
             gauge.reserve_bytes,
             is_measured=bool(past.peaks),
             hole_bytes=min(past.hole_bytes, self._headroom.heap.tolerated_bytes, gauge.reserve_bytes // 2),
+            now_activation_bytes=activation_bytes,
+            peak_activation_bytes=peak_bytes - full_bytes,
         )
 
 

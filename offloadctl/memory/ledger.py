@@ -15,18 +15,19 @@ import torch
 
 from offloadctl.errors import CapacityError
 from offloadctl.memory.headroom import Headroom
-from offloadctl.policy.placement import Kind, Tier, Use
+from offloadctl.policy.placement import PLACED, Kind, Tier, Use
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import format_bytes
 
 Bytes = Counter[torch.device]
-_Change = tuple[torch.device, Use, int]
-_HELD: tuple[Use, ...] = (*Kind, "staging")
+_Change = tuple[torch.device, Use | Tier, int]
+_HELD: tuple[Use, ...] = (*PLACED, "staging")
 NAMES: dict[Use, str] = {
     Kind.PARAMETER: "parameters",
     Kind.GRADIENT: "gradients",
     Kind.OPTIMIZER: "optimizer state",
+    Kind.ACTIVATION: "activations",
     "staging": "staging",
     "fetched": "offloaded tensors in use",
 }
@@ -43,7 +44,7 @@ def in_use(contents: dict[str, int]) -> str:
 class Reservation:
     __slots__ = ("_changes", "_undoing")
 
-    def __init__(self, changes: deque[_Change], device: torch.device, use: Use, nbytes: int) -> None:
+    def __init__(self, changes: deque[_Change], device: torch.device, use: Use | Tier, nbytes: int) -> None:
         self._changes, self._undoing = changes, (device, use, -nbytes)
         changes.append((device, use, nbytes))
 
@@ -57,7 +58,7 @@ class Ledger:
         self.gradient_quota: Bytes = Counter()
         """What the plan keeps for gradients, which backward allocates without asking."""
         self._headroom = headroom
-        self._totals: Counter[tuple[torch.device, Use]] = Counter()
+        self._totals: Counter[tuple[torch.device, Use | Tier]] = Counter()
         self._changes: deque[_Change] = deque()
         self._generation = 0
         self._lock = threading.RLock()
@@ -65,6 +66,14 @@ class Ledger:
     def reserve(self, device: torch.device, use: Use, nbytes: int) -> Reservation:
         """See Note [Reservations]."""
         return Reservation(self._changes, device, use, nbytes)
+
+    def tally(self, device: torch.device, tier: Tier, nbytes: int) -> Reservation:
+        """Count activations that have left the device for this tier."""
+        return Reservation(self._changes, device, tier, nbytes)
+
+    def tallied_bytes(self, tier: Tier) -> Bytes:
+        self._update()
+        return Counter({device: self._totals[device, tier] for device in self._headroom.devices})
 
     def record(self, storage: ManagedStorage) -> None:
         """Enter the memory that the storage has in its present state. Its blocks have their own entries."""
@@ -91,7 +100,7 @@ class Ledger:
         return self._generation
 
     def held_bytes(self, device: torch.device, uses: Iterable[Use] = _HELD) -> int:
-        """By default without fetched tensors, which come and go as part of a pass's peak."""
+        """By default without activations and fetched tensors, which come and go as part of a pass's peak."""
         self._update()
         return sum([self._totals[device, use] for use in uses])
 

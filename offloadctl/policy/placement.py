@@ -9,13 +9,16 @@ TIERS: tuple[Tier, ...] = ("gpu", "cpu", "nvme")
 
 
 class Kind(IntEnum):
-    """Higher values leave first."""
+    """Of those that a plan places, higher values leave first. Activations leave before gradients."""
 
     PARAMETER = 0
     GRADIENT = 1
     OPTIMIZER = 2
+    ACTIVATION = 3
 
 
+PLACED = (Kind.PARAMETER, Kind.GRADIENT, Kind.OPTIMIZER)
+"""The kinds that a plan places. Activations come and go within a pass, and move as it needs room."""
 Use = Kind | Literal["staging", "fetched"]
 """What offloadctl holds memory for. "fetched" is an offloaded tensor's memory while it is in use."""
 

@@ -21,7 +21,7 @@ from offloadctl import units
 from offloadctl.policy import values
 from offloadctl.policy.mistakes import SettingError, describe, unknown_key
 
-Kind = Literal["optimizer", "gradients", "parameters"]
+Kind = Literal["optimizer", "gradients", "parameters", "activations"]
 Engine = Literal["auto", "io_uring", "threads", "aiofiles"]
 UpdateOn = Literal["compute", "cpu"]
 ADAPTIVE, ALL_KINDS = "adaptive", "all"
@@ -219,7 +219,7 @@ class Policy(_Model):
 
     placement: Literal["adaptive"] | Shares = "adaptive"
     offload: tuple[Kind, ...] | None = None
-    """None is auto: optimizer state alone, or all three kinds when the wrapper is given a model."""
+    """None is auto: optimizer state alone, or `all` when the wrapper is given a model."""
     gpu: GpuPolicy = GpuPolicy()
     cpu: MemoryPolicy = MemoryPolicy()
     nvme: NvmePolicy = NvmePolicy()
@@ -251,6 +251,15 @@ class Policy(_Model):
             case "nvme" if values.is_off(value):
                 return {"limit": 0}
         return {} if values.word(value) in (values.AUTO, "on") else value
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spare_activations(cls, data: object) -> object:
+        """Under fixed shares they would leave in every pass, so they have to be named."""
+        has_shares = isinstance(data, Mapping) and isinstance(data.get("placement"), Mapping | Shares)
+        if isinstance(data, Mapping) and has_shares and values.word(data.get("offload")) == ALL_KINDS:
+            return {**data, "offload": [kind for kind in get_args(Kind) if kind != "activations"]}
+        return data
 
     @model_validator(mode="after")
     def _check_fixed_shares(self) -> Self:

@@ -64,6 +64,10 @@ def is_autocasting() -> bool:
     return bool(_torch._is_any_autocast_enabled())
 
 
+def is_in_backward() -> bool:
+    return bool(_torch._current_graph_task_id() != -1)
+
+
 def tangents(tensors: Iterable[Tensor]) -> list[Tensor | None]:
     """What forward-mode differentiation computes with beside the tensors."""
     if forward_ad._current_level < 0:

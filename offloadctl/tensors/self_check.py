@@ -17,6 +17,7 @@ INTERNALS = {
         _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
         _dispatch_library _is_alias_of _SetExcludeDispatchKeyGuard _autograd._get_sequence_nr
         _has_storage _is_any_autocast_enabled _set_conj _set_neg _set_throw_on_mutable_data_ptr
+        _autograd.SavedTensor.data _autograd.SavedTensor.unpack_hook _functorch.peek_interpreter_stack
         _should_allow_numbers_as_tensors _storage_Use_Count _storage_id _to_dlpack
     """,
     "torch": """
@@ -43,6 +44,7 @@ INTERNALS = {
     "torch.optim.optimizer": "Optimizer._patch_step_function _foreach_supported_types",
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils._python_dispatch": "TorchDispatchMode",
+    "torch.utils.checkpoint": "_CheckpointFrame",
     "torch.utils._pytree": "tree_leaves",
 }
 """By module. Those that are slow to import are checked once the program has imported them."""

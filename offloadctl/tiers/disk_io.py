@@ -16,12 +16,17 @@ from offloadctl.units import format_bytes
 Pair = tuple[DiskBlock, MemoryBlock]
 KeepInRam = Callable[[MemoryBlock], MemoryBlock | None]
 ATTEMPTS = 3
+_AFTER_LOSS = ". Check the disk, and load a checkpoint."
 # These are the process's own limits, and say nothing about the bytes on the disk.
 _SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 
 
 class DataLost(StorageError):
     """The only copy of an extent does not read back."""
+
+    @property
+    def failure(self) -> str:
+        return str(self).removesuffix(_AFTER_LOSS)
 
 
 def _segments(pairs: Sequence[Pair]) -> list[Segment]:
@@ -111,7 +116,7 @@ class DiskRead(_Attempt):
         )
         if number in _SHORTAGES:
             raise StorageError(f"{failure}: {cause}. Check the process's limits on memory and open files.")
-        raise DataLost(f"{failure}: {cause}. Check the disk, and load a checkpoint.")
+        raise DataLost(f"{failure}: {cause}{_AFTER_LOSS}")
 
 
 class DiskWrite(_Attempt):

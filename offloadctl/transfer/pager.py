@@ -31,8 +31,8 @@ class Pager:
         self._ledger = ledger
         self._headroom = headroom
         self._scheduler = scheduler
-        self._window_bytes = self._most_window_bytes = geometry.ring_bytes(HOST)
-        self._spare = SpareMemory(self._window_bytes)
+        self.window_bytes = self._most_window_bytes = geometry.ring_bytes(HOST)
+        self._spare = SpareMemory(self.window_bytes)
         self._timeline = Timeline()
         self._fetched: weakref.WeakKeyDictionary[ManagedStorage, None] = weakref.WeakKeyDictionary()
         """The least recently used first."""
@@ -47,8 +47,8 @@ class Pager:
 
         A larger storage is fetched only when it is needed, and has left before the program goes on.
         """
-        self._window_bytes = self._spare.most_bytes = window_bytes(self._geometry, reserve_bytes)
-        self._most_window_bytes = max(reserve_bytes // 2, self._window_bytes)
+        self.window_bytes = self._spare.most_bytes = window_bytes(self._geometry, reserve_bytes)
+        self._most_window_bytes = max(reserve_bytes // 2, self.window_bytes)
 
     def fetch(self, storages: Sequence[ManagedStorage], make_room: Callable[[Bytes], None]) -> None:
         """Bring these leased storages onto their devices, and prefetch those that usually follow."""
@@ -64,8 +64,8 @@ class Pager:
         self._release_idle(keep={*ahead, *(s for s in self._last_used if s.kind == Kind.OPTIMIZER)})
         self._last_used = weakref.WeakSet(storages)
         if any(storage.device == HOST for storage in storages):
-            self._headroom.trim_holes(self._window_bytes)
-        if not self._fits(self._unallocated(storages)):
+            self._headroom.trim_holes(self.window_bytes)
+        if not self.fits(self._unallocated(storages)):
             self.drain()
             make_room(self._unallocated(storages))
         for storage in storages:
@@ -85,14 +85,14 @@ class Pager:
                 needed[storage.device] += storage.nbytes
         return needed
 
-    def _fits(self, needed: Bytes) -> bool:
+    def fits(self, needed: Bytes) -> bool:
         # RAM that is allocated for an arrival is not resident until its bytes come.
         unseen_bytes = sum(s.nbytes for s in self._scheduler.queued(State.ARRIVING) if s.device == HOST)
         return all(self._ledger.has_room(d, n + unseen_bytes * (d == HOST)) for d, n in needed.items())
 
     def _window_takes(self, storage: ManagedStorage, others: Sequence[ManagedStorage]) -> bool:
         used_bytes = sum(other.nbytes for other in others)
-        return used_bytes < self._window_bytes and used_bytes + storage.nbytes <= self._most_window_bytes
+        return used_bytes < self.window_bytes and used_bytes + storage.nbytes <= self._most_window_bytes
 
     def _coming(self) -> list[ManagedStorage]:
         coming: list[ManagedStorage] = []
@@ -107,7 +107,7 @@ class Pager:
         for storage in storages:
             owners = storage.owners()  # keeps it alive
             if owners and (needed := self._unallocated([storage])):
-                if not self._fits(needed):
+                if not self.fits(needed):
                     break
                 try:
                     self._start_fetching(storage)

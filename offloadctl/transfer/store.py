@@ -90,7 +90,7 @@ class Store:
         manage(tensor, self).has_our_memory = True
         return tensor
 
-    def _make_room(self, needed: Bytes) -> None:
+    def make_room(self, needed: Bytes) -> None:
         # A step has set room aside for what it fetches, and its plan must hold until it ends.
         if (controller := self.controller()) and not self.forecast.is_paused:
             controller.reserve(needed)
@@ -269,7 +269,7 @@ class Store:
                         raise cuda_graphs.refusal()
                     if not self.status.is_forked:
                         with self.logging_errors(), self.paging():
-                            self.pager.fetch(paged, self._make_room)
+                            self.pager.fetch(paged, self.make_room)
             yield
         finally:
             with lock:

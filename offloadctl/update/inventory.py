@@ -32,7 +32,14 @@ from offloadctl.update.units import unit_of
 Path = tuple[Hashable, ...]
 # Autograd holds both gradients of a tied weight, and their sum.
 TIED_GRADIENTS = 3
-_KINDS = {"optimizer": Kind.OPTIMIZER, "gradients": Kind.GRADIENT, "parameters": Kind.PARAMETER}
+# Logits, their softmax and the gradients of both are alive at once. So it is with attention's scores.
+LIVE_COPIES = 4
+_KINDS = {
+    "optimizer": Kind.OPTIMIZER,
+    "gradients": Kind.GRADIENT,
+    "parameters": Kind.PARAMETER,
+    "activations": Kind.ACTIVATION,
+}
 
 
 @dataclass(eq=False)
@@ -112,6 +119,8 @@ class Inventory:
         self.config = config
         self.engine = EngineAdapter()
         self.movable_kinds: set[Kind] = set()
+        self.largest_activation = (0, "")
+        """The size of the largest that was seen lately, and what it is."""
         self._model = model
         self._store = store
         self._probe = StateProbe(optimizer)
@@ -120,15 +129,16 @@ class Inventory:
     def kinds_of(self, policy: Policy) -> set[Kind]:
         is_given = self._model is not None or self.engine.has_tensors
         possible = set(Kind) if is_given else {Kind.OPTIMIZER}
-        kinds = possible if policy.offload is None else {_KINDS[name] for name in policy.offload}
+        automatic = possible if policy.is_adaptive else possible - {Kind.ACTIVATION}
+        kinds = automatic if policy.offload is None else {_KINDS[name] for name in policy.offload}
         if not kinds <= possible:
             raise PolicyError(
-                "offload: parameters and gradients can move only if the wrapper is given their model; "
-                "write AdaptiveOffload(optimizer, policy, model=model)"
+                "offload: parameters, gradients and activations can move only if the wrapper is given their "
+                "model; write AdaptiveOffload(optimizer, policy, model=model)"
             )
         # Gathered parameters that FSDP2 puts in the model for a pass, and their gradients, are its own.
         is_under_fsdp = any(is_sharded(param) for _, param in self.params())
-        return kinds & {Kind.OPTIMIZER} if is_under_fsdp else kinds
+        return kinds & {Kind.OPTIMIZER, Kind.ACTIVATION} if is_under_fsdp else kinds
 
     def params(self) -> Iterator[tuple[Group, Tensor]]:
         return ((group, param) for group in self.optimizer.param_groups for param in group["params"])

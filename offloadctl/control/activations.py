@@ -1,0 +1,213 @@
+"""Decides when tensors that are saved for backward are taken over, and how many leave for which tier."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+import torch
+from torch import Tensor, nn
+
+from offloadctl.control.planner import Plan
+from offloadctl.control.planning import Planning
+from offloadctl.errors import CapacityError
+from offloadctl.memory.ledger import Bytes, home_tier
+from offloadctl.policy.placement import TIERS, Kind, Tier
+from offloadctl.tensors.operators import tensors_in
+from offloadctl.tensors.saved import SavedStorage
+from offloadctl.tiers.disk import DiskRefused
+from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.activations import ActivationPager
+from offloadctl.transfer.store import Store
+from offloadctl.update.inventory import LIVE_COPIES, Inventory
+
+
+def _output_bytes(module: nn.Module, first_input: Tensor) -> int:
+    """Of a linear layer, in the fp32 that losses take. One as wide as a vocabulary dwarfs all before it."""
+    ins, outs = vars(module).get("in_features"), vars(module).get("out_features")
+    if not (isinstance(ins, int) and isinstance(outs, int) and ins):
+        return 0
+    return int(first_input.numel()) // ins * outs * torch.float32.itemsize
+
+
+class Activations:
+    """Its methods need `Store.lock`."""
+
+    def __init__(self, inventory: Inventory, store: Store, planning: Planning) -> None:
+        self.last_bytes: dict[str, int] = {"cpu": 0, "nvme": 0}
+        """The most that each tier had in the last iteration."""
+        self.are_taken_over = False
+        """In this iteration."""
+        self.output_bytes: Bytes = Counter()
+        """What the module that is about to run will make, if that is known."""
+        self._inventory = inventory
+        self._store = store
+        self._planning = planning
+        self._pager = ActivationPager(store)
+        self._plan = Plan()
+        self._most_bytes: dict[Tier, Bytes] = defaultdict(Counter)
+        self._shared_out: Counter[Tier] = Counter()
+        """Under fixed shares, the bytes that each tier was given."""
+        self._disk_room_bytes: int | None = None
+        self._widest_bytes = self._usual_widest_bytes = 0
+        """The largest output of a linear layer in this iteration, and in any before it."""
+        self._has_overflowed = self._were_taken_over = False
+
+    @property
+    def may_move(self) -> bool:
+        has_place = len(self._store.headroom.devices) > 1 or bool(self._planning.disk_budget.folders)
+        return has_place and Kind.ACTIVATION in self._inventory.movable_kinds
+
+    @property
+    def are_wanted(self) -> bool:
+        """Whether some will leave in the next pass, however far any limit is."""
+        return self.may_move and (self._has_overflowed or not self._planning.policy.is_adaptive)
+
+    @property
+    def were_counted(self) -> bool:
+        """Whether the last peak is known to have had none that could have left."""
+        return self._were_taken_over or not self.may_move or self._store.forecast.are_activations_few(HOST)
+
+    def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_due: bool) -> bool:
+        """Returns whether memory has to be read before this module, as it has anyway if that `is_due`."""
+        first = next(tensors_in(inputs), None) if self.may_move else None
+        if first is None or first.device not in self._store.headroom.devices:
+            return is_due
+        self.output_bytes = Counter({first.device: _output_bytes(module, first)})
+        if (nbytes := self.output_bytes[first.device]) > self._widest_bytes:
+            self._widest_bytes, is_due = nbytes, is_due or nbytes > self._usual_widest_bytes
+            name = f"{type(module).__name__}({module.in_features}, {module.out_features})"
+            self._inventory.largest_activation = nbytes, f"the output of {name}"
+        if not self.are_taken_over and (self.are_wanted or (is_due and self._is_tight(first.device))):
+            self.are_taken_over = True
+            self._store.forecast.count_activations_apart()
+        if self.are_taken_over:
+            with self._store.paging():
+                self._pager.take_over(tensors_in(inputs))
+                self._pager.count_movable()
+                self._set_margin(first.device)
+                self._share_out(first.device)
+        return is_due or self.are_taken_over
+
+    def _is_tight(self, device: torch.device) -> bool:
+        """A pass like earlier ones has room by the plan, and pays nothing unless the model pays for it."""
+        forecast, gauge = self._store.forecast, self._store.headroom.read(device)
+        is_wider = self._widest_bytes > self._usual_widest_bytes
+        is_unusual = is_wider or forecast.is_above_usual(device, gauge)
+        spare_bytes = gauge.spare_bytes - is_wider * LIVE_COPIES * self._widest_bytes
+        is_short = spare_bytes < (gauge.binding.limit_bytes // 2 if is_unusual else 0)
+        return is_short or forecast.do_activations_crowd(device, gauge)
+
+    def _set_margin(self, device: torch.device) -> None:
+        nbytes, saver = self._pager.largest
+        if nbytes > self._inventory.largest_activation[0]:
+            self._inventory.largest_activation = nbytes, f"a tensor that {saver} saves"
+        trusted_bytes = self._store.headroom.latest[device].reserve_bytes // 2
+        self._pager.margin[device] = max(LIVE_COPIES * max(nbytes, self._widest_bytes) - trusted_bytes, 0)
+
+    @property
+    def margin(self) -> Bytes:
+        """What the next operators may allocate at once, beyond what the reserve is trusted with."""
+        return self._pager.margin if self._planning.policy.is_adaptive else Counter()
+
+    def _share_out(self, device: torch.device) -> None:
+        if (shares := self._planning.policy.placement) == "adaptive":
+            return
+        for storage in self._pager.movable(device):
+            if storage.place is None:
+                total = self._shared_out.total() + storage.nbytes
+                owed = {tier: getattr(shares, tier) * total - self._shared_out[tier] for tier in TIERS}
+                storage.place = max(owed, key=owed.__getitem__)
+                self._shared_out[storage.place] += storage.nbytes
+            if storage.place not in ("gpu", home_tier(device)):
+                self._offload(storage, [storage.place])
+        self._wait(device, self._leaving_bytes(device) - self._store.pager.window_bytes)
+        if device == HOST and self._pager.freed_bytes > self._store.pager.window_bytes:
+            self._trim()
+
+    def _trim(self) -> None:
+        """What has left is still in malloc's heap."""
+        self._store.headroom.release_caches(HOST)
+        self._pager.freed_bytes = 0
+
+    def relieve(self, needed: Bytes, devices: Iterable[torch.device]) -> None:
+        """Send the oldest away until these bytes fit. A window more starts, and ends behind the pass."""
+        if not (self.are_taken_over and self._planning.policy.is_adaptive):
+            return
+        with self._store.paging():
+            self._pager.poll()
+            for device in devices:
+                if (missing_bytes := self._missing_bytes(device, needed[device])) is not None:
+                    soon_bytes = missing_bytes + self._store.pager.window_bytes
+                    self._send_away(device, soon_bytes - self._leaving_bytes(device))
+                    self._wait(device, missing_bytes)
+                    self._missing_bytes(device, needed[device])
+
+    def _missing_bytes(self, device: torch.device, nbytes: int) -> int | None:
+        """None while a window more would fit as well."""
+        headroom, window_bytes = self._store.headroom, self._store.pager.window_bytes
+        spare_bytes = headroom.read(device).spare_bytes
+        if device == HOST and spare_bytes < nbytes + window_bytes and self._pager.freed_bytes:
+            self._trim()
+            spare_bytes = headroom.read(device).spare_bytes
+        return nbytes - spare_bytes if spare_bytes < nbytes + window_bytes else None
+
+    def _leaving_bytes(self, device: torch.device) -> int:
+        return sum(storage.nbytes for storage in self._pager.leaving(device))
+
+    def _send_away(self, device: torch.device, nbytes: int) -> None:
+        self._pager.count_movable()
+        for storage in self._pager.movable(device) if nbytes > 0 else ():
+            nbytes -= storage.nbytes * self._offload(storage, ["nvme"] if device == HOST else ["cpu", "nvme"])
+            if nbytes <= 0:
+                break
+
+    def _wait(self, device: torch.device, nbytes: int) -> None:
+        """Until this many bytes have left."""
+        for storage in self._pager.leaving(device):
+            if nbytes > 0:
+                nbytes -= storage.nbytes
+                with suppress(DiskRefused):  # It stays.
+                    self._store.scheduler.wait(storage)
+        self._pager.poll()
+
+    def _has_room(self, tier: Tier, nbytes: int) -> bool:
+        idle_bytes = self._pager.idle_bytes(tier)
+        if tier == "cpu":
+            return self._store.headroom.read(HOST).spare_bytes + idle_bytes >= nbytes
+        if self._disk_room_bytes is None:
+            self._disk_room_bytes = (
+                self._planning.read_disk(self._plan.items).room_bytes - self._plan.disk_bytes
+            )
+        free_bytes = self._disk_room_bytes - self._store.ledger.tallied_bytes(tier).total()
+        if free_bytes - idle_bytes < nbytes:
+            self._pager.drop_idle_blocks()  # They may be of other sizes.
+        return free_bytes >= nbytes
+
+    def _offload(self, storage: SavedStorage, tiers: list[Tier]) -> bool:
+        """To the first of the tiers that has room. Returns whether it is on its way."""
+        for tier in tiers:
+            with suppress(CapacityError, DiskRefused):
+                if self._has_room(tier, storage.nbytes):
+                    self._pager.offload(storage, tier)
+                    self._most_bytes[tier] |= self._store.ledger.tallied_bytes(tier)
+                    return bool(storage.blocks)
+        storage.reservations = {}  # With nowhere to go, it is the program's memory like any other.
+        return False
+
+    def make_way(self, plan: Plan, has_moves: bool) -> None:
+        """For a plan that is about to be carried out."""
+        self._plan, self._disk_room_bytes = plan, None
+        if has_moves:
+            self._pager.drop_idle_blocks()
+
+    def end_iteration(self) -> None:
+        """Before the forecast learns from it."""
+        most, self._most_bytes = self._most_bytes, defaultdict(Counter)
+        self.last_bytes = {tier: most[tier].total() for tier in ("cpu", "nvme")}
+        # State that is in their way would cost less below.
+        self._store.forecast.note_overflow(most["cpu"] + most["nvme"] | Counter({HOST: most["nvme"].total()}))
+        self._has_overflowed = any(self.last_bytes.values())
+        self._were_taken_over, self.are_taken_over = self.are_taken_over, False
+        self._usual_widest_bytes, self._widest_bytes = max(self._usual_widest_bytes, self._widest_bytes), 0
+        self._disk_room_bytes = None
+        self._pager.end_iteration()

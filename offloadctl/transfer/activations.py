@@ -1,0 +1,187 @@
+"""Pages tensors that are saved for backward: written behind, and prefetched in reverse order."""
+
+import weakref
+from bisect import insort
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from offloadctl.errors import CapacityError, StorageError
+from offloadctl.policy.placement import Kind, Tier
+from offloadctl.tensors import aliases
+from offloadctl.tensors.eviction import vacate
+from offloadctl.tensors.saved import SavedStorage, SavedTensor, newly_saved
+from offloadctl.tensors.storage import ManagedStorage, State
+from offloadctl.tiers.blocks import Block, DiskBlock
+from offloadctl.tiers.disk import DiskRefused
+from offloadctl.tiers.disk_io import DataLost
+from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
+from offloadctl.transfer.store import Store
+
+
+class ActivationPager:
+    """A graph keeps it alive, so it refers to no model. Its methods need `Store.paging()`.
+
+    A resident storage is in the ledger only while it is known to be free to leave.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.margin: Counter[torch.device] = Counter()
+        """What an operator may allocate next, which fetching must leave free."""
+        self.largest = (0, "")
+        """The size of the largest storage in this iteration, and the name of the node that saved it."""
+        self.freed_bytes = 0
+        self._store = store
+        self._scheduler = store.scheduler
+        self._storages: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
+        self._shared: weakref.WeakSet[SavedStorage] = weakref.WeakSet()
+        """Those that the program still used when they were last looked at."""
+        self._offloaded: dict[torch.device, list[tuple[int, int, weakref.ref[SavedStorage]]]] = defaultdict(
+            list
+        )
+        """Backward needs the last one first."""
+        self._idle_blocks: dict[tuple[Tier, int], list[Block]] = defaultdict(list)
+        self._older_blocks: dict[tuple[Tier, int], list[Block]] = {}
+        """Kept for an iteration or two, since reserving and pinning are slow."""
+        self._last_sequence: int | None = None
+
+    def take_over(self, roots: Iterable[Tensor]) -> None:
+        """Whatever was saved on the way to these tensors."""
+        devices = self._store.headroom.devices
+        for slot, sequence, saver in newly_saved(roots):
+            if slot.data.device in devices:
+                slot.register_hooks(partial(self._pack, sequence, saver), self._unpack)
+
+    def _pack(self, sequence: int, saver: str, tensor: Tensor) -> SavedTensor:
+        storage = self._storages.get(key := aliases.storage_id(tensor))
+        if storage is None:
+            storage = self._storages[key] = SavedStorage(tensor, self._store)
+        self.largest = max(self.largest, (storage.nbytes, saver))
+        self._note_use(storage)
+        return SavedTensor(tensor, storage, sequence)
+
+    def _note_use(self, storage: SavedStorage) -> None:
+        storage.reservations = {}
+        self._shared.add(storage)
+
+    def count_movable(self) -> None:
+        for storage in [s for s in self._shared if s.state is State.RESIDENT and s.is_autograds_alone()]:
+            self._shared.discard(storage)
+            self._store.record(storage)
+
+    def movable(self, device: torch.device) -> list[SavedStorage]:
+        """Those that backward needs last come first."""
+        resident = (s for s in self._storages.values() if s.state is State.RESIDENT and s.reservations)
+        return sorted((s for s in resident if s.device == device), key=lambda storage: storage.sequence)
+
+    def leaving(self, device: torch.device) -> list[ManagedStorage]:
+        leaving = self._scheduler.queued(State.LEAVING)
+        return [
+            storage for storage in leaving if storage.kind == Kind.ACTIVATION and storage.device == device
+        ]
+
+    def idle_bytes(self, tier: Tier) -> int:
+        pools = (*self._idle_blocks.items(), *self._older_blocks.items())
+        return sum(nbytes * len(blocks) for (of, nbytes), blocks in pools if of == tier)
+
+    def _block(self, tier: Tier, nbytes: int, device: torch.device) -> Block:
+        for pool in (self._idle_blocks, self._older_blocks):
+            while blocks := pool.get((tier, nbytes)):
+                block = blocks.pop()
+                if not (isinstance(block, DiskBlock) and self._store.tiers.disk.is_misplaced(block)):
+                    return block
+        return self._store.tiers.allocate(tier, nbytes, device, Kind.ACTIVATION)
+
+    def end_iteration(self) -> None:
+        """Free the blocks that it has not used."""
+        self.largest, self.margin = (0, ""), Counter()
+        for stack in self._offloaded.values():
+            stack[:] = [entry for entry in stack if (storage := entry[-1]()) and storage.blocks]
+        self._older_blocks, self._idle_blocks = self._idle_blocks, defaultdict(list)
+
+    def drop_idle_blocks(self) -> None:
+        self._older_blocks, self._idle_blocks = {}, defaultdict(list)
+
+    def offload(self, storage: SavedStorage, tier: Tier) -> None:
+        """Start writing it, unless somebody has come to use it."""
+        if not storage.is_autograds_alone():
+            self._note_use(storage)
+            return
+        nbytes, slot_bytes = storage.nbytes, self._store.tiers.geometry.slot_bytes
+        self._store.tiers.disk.expect(nbytes * (tier == "nvme"))
+        sizes = [min(slot_bytes, nbytes - start) for start in range(0, nbytes, slot_bytes)]
+        storage.enter(State.LEAVING, [self._block(tier, size, storage.device) for size in sizes])
+        storage.tally = self._store.ledger.tally(storage.device, tier, nbytes)
+        self._scheduler.submit(storage, copies_back(storage), self._on_end)
+
+    def _on_end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
+        assert isinstance(storage, SavedStorage)
+        # A write that succeeded, or a read that did not.
+        if has_succeeded != storage.evicted:
+            vacate(storage, storage.blocks)
+            self.freed_bytes += storage.nbytes
+            insort(self._offloaded[storage.device], (storage.sequence, id(storage), weakref.ref(storage)))
+            return
+        for block in storage.blocks:
+            self._idle_blocks[block.tier, block.nbytes].append(block)
+        storage.tally = None
+        storage.stay()
+
+    def _unpack(self, saved: SavedTensor) -> Tensor:
+        store, storage = self._store, saved.storage
+        store.require_readable([storage])
+        if store.status.is_forked:
+            return saved.unpack()
+        with store.logging_errors(), store.paging():
+            self._fetch(storage, saved.sequence)
+            return saved.unpack()
+
+    def _fetch(self, storage: SavedStorage, sequence: int) -> None:
+        if storage.state is State.LEAVING:
+            self._scheduler.cancel(storage)
+        if storage.state is State.RESIDENT:
+            self._note_use(storage)
+        is_new_node, self._last_sequence = sequence != self._last_sequence, sequence
+        if is_new_node or storage.state is State.OFFLOADED:
+            needed_bytes = storage.nbytes if storage.state is State.OFFLOADED else 0
+            self._store.make_room(Counter({storage.device: needed_bytes}))
+        if storage.state is State.OFFLOADED:
+            self._start_fetching(storage)
+        try:
+            self._scheduler.wait(storage)
+        except DataLost as error:  # The optimizer has lost nothing by it.
+            raise StorageError(
+                f"{error.failure}. It held activations: check the disk, and repeat the pass."
+            ) from None
+        self._note_use(storage)
+        if is_new_node:
+            self._prefetch(storage.device, sequence)
+
+    def _start_fetching(self, storage: SavedStorage) -> None:
+        allocate_resident(storage, self._store.ledger)
+        self._scheduler.submit(storage, copies_in(storage), self._on_end)
+
+    def _prefetch(self, device: torch.device, sequence: int) -> None:
+        """Once the resident ones that backward has yet to use are down to a window."""
+        store, stack = self._store, self._offloaded[device]
+        arriving = (s for s in self._scheduler.queued(State.ARRIVING) if s.kind == Kind.ACTIVATION)
+        ahead_bytes = store.ledger.held_bytes(device, [Kind.ACTIVATION]) + sum(s.nbytes for s in arriving)
+        with suppress(CapacityError):  # Nobody has asked for it yet.
+            while stack and ahead_bytes < store.pager.window_bytes:
+                storage = stack[-1][-1]()
+                # A later node's belongs to another graph, or to a pass that is over.
+                if storage and storage.state is State.OFFLOADED and storage.sequence <= sequence:
+                    if not store.pager.fits(Counter({device: storage.nbytes + self.margin[device]})):
+                        break
+                    self._start_fetching(storage)
+                    ahead_bytes += storage.nbytes
+                stack.pop()
+        self.poll()
+
+    def poll(self) -> None:
+        with suppress(DiskRefused):  # What no disk takes stays.
+            self._scheduler.poll()
