@@ -16,11 +16,6 @@ from offloadctl.update.inventory import LIVE_COPIES, Inventory, bytes_by_device
 
 _LOWER_BOUND = "(a lower bound, since what the iteration has yet to allocate is not known)"
 
-_IN_ONE_OPERATOR = "Activations that one operator works on cannot leave, and the largest is {}."
-_SMALLER = (
-    "use a smaller batch or shorter sequences, or compute that in chunks, as fused losses and attention do"
-)
-
 
 class Usage:
     """What fills a device just now."""
@@ -36,11 +31,14 @@ class Usage:
         self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
         self.outside_bytes = store.headroom.others_bytes(device)
         self.moves_the_model = Kind.PARAMETER in inventory.movable_kinds
+        self.in_one_operator, self.for_activations = "", "use a smaller batch or activation checkpointing"
         nbytes, what = inventory.largest_activation
-        is_large = (
-            LIVE_COPIES * nbytes > self.gauge.reserve_bytes and Kind.ACTIVATION in inventory.movable_kinds
-        )
-        self.largest_activation = f"{what}, with {format_bytes(nbytes)}" if is_large else None
+        if Kind.ACTIVATION not in inventory.movable_kinds:
+            self.for_activations += "; or let activations move, with model= and adaptive placement"
+        elif LIVE_COPIES * nbytes > self.gauge.reserve_bytes:
+            size = format_bytes(nbytes)
+            self.in_one_operator = f" What one operator works on cannot leave, and {what} takes {size}."
+            self.for_activations = "use fewer tokens at once, or a loss or attention that works in chunks"
 
     def __str__(self) -> str:
         rows = {
@@ -81,14 +79,10 @@ def of_memory(
         remedies.append(_free_the_state(policy))
     else:
         what = "more" if usage.moves_the_model else "optimizer state"
-        lines.append(f"Offloading {what} cannot make up the difference.")
+        lines.append(f"Offloading {what} cannot make up the difference.{usage.in_one_operator}")
         if not usage.moves_the_model and usage.model_bytes + gradient_bytes > missing_bytes:
             remedies.append("pass model=, so that parameters and gradients can move too")
-        if usage.largest_activation:
-            lines.append(_IN_ONE_OPERATOR.format(usage.largest_activation))
-            remedies.append(_SMALLER)
-        else:
-            remedies.append("use a smaller batch, activation checkpointing or 16-bit weights")
+        remedies += [usage.for_activations, "use 16-bit weights"]
     return CapacityError(" ".join([*lines, f"To fit: {'; or '.join(remedies)}."]))
 
 
@@ -98,18 +92,13 @@ def out_of_memory(usage: Usage) -> str:
     for_weights = "use 16-bit weights" if usage.moves_the_model else "pass model=, so that they can move"
     activation_bytes = usage.other_bytes + usage.peak_depth_bytes
     unused_bytes = binding.free_bytes - usage.peak_depth_bytes
-    in_one = (
-        f"{_IN_ONE_OPERATOR.format(usage.largest_activation)} To fit, {_SMALLER}."
-        if usage.largest_activation
-        else ""
-    )
+    for_activations = f"{usage.in_one_operator} To fit: {usage.for_activations}."
     causes = {
-        in_one
-        or "Activations are the main cause: use a smaller batch or activation checkpointing.": activation_bytes,
+        f"Activations are the main cause.{for_activations}": activation_bytes,
         f"{not_activations} parameters and gradients: {for_weights}.": usage.model_bytes,
         f"{not_activations} optimizer state: raise the reserve, or place less there.": usage.held_bytes,
         f"{not_activations} other processes.": usage.outside_bytes,
-        f"The main cause is one allocation, larger than all that is free. {in_one}".rstrip(): unused_bytes,
+        f"The main cause is one allocation, larger than all that is free.{for_activations}": unused_bytes,
     }
     return (
         f"{home_tier(usage.device)}: out of memory on {usage.device}, where {binding.source} allows "

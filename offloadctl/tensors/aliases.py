@@ -79,7 +79,12 @@ def tangents(tensors: Iterable[Tensor]) -> list[Tensor | None]:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Keep offloadctl's own operators from autograd and from the caller's inference or dispatch mode."""
-    with torch.inference_mode(False), torch.no_grad(), _torch._DisableTorchDispatch():
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        _torch._DisableTorchDispatch(),
+        _torch._DisableFuncTorch(),
+    ):
         yield
 
 

@@ -100,7 +100,8 @@ def _is_activation(slot: Any) -> bool:
     tensor = slot.data if slot.unpack_hook is None else None
     if type(tensor) is not Tensor or vars(tensor) or (tensor.requires_grad and tensor.is_leaf):
         return False
-    if not (is_dense_and_real(tensor) and aliases.has_storage(tensor)) or managed_storage(tensor):
+    is_real = is_dense_and_real(tensor) and aliases.has_storage(tensor)
+    if not is_real or torch._C._functorch.is_functorch_wrapped_tensor(tensor) or managed_storage(tensor):
         return False
     return aliases.storage_of(tensor).nbytes() >= _LEAST_BYTES and not isinstance(tensor._base, nn.Parameter)
 

@@ -12,12 +12,14 @@ INTERNALS = {
         DispatchKeySet.raw_repr ScriptModule._save_for_mobile ScriptModule._save_to_buffer_for_mobile
         ScriptModule.__deepcopy__ TensorBase._base TensorBase._is_view
         TensorBase._make_subclass TensorBase._make_wrapper_subclass TensorBase._use_count TensorBase._version
-        _DisableTorchDispatch _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
+        _DisableFuncTorch _DisableTorchDispatch
+        _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
         _current_graph_task_id _disabled_torch_function_impl _dispatch_get_all_op_names
         _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
         _dispatch_library _is_alias_of _SetExcludeDispatchKeyGuard _autograd._get_sequence_nr
         _has_storage _is_any_autocast_enabled _set_conj _set_neg _set_throw_on_mutable_data_ptr
         _autograd.SavedTensor.data _autograd.SavedTensor.unpack_hook _functorch.peek_interpreter_stack
+        _functorch.is_functorch_wrapped_tensor
         _should_allow_numbers_as_tensors _storage_Use_Count _storage_id _to_dlpack
     """,
     "torch": """

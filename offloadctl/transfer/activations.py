@@ -5,7 +5,6 @@ from bisect import insort
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -54,7 +53,9 @@ class ActivationPager:
         devices = self._store.headroom.devices
         for slot, sequence, saver in newly_saved(roots):
             if slot.data.device in devices:
-                slot.register_hooks(partial(self._pack, sequence, saver), self._unpack)
+                # The hook is given only an alias, which would miss a later assignment to `data`.
+                saved = self._pack(sequence, saver, slot.data)
+                slot.register_hooks(lambda _, saved=saved: saved, self._unpack)
 
     def _pack(self, sequence: int, saver: str, tensor: Tensor) -> SavedTensor:
         storage = self._storages.get(key := aliases.storage_id(tensor))

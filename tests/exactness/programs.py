@@ -30,7 +30,7 @@ names = one_of(*NAMES)
 pairs = one_of(*PAIRS)
 placements = one_of("disk", "every tier", *PLACEMENTS)
 # Weights are the last to leave, so a partial share moves them only if little else may move.
-offloads = one_of("all", "parameters", "parameters", *OFFLOADS)
+offloads = one_of("all", "parameters", "parameters", *OFFLOADS[-2:], *OFFLOADS)
 works = one_of("forward", "accumulate", "step")
 
 
@@ -43,6 +43,7 @@ class Tally:
     operations: Counter = field(default_factory=Counter)
     refusals: int = 0
     offloading: int = 0
+    moving_activations: int = 0
     disk_read_bytes: int = 0
 
     def add(self, text, program, outcomes, stats):
@@ -51,11 +52,13 @@ class Tally:
         self.operations.update(name for name, *_ in program)
         self.refusals += sum(where.startswith("raises") for outcome in outcomes for where in outcome)
         self.offloading += any(each.offload_fraction or each.moved_bytes for each in stats)
+        self.moving_activations += any(any(each.activation_bytes.values()) for each in stats)
         self.disk_read_bytes += sum(each.disk_read_bytes for each in stats)
 
     def __str__(self):
         return (
-            f"{self.programs} programs ({len(self.distinct)} distinct, {self.offloading} offloading), "
+            f"{self.programs} programs ({len(self.distinct)} distinct, {self.offloading} offloading, "
+            f"{self.moving_activations} with activations), "
             f"{self.operations.total()} operations ({self.refusals} refused by torch), "
             f"{self.disk_read_bytes >> 20} MiB read from disk"
         )

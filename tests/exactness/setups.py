@@ -81,6 +81,8 @@ OFFLOADS = (
     "optimizer",
     "optimizer gradients",
     "gradients parameters",
+    "activations",
+    "activations optimizer gradients parameters",
 )
 
 

@@ -37,6 +37,11 @@ def _independent_programs(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _small_activations_move_too(monkeypatch):
+    monkeypatch.setattr("offloadctl.tensors.saved._LEAST_BYTES", 0)
+
+
+@pytest.fixture(autouse=True)
 def _little_overhead(caplog):
     """Threads only slow such small tensors, and offloadctl walks every object that is not frozen."""
     caplog.set_level(logging.ERROR, "offloadctl")  # Every program would log its first spill.
@@ -59,4 +64,5 @@ def test_random_programs_match_an_unwrapped_twin(device, tmp_path, capsys):
             print(f"\n{device}, seed {SEED}: {tally}")
     assert tally.programs >= PROGRAMS
     assert tally.offloading > PROGRAMS / 2
+    assert tally.moving_activations > PROGRAMS / 20
     assert tally.disk_read_bytes > PROGRAMS * (256 << 10)

@@ -21,7 +21,8 @@ from torch import nn, optim
 
 from offloadctl import AdaptiveOffload, CapacityError, StorageError
 from offloadctl.control.watch import Watch
-from offloadctl.policy.placement import Kind
+from offloadctl.policy.placement import PLACED
+from offloadctl.tensors import saved
 from offloadctl.tensors.registry import every_storage
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.mover import bytes_in
@@ -31,6 +32,7 @@ from tests.test_stand_ins import ByHand, backward
 from tests.training import assert_identical
 
 STEPS = 4
+EVERY_KIND = ["optimizer", "gradients", "parameters", "activations"]
 ERRORS_UNTIL_REPAIR = 4
 """After these the disks are healthy and memory is free, so that every run can be taken to its end."""
 OPTIMIZERS = {
@@ -63,7 +65,7 @@ def assert_ledger_is_right(session):
     for storage in storages:
         (fetched if storage.blocks else placed)[storage.device] += storage.storage.nbytes()
     for device in store.headroom.devices:
-        assert store.ledger.held_bytes(device, Kind) == placed[device]
+        assert store.ledger.held_bytes(device, PLACED) == placed[device]
         assert store.ledger.held_bytes(device, ["fetched"]) == fetched[device]
 
 
@@ -139,7 +141,8 @@ class _Simulation:
             ["adaptive", "adaptive", {"nvme": 1.0}, {t: n / 4 for t, n in quarters.items()}]
         )
         folders = rng.sample(self.folders, rng.randint(1, 2))
-        return {"placement": placement, "nvme": {"path": folders}} | self.arithmetic
+        kinds = {"offload": EVERY_KIND} if self.pages and rng.random() < 0.5 else {}
+        return {"placement": placement, "nvme": {"path": folders}} | kinds | self.arithmetic
 
     def disturb(self, *_):
         """Between and within passes. The monitor's thread is off, and its work is done here."""
@@ -258,6 +261,7 @@ def simulate(seed, folders, devices=("cpu",)):
         engine = stack.enter_context(FaultyEngine(seed, simulation.choose_fault))
         machine = stack.enter_context(Machine())
         stack.enter_context(patch.object(Watch, "_run", lambda _: None))
+        stack.enter_context(patch.object(saved, "_LEAST_BYTES", 0))
         # Neither addresses nor the collector's timing may decide the order of anything.
         serial = lambda storage: vars(storage).setdefault("serial", next(serials))  # noqa: E731
         stack.enter_context(patch.object(ManagedStorage, "__hash__", serial))

@@ -1,0 +1,81 @@
+"""Under a limit, only the activations that do not fit leave, and only after the optimizer's state."""
+
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from offloadctl import AdaptiveOffload, CapacityError
+from offloadctl.analysis.decoder import Decoder, Shape, Style
+from tests.children import MiB, cap_data
+from tests.limits.processes import peak_bytes, resident_bytes_when_warm
+
+WIDTH, DEPTH = 32, 48
+LONG_ROWS = 8 * MiB // (4 * WIDTH)
+"""A layer then saves 8 MiB."""
+
+
+def train(batches, room_mib=None, limit_kind="cpu.limit", **policy):
+    resident_bytes = resident_bytes_when_warm()
+    torch.manual_seed(0)
+    model = nn.Sequential(*(part for _ in range(DEPTH) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+    opt, limit = torch.optim.AdamW(model.parameters()), None
+    if room_mib:
+        limit = resident_bytes + room_mib * MiB
+        if limit_kind == "cpu.limit":
+            policy["cpu"] = {"limit": limit}
+        else:
+            cap_data(room_mib * MiB)
+        opt = AdaptiveOffload(opt, policy, model)
+    losses, offloaded = [], []
+    for rows in batches:
+        loss = model(torch.randn(rows, WIDTH)).square().mean()
+        loss.backward()
+        opt.step()
+        opt.zero_grad()
+        losses.append(loss.item())
+        offloaded.append(opt.stats().activation_bytes["nvme"] if room_mib else 0)
+    return {"losses": losses, "offloaded": offloaded, "rise": peak_bytes() - resident_bytes}
+
+
+BATCHES = [LONG_ROWS, 8, 8, 8, 8, 8, 8, LONG_ROWS, LONG_ROWS]
+
+
+@pytest.fixture(scope="module")
+def plain(run_forked):
+    run = run_forked(train, batches=BATCHES)
+    assert run["rise"] > DEPTH * 8 * MiB
+    return run
+
+
+@pytest.mark.parametrize("limit_kind", ["cpu.limit", "RLIMIT_DATA"])
+def test_long_batches_train_from_the_first_iteration(run_forked, plain, limit_kind):
+    run = run_forked(train, batches=BATCHES, room_mib=220, limit_kind=limit_kind)
+    assert run["losses"] == plain["losses"]
+    assert run["rise"] < 220 * MiB
+    assert [bool(nbytes) for nbytes in run["offloaded"]] == [rows == LONG_ROWS for rows in BATCHES]
+
+
+def test_a_long_batch_needs_no_warning_and_only_its_overflow_leaves(run_forked, tmp_path):
+    log = tmp_path / "log.jsonl"
+    run = run_forked(train, batches=[8] * 6 + [LONG_ROWS], room_mib=400, log=str(log))
+    assert run["rise"] < 400 * MiB
+    assert 0 < run["offloaded"][-1] < DEPTH * 8 * MiB * 2 // 3
+    assert json.loads(log.read_text().splitlines()[-1])["activation_bytes"]["nvme"] == run["offloaded"][-1]
+
+
+def refused_for_logits():
+    limit = resident_bytes_when_warm() + 150 * MiB
+    model = Decoder(Shape(64, 2, 1, 128, 32_000), Style())
+    _opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}}, model)
+    with pytest.raises(CapacityError) as refusal:
+        model(torch.zeros(8, 513, dtype=torch.long))
+    return str(refusal.value), limit - peak_bytes()
+
+
+def test_logits_that_cannot_fit_are_named_before_they_are_made(run_forked):
+    message, spare_bytes = run_forked(refused_for_logits)
+    assert "the output of Linear(64, 32000) takes 500 MiB" in message
+    assert "a loss or attention that works in chunks" in message
+    assert spare_bytes > 0

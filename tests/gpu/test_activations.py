@@ -1,0 +1,54 @@
+"""Activations that a GPU has no room for go to RAM, and then to the disk."""
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tests.gpu.job import Job, weight_bytes
+from tests.training import assert_identical
+
+
+def test_a_gpu_sends_state_away_first_and_keeps_the_model(machine):
+    def run(policy):
+        job = Job(machine, policy, names_model=True)
+        job.step(count=2).step(job.rows_for(12 * job.weight_bytes), count=3)
+        return job.opt.stats() if policy != "plain" else None, job.result()
+
+    _, expected = run("plain")
+    machine.limit_to(8 * weight_bytes(machine))
+    with pytest.raises(torch.OutOfMemoryError):
+        run("plain")
+    machine.limit_to(8 * weight_bytes(machine))
+    stats, result = run(None)
+    assert_identical(result, expected)
+    assert stats.bytes["gpu"] == pytest.approx(2 * weight_bytes(machine), rel=0.05)
+    assert 4 * weight_bytes(machine) < stats.activation_bytes["cpu"] < 12 * weight_bytes(machine)
+    assert stats.activation_bytes["nvme"] == 0
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_checkpointed_layers_inputs_move(machine, is_reentrant):
+    def run(policy):
+        job = Job(machine, policy, names_model=True, layers=32)
+        rows = job.rows_for(3 * job.weight_bytes)
+        for _ in range(2):
+            hidden = torch.randn(rows, job.width, device=job.device, requires_grad=True)
+            for index in range(0, len(job.model), 2):
+                hidden = checkpoint(job.model[index : index + 2], hidden, use_reentrant=is_reentrant)
+            hidden.square().mean().backward()
+            job.finish_step()
+            job.opt.zero_grad()
+        return job.opt.stats() if policy != "plain" else None, job.result()
+
+    _, expected = run("plain")
+    machine.limit_to(5 * weight_bytes(machine, layers=32))
+    stats, result = run(None)
+    assert_identical(result, expected)
+    assert stats.activation_bytes["cpu"] > 2 * weight_bytes(machine, layers=32)
+
+
+def test_what_ram_has_no_room_for_goes_on_to_the_disk(machine):
+    machine.limit_to(8 * weight_bytes(machine))
+    job = Job(machine, {"cpu": {"reserve": "99.99%"}}, names_model=True)
+    job.step(job.rows_for(12 * job.weight_bytes), count=2)
+    assert job.opt.stats().activation_bytes["nvme"] > 4 * job.weight_bytes
