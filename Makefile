@@ -51,6 +51,8 @@ bench: $(PACKAGE) $(TOOLS)
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python -m offloadctl bench --model openai-community/gpt2 --cpu-limit 2GiB --sweep --steps 11
 	$(BIN)/python benchmarks/fixed_placements.py
+	$(BIN)/python benchmarks/activations.py time
+	$(BIN)/python benchmarks/activations.py tokens
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/large_stack.py
 
