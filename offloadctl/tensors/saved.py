@@ -47,7 +47,7 @@ class SavedStorage(ManagedStorage):
         """Each saved tensor is swapped for an alias, so that reference counts show anybody else."""
         every = list(self.saved)
         # One whose `data` the program has replaced stays as it is.
-        if not every or any(aliases.storage_id(saved.tensor) != self._id for saved in every):
+        if self.leases or not every or any(aliases.storage_id(saved.tensor) != self._id for saved in every):
             return False
         originals = [weakref.ref(saved.tensor) for saved in every]
         with aliases.unobserved():

@@ -138,8 +138,15 @@ class ActivationPager:
         if store.status.is_forked:
             return saved.unpack()
         with store.logging_errors(), store.paging():
-            self._fetch(storage, saved.sequence)
-            return saved.unpack()
+            storage.add_lease()
+            try:
+                self._fetch(storage, saved.sequence)
+                return saved.unpack()
+            except DataLost as error:  # The optimizer has lost nothing by it.
+                advice = "It held activations: check the disk, and repeat the pass."
+                raise StorageError(f"{error.failure}. {advice}") from None
+            finally:
+                storage.end_lease()
 
     def _fetch(self, storage: SavedStorage, sequence: int) -> None:
         if storage.state is State.LEAVING:
@@ -152,12 +159,7 @@ class ActivationPager:
             self._store.make_room(Counter({storage.device: needed_bytes}))
         if storage.state is State.OFFLOADED:
             self._start_fetching(storage)
-        try:
-            self._scheduler.wait(storage)
-        except DataLost as error:  # The optimizer has lost nothing by it.
-            raise StorageError(
-                f"{error.failure}. It held activations: check the disk, and repeat the pass."
-            ) from None
+        self._scheduler.wait(storage)
         self._note_use(storage)
         if is_new_node:
             self._prefetch(storage.device, sequence)
