@@ -214,7 +214,7 @@ def draw_times(path: Path, samples: Mapping[str, list[Sample]]) -> None:
         axes.set(title="Memory against time", xlabel="Peak RSS, MiB", ylabel="Seconds for an iteration")
         most_mebibytes, most_seconds = (max(figures) for figures in zip(*points.values(), strict=True))
         axes.set(xlim=(0, 1.05 * most_mebibytes), ylim=(0, 1.1 * most_seconds))
-        axes.legend(loc="lower right")
+        axes.legend(loc="lower left")
 
 
 def try_batch(job: Job, side: str, limit_bytes: int) -> Sample:

@@ -1,7 +1,7 @@
 """Folds a log's records into runs. Totals are exact, and detail is thinned so that memory stays bounded."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -45,6 +45,8 @@ class Sample:
     headroom: dict[Tier, Headroom] = field(default_factory=dict)
     other_bytes: dict[Tier, int] = field(default_factory=dict)
     """The most that the process used of a tier besides the managed bytes."""
+    activation_bytes: Counter[Tier] = field(default_factory=Counter)
+    """The most that each tier held of offloaded activations."""
     seconds: dict[str, float] = field(default_factory=dict)
     timed_steps: int = 0
 
@@ -58,6 +60,8 @@ class Sample:
             tier: Tier = "cpu" if device == "cpu" else "gpu"
             sample._note(tier, room)
             sample.other_bytes[tier] = sample.other_bytes.get(tier, -sample.bytes[tier]) + limit.used_bytes
+        if record.event == "step":  # Any other has the activations of the step before its own.
+            sample.activation_bytes = +Counter(record.activation_bytes)
         if record.event == "step" and record.step_phases:
             between = record.between_steps
             sample.seconds = {name: record.step_phases.get(name, 0) + between.get(name, 0) for name in PHASES}
@@ -78,6 +82,7 @@ class Sample:
             self._note(tier, room)
         for tier, nbytes in other.other_bytes.items():
             self.other_bytes[tier] = max(self.other_bytes.get(tier, 0), nbytes)
+        self.activation_bytes |= other.activation_bytes
         for name, seconds in other.seconds.items():
             self.seconds[name] = self.seconds.get(name, 0) + seconds
         self.timed_steps += other.timed_steps
@@ -265,6 +270,9 @@ class Run:
 def _mean(samples: list[Sample]) -> Sample:
     mean, totals = _together(samples), [sum(sample.bytes.values()) for sample in samples]
     mean.bytes = {tier: sum(sample.bytes[tier] for sample in samples) // len(samples) for tier in TIERS}
+    mean.activation_bytes = +Counter(
+        {tier: sum(sample.activation_bytes[tier] for sample in samples) // len(samples) for tier in TIERS}
+    )
     offloaded = sum(sample.offload_fraction * total for sample, total in zip(samples, totals, strict=True))
     mean.offload_fraction = offloaded / max(sum(totals), 1)
     return mean

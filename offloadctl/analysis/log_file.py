@@ -52,6 +52,7 @@ class Record(BaseModel):
     steps: _Count
     bytes: dict[Tier, _Count]
     offload_fraction: Annotated[float, Field(ge=0, le=1)]
+    activation_bytes: dict[Tier, _Count] = Field(default_factory=dict)
     limits: dict[str, Limit]
     step_seconds: _Seconds
     step_phases: dict[str, _Seconds] = Field(default_factory=dict)

@@ -2,7 +2,7 @@
 
 import statistics
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -108,9 +108,12 @@ def _draw_headroom(axes: "Axes", series: _Series, tier: Tier, tightest: str) -> 
     _legend(axes)
 
 
-def _draw_bytes(axes: "Axes", series: _Series, tiers: list[Tier], title: str) -> None:
-    unit, axes_label = _size_unit(max(sum(sample.bytes.values()) for sample in series.samples))
-    values = {tier: [sample.bytes[tier] / unit for sample in series.samples] for tier in tiers}
+def _draw_bytes(
+    axes: "Axes", series: _Series, sizes: Sequence[Mapping[Tier, int]], tiers: Sequence[Tier], title: str
+) -> None:
+    """`sizes` has an entry for each sample."""
+    unit, axes_label = _size_unit(max(sum(each.values()) for each in sizes))
+    values = {tier: [each[tier] / unit for each in sizes] for tier in tiers}
     series.stack(axes, ((TIER_NAMES[tier], TIER_COLOURS[tier], values[tier]) for tier in tiers))
     axes.set_title(title)
     axes.set_ylabel(axes_label)
@@ -162,10 +165,10 @@ def _mark_moves(panels: list["Axes"], badged: "Axes", series: _Series, episodes:
         previous = at
 
 
-def _list_moves(axes: "Axes", episodes: list[Episode], count: int) -> None:
+def _list_moves(axes: "Axes", episodes: list[Episode], count: int, has_activations: bool) -> None:
     axes.axis("off")
     title = "Moves" if count == len(episodes) else f"The {len(episodes)} largest of {count:,} moves"
-    axes.set_title(title if episodes else "Nothing moved between tiers")
+    axes.set_title(title if episodes else f"Nothing {'else ' * has_activations}moved between tiers")
     widest = max((len(steps_of(episode)) for episode in episodes), default=0)
     indent = 0.085 + 0.011 * widest
     for number, episode in enumerate(episodes, 1):
@@ -188,7 +191,8 @@ def draw_timeline(run: Run, path: Path) -> None:
     series, total, (episodes, forgotten) = _Series(run), run.total(), run.episodes()
     marked = largest(episodes, _MOST_MARKS)
     memories = [tier for tier in TIERS if tier in total.headroom]
-    heights = [0.8, *[1.0] * len(memories), 1.2, 0.55, *[1.3] * bool(total.timed_steps)]
+    heights = [0.8, *[1.0] * len(memories), 1.2, 0.55]
+    heights += [0.8] * bool(total.activation_bytes) + [1.3] * bool(total.timed_steps)
     heights.append(_LINE_INCHES * max(len(marked), 0.1))
     error_lines = _latest_error_lines(run)
     with picture(path, sum(heights) + 0.36 * len(heights) + 0.5 + _LINE_INCHES * len(error_lines)) as figure:
@@ -198,13 +202,17 @@ def draw_timeline(run: Run, path: Path) -> None:
         _draw_others(panels[0], series, memories)
         for axes, tier in zip(panels[1:], memories, strict=False):
             _draw_headroom(axes, series, tier, total.headroom[tier].source)
-        placement, fraction, *timed = panels[1 + len(memories) :]
-        title = "Bytes per tier" + f", mean of {len(run.streams)}" * (len(run.streams) > 1)
+        placement, fraction, *optional = panels[1 + len(memories) :]
+        of_ranks = f", mean of {len(run.streams)}" * (len(run.streams) > 1)
         has_gpu = any(sample.bytes["gpu"] for sample in series.samples)
-        _draw_bytes(placement, series, list(TIERS if has_gpu else TIERS[1:]), title)
+        placed = [sample.bytes for sample in series.samples]
+        _draw_bytes(placement, series, placed, TIERS if has_gpu else TIERS[1:], f"Bytes per tier{of_ranks}")
         _draw_fraction(fraction, series)
-        for axes in timed:
-            _draw_time(axes, series)
+        if holders := [tier for tier in TIERS if total.activation_bytes[tier]]:
+            activations = [sample.activation_bytes for sample in series.samples]
+            _draw_bytes(optional[0], series, activations, holders, f"Offloaded activations{of_ranks}")
+        if total.timed_steps:
+            _draw_time(optional[-1], series)
         for axes in panels:
             axes.set_xlim(series.edges[0], series.edges[-1])
             axes.locator_params(axis="x", integer=True, min_n_ticks=1)
@@ -214,4 +222,4 @@ def draw_timeline(run: Run, path: Path) -> None:
         panels[-1].set_xlabel("step" if run.stride == 1 else f"step, {run.stride:,} to a bar")
         figure.align_ylabels(panels)
         _mark_moves(panels, placement, series, marked)
-        _list_moves(listing, marked, len(episodes) + forgotten)
+        _list_moves(listing, marked, len(episodes) + forgotten, bool(total.activation_bytes))

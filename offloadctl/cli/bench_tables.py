@@ -80,6 +80,14 @@ def _parts_table(results: Results, memory: Memory) -> Table:
     return _compact(table(columns, rows, title=f"What stayed in {advice.MEMORY_NAMES[memory]}"))
 
 
+def _activations_table(rows: Sequence[Row]) -> Table:
+    cells = [
+        [row.label, *(_size(max(run.activation_bytes[tier] for run in row.runs)) for tier in ("cpu", "nvme"))]
+        for row in rows
+    ]
+    return table(["mode", ">to RAM", ">to disk"], cells, title="Activations that left in a step")
+
+
 def _sweep_chart(results: Results) -> Table:
     rows = sorted(results.finished, key=results.saved_bytes)
     most_saved, most_lost = max(map(results.saved_bytes, rows)), max(map(results.time_lost, rows))
@@ -104,6 +112,8 @@ def show_results(results: Results, recommendation: advice.Recommendation, sweep:
     if results.finished:
         for memory in results.memories:
             show("", _parts_table(results, memory))
+    if rows := [row for row in results.finished if row.activation_bytes]:
+        show("", _activations_table(rows))
     for lines in (advice.notes(results), advice.nvme_against_cpu(results)):
         if lines:
             show("", *lines)

@@ -76,6 +76,15 @@ def _ranks_table(run: Run) -> Table:
     return table(columns, rows, title="At the last record")
 
 
+def _activations_table(run: Run) -> Table:
+    tiers, rows = _tiers(run)[1:], []
+    for label, stream in _labelled(run):
+        last, most = stream.latest.activation_bytes, stream.total().activation_bytes
+        rows.append([label, *(format_bytes(each.get(tier, 0)) for tier in tiers for each in (last, most))])
+    columns = [f">{TIER_NAMES[tier]}, {when}" for tier in tiers for when in ("last step", "at most")]
+    return table(["rank", *columns], rows, title="Offloaded activations")
+
+
 def _headroom_table(total: Sample) -> Table:
     rows = (
         [
@@ -142,10 +151,14 @@ def overview(run: Run, number: int, runs: list[Run]) -> Iterator[RenderableType]
         * (first_step > 1)
     )
     yield from _errors(run, _MOST_ERRORS)
-    yield from ("", _ranks_table(run), "", _headroom_table(total), "")
+    yield from ("", _ranks_table(run), "")
+    if total.activation_bytes:
+        yield from (_activations_table(run), "")
+    yield from (_headroom_table(total), "")
     shown, count = largest(episodes, _MOST_MOVES), len(episodes) + forgotten
     title = "Moves" if len(shown) == count else f"The {len(shown)} largest of {count:,} moves"
-    yield _moves_table(run, shown, title) if shown else "No move between tiers was logged."
+    no_moves = f"No {'other ' * bool(total.activation_bytes)}move between tiers was logged."
+    yield _moves_table(run, shown, title) if shown else no_moves
     if total.timed_steps:
         yield from ("", _time_table(total))
     if len(runs) > 1:
@@ -172,10 +185,12 @@ def present(run: Run) -> Group:
     )
     free = (f">{TIER_NAMES[tier]} free" for tier in tiers[:-1])
     ranks = table([*_placement_columns(run), *free, ">step()", ">seen"], rows)
-    errors = _errors(run, _MOST_FOLLOWED_ERRORS)
+    parts = [ranks, *_errors(run, _MOST_FOLLOWED_ERRORS)]
+    if any(any(stream.latest.activation_bytes.values()) for stream in run.streams):
+        parts += ["", _activations_table(run)]
     if episodes := run.episodes()[0][-_MOST_FOLLOWED_MOVES:]:
-        return Group(ranks, *errors, "", _moves_table(run, episodes, "The latest moves"))
-    return Group(ranks, *errors)
+        parts += ["", _moves_table(run, episodes, "The latest moves")]
+    return Group(*parts)
 
 
 def _latest(stream: Stream) -> dict[str, Any]:
@@ -196,6 +211,7 @@ def _extremes(total: Sample) -> dict[str, Any]:
         "most_offload_fraction": total.offload_fraction,
         "least_headroom": {tier: room._asdict() for tier, room in total.headroom.items()},
         "most_other_bytes": total.other_bytes,
+        "most_activation_bytes": {tier: total.activation_bytes[tier] for tier in TIERS[1:]},
         "seconds_per_step": {name: seconds / total.timed_steps for name, seconds in total.seconds.items()},
     }
 

@@ -154,6 +154,20 @@ def test_on_a_gpu_too_small_for_the_state_an_offloading_mode_is_recommended(benc
 
 
 @pytest.mark.parametrize("gpu", [pytest.param("simgpu:0", marks=pytest.mark.simulated_gpu)], indirect=True)
+def test_only_adaptive_fits_a_batch_whose_activations_overflow_the_gpu(bench, gpu):
+    job = ("--device", gpu, "--batch=16", "--sequence=64", "--model=builtin:1M")
+    plain = by_mode(bench(*job, "--json", "--modes=none"))["none"]
+    limit = f"--gpu-limit={plain['peak_gpu_bytes'] * 4 // 5 // MiB}MiB"
+    refused = bench(*job, limit, "--json", "--modes=none,nvme").json["recommendation"]
+    assert "adaptive, which moves activations" in refused["text"]
+    outcome = bench(*job, limit, "--json", "--modes=none,adaptive")
+    rows = by_mode(outcome)
+    assert (outcome.json["recommendation"]["mode"], rows["adaptive"]["losses_match"]) == ("adaptive", True)
+    assert rows["none"]["activation_bytes"] == 0 < rows["adaptive"]["activation_bytes"]
+    assert any("of activations" in note for note in outcome.json["notes"])
+    assert "Activations that left in a step" in bench(*job, limit, "--modes=adaptive").out
+
+
 def test_a_sweep_trains_under_falling_limits(bench, gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(comparison, "SWEEP_POINTS", 2)
     outcome = bench("--device", gpu, "--modes=nvme", "--sweep", "--json", "--plot", tmp_path / "sweep.svg")
@@ -169,7 +183,7 @@ def test_a_sweep_trains_under_falling_limits(bench, gpu, tmp_path, monkeypatch):
 def measured(peak_mib, *seconds):
     """Stands for a machine on which a mode takes this much."""
     parts = {"cpu": dict.fromkeys(PARTS, 0) | {"parameters": peak_mib * MiB}}
-    return lambda _: Run(peak_mib * MiB, None, parts, 0, 0, 0, 0, 0, None, list(seconds), [1.0])
+    return lambda _: Run(peak_mib * MiB, None, parts, 0, 0, 0, 0, 0, {}, None, list(seconds), [1.0])
 
 
 @pytest.mark.parametrize(

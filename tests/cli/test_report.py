@@ -10,7 +10,10 @@ import tracemalloc
 from contextlib import closing
 
 import pytest
+import torch
 
+from offloadctl import AdaptiveOffload
+from offloadctl.analysis.decoder import Decoder, Shape
 from offloadctl.analysis.history import History
 from offloadctl.analysis.log_file import LogFile, Record
 from offloadctl.cli import report as report_command
@@ -84,6 +87,36 @@ def test_the_tables_add_up_the_ranks(command, log, record):
         assert any(row.startswith(start) for row in rows), start
     assert command("report", log, "--rank", 1, "--json").json["moved_bytes"] == 30 * MiB
     assert command("report", log, "--rank", 2).error_line.endswith("only these ranks: 0-1, 3")
+
+
+def test_offloaded_activations_are_shown_as_a_real_run_logged_them(command, log, swap_folder, tmp_path):
+    model = Decoder(Shape(width=64, layers=2, heads=1, feed_forward=128, vocabulary=64))
+    policy = {"log": log, "placement": {"nvme": "100%"}, "offload": ["activations"]}
+    offloaded = []
+    with AdaptiveOffload(
+        torch.optim.SGD(model.parameters()), policy | {"nvme": {"path": swap_folder}}, model=model
+    ) as opt:
+        for batch in (2, 8, 2):
+            model(torch.randint(64, (batch, 65))).backward()
+            opt.step()
+            offloaded.append(opt.stats().activation_bytes["nvme"])
+    assert 0 < offloaded[-1] < max(offloaded)
+    assert command("report", log, "--json").json["most_activation_bytes"] == {
+        "cpu": 0,
+        "nvme": max(offloaded),
+    }
+    outcome = command("report", log, "--plot", tmp_path / "t.svg")
+    assert re.search(rf"0 +{format_bytes(offloaded[-1])} +{format_bytes(max(offloaded))}", outcome.out)
+    assert "Offloaded activations" in svg_text(tmp_path / "t.svg")
+
+
+def test_a_log_from_before_activations_moved_shows_none(command, log, record, tmp_path):
+    fields = json.loads(record(1))
+    del fields["activation_bytes"]
+    log.write_text(json.dumps(fields))
+    assert command("report", log, "--json").json["most_activation_bytes"] == {"cpu": 0, "nvme": 0}
+    assert "activations" not in command("report", log, "--plot", tmp_path / "t.svg").out
+    assert "Offloaded activations" not in svg_text(tmp_path / "t.svg")
 
 
 def test_ranks_that_move_for_their_own_gpus_share_a_row(command, log, record):

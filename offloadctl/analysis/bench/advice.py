@@ -12,6 +12,7 @@ MEMORY_NAMES: dict[Memory, str] = {"gpu": "GPU memory", "cpu": "RAM"}
 _SECONDS_A_DAY = 86_400
 # Peaks differ by about this share from run to run.
 _NOISE = 0.05
+_FURTHEST = {"nvme-all": "parameters and gradients", "adaptive": "activations"}
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,13 @@ def _why_it_stayed(row: Row, results: Results) -> str | None:
         return (
             f"nvme-all keeps {format_size(parts['libraries'])} of Python and libraries, and "
             f"{format_size(parts['transient'])} that comes and goes within a step or while loading: "
-            "activations, and the weights and gradients that are in use or read ahead."
+            "activations, which only adaptive moves, and the weights and gradients in use or read ahead."
         )
     if row.mode != "adaptive":
         return None
-    if offloaded_bytes := row.runs[0].offloaded_bytes:
-        return f"{row.label} moved {format_size(offloaded_bytes)}, and kept all that fits beside its reserve."
+    sizes = {"": row.runs[0].offloaded_bytes, " of activations": row.activation_bytes}
+    if moved := " and ".join(f"{format_size(nbytes)}{what}" for what, nbytes in sizes.items() if nbytes):
+        return f"{row.label} moved {moved}, and kept all that fits beside its reserve."
     hint = f" Give it less room with --{results.setup.compute_memory}-limit."
     return f"{row.label} moved nothing, because everything fits.{hint}"
 
@@ -121,11 +123,12 @@ def _code(mode: str, policy: dict[str, Any] | None, results: Results) -> list[st
 def _nothing_will_do(results: Results) -> str:
     if results.has_problems:
         return "None: no mode both fitted and trained correctly."
-    if "nvme-all" not in (row.mode for row in results.rows):
-        return "None of these modes fits. Try nvme-all, which moves parameters and gradients too."
-    return (
-        "No mode fits, not even nvme-all. Lower --batch or --sequence, use pure-bf16, or allow more memory."
-    )
+    tried = {row.mode for row in results.rows if not row.is_sweep}
+    if untried := [
+        f"{mode}, which moves {what} too" for mode, what in _FURTHEST.items() if mode not in tried
+    ]:
+        return f"None of these modes fits. Try {', or '.join(untried)}."
+    return "No mode fits. Lower --batch or --sequence, use pure-bf16, or allow more memory."
 
 
 def _without_offloading(results: Results, plain: Row) -> Recommendation:

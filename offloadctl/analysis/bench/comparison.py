@@ -130,6 +130,7 @@ def _row(mode: Mode, workload: Workload, outcomes: Sequence[Run | Failure]) -> R
         page_cache_bytes=max(run.page_cache_bytes for run in runs),
         disk_bytes=max(run.disk_bytes for run in runs),
         written_bytes_per_step=max(run.written_bytes_per_step for run in runs),
+        activation_bytes=max(sum(run.activation_bytes.values()) for run in runs),
         step_seconds=Spread.of([seconds for run in runs for seconds in run.step_seconds]),
         runs=runs,
     )

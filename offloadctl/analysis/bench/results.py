@@ -65,6 +65,8 @@ class Run:
     disk_bytes: int
     written_bytes_per_step: int
     offloaded_bytes: int
+    activation_bytes: dict[str, int]
+    """What "cpu" and "nvme" held of offloaded activations in the last step."""
     engine: str | None
     step_seconds: list[float]
     losses: list[float]
@@ -93,6 +95,8 @@ class Row:
     page_cache_bytes: int | None = None
     disk_bytes: int | None = None
     written_bytes_per_step: int | None = None
+    activation_bytes: int | None = None
+    """Offloaded ones, in all tiers."""
     step_seconds: Spread | None = None
     losses_match: bool | None = None
     """None for the mode that the others are compared with."""

@@ -137,6 +137,7 @@ class Training:
             disk_bytes=max(footprint.disk_bytes for footprint in footprints),
             written_bytes_per_step=(self._written_bytes() - written_bytes) // self._workload.steps,
             offloaded_bytes=round(stats.offload_fraction * sum(stats.bytes.values())) if stats else 0,
+            activation_bytes=stats.activation_bytes if stats else {"cpu": 0, "nvme": 0},
             engine=stats.engine if stats else None,
             step_seconds=step_seconds,
             losses=first_losses + losses,
