@@ -10,7 +10,7 @@ TOOLS := .venv/tools.stamp
 NATIVE := $(shell find csrc)
 
 # What touches torch's private parts, and needs no other framework.
-CORE_TESTS := tests/tensors tests/exactness tests/paging tests/gpu tests/checkpoint/test_round_trip.py \
+CORE_TESTS := tests/tensors tests/exactness tests/activations tests/paging tests/gpu tests/checkpoint/test_round_trip.py \
 	tests/checkpoint/test_sharing.py tests/checkpoint/test_dcp.py tests/integrations/test_ddp.py \
 	tests/integrations/test_fsdp2.py $(addprefix tests/test_,$(addsuffix .py,\
 	optimizer parity shared_memory engine_seams loss_scaling fused_sgd))
@@ -79,7 +79,7 @@ $(TORCH): requirements-dev.txt | $(BIN)/pip
 	@$(INSTALL) torch
 	@touch $@
 
-$(PACKAGE): $(TORCH) pyproject.toml setup.py $(NATIVE)
+$(PACKAGE): $(TORCH) pyproject.toml setup.py offloadctl.pth $(NATIVE)
 	@echo "Installing offloadctl and compiling its extension"
 	@$(INSTALL) --editable ".[transformers]"
 	@touch $@

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor, nn
 
-from offloadctl.control.planner import Plan
+from offloadctl.control.planner import Plan, margin_bytes
 from offloadctl.control.planning import Planning
 from offloadctl.errors import CapacityError
 from offloadctl.memory.ledger import Bytes, home_tier
@@ -15,7 +15,7 @@ from offloadctl.policy.placement import TIERS, Kind, Tier
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.saved import SavedStorage
 from offloadctl.tiers.disk import DiskRefused
-from offloadctl.tiers.tiers import HOST
+from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.activations import ActivationPager
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import LIVE_COPIES, Inventory
@@ -101,8 +101,8 @@ class Activations:
         nbytes, saver = self._pager.largest
         if nbytes > self._inventory.largest_activation[0]:
             self._inventory.largest_activation = nbytes, f"a tensor that {saver} saves"
-        trusted_bytes = self._store.headroom.latest[device].reserve_bytes // 2
-        self._pager.margin[device] = max(LIVE_COPIES * max(nbytes, self._widest_bytes) - trusted_bytes, 0)
+        reserve_bytes = self._store.headroom.latest[device].reserve_bytes
+        self._pager.margin[device] = margin_bytes(max(nbytes, self._widest_bytes), reserve_bytes)
 
     @property
     def margin(self) -> Bytes:
@@ -183,8 +183,19 @@ class Activations:
             self._pager.drop_idle_blocks()  # They may be of other sizes.
         return free_bytes >= nbytes
 
+    def _widen_slots(self, storage: SavedStorage) -> None:
+        """They were sized for the model, which may be tiny beside its activations."""
+        store, geometry = self._store, self._store.tiers.geometry
+        reserve_bytes = min(gauge.reserve_bytes for gauge in store.headroom.latest.values())
+        suited = Geometry.for_activations(home_tier(storage.device), storage.nbytes, reserve_bytes)
+        if suited.slot_bytes > geometry.slot_bytes:
+            store.drain()
+            store.tiers.widen_slots(suited.slot_bytes // geometry.extent_bytes)
+            store.pager.fit_window(reserve_bytes)
+
     def _offload(self, storage: SavedStorage, tiers: list[Tier]) -> bool:
         """To the first of the tiers that has room. Returns whether it is on its way."""
+        self._widen_slots(storage)
         for tier in tiers:
             with suppress(CapacityError, DiskRefused):
                 if self._has_room(tier, storage.nbytes):

@@ -13,7 +13,7 @@ from offloadctl.policy.schema import Shares
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.mover import at_home
 from offloadctl.transfer.pager import window_bytes
-from offloadctl.update.inventory import TIED_GRADIENTS
+from offloadctl.update.inventory import LIVE_COPIES, TIED_GRADIENTS
 from offloadctl.update.plan import Workspace
 
 UNLIMITED = 1 << 62
@@ -65,6 +65,11 @@ class Plan:
 def fetch_bytes(largest_bytes: int, geometry: Geometry, reserve_bytes: int) -> int:
     """What paging tensors of up to this size takes: one in use, and a window in each direction."""
     return largest_bytes + 2 * window_bytes(geometry, reserve_bytes)
+
+
+def margin_bytes(largest_bytes: int, reserve_bytes: int) -> int:
+    """What activations leave free beyond the reserve, for an operator on the largest of them."""
+    return max(LIVE_COPIES * largest_bytes - reserve_bytes // 2, 0)
 
 
 def _paging_bytes(of_model: Sequence[Item], situation: Situation, geometry: Geometry, room_bytes: int) -> int:

@@ -81,7 +81,8 @@ class Stepper:
         groups = [tuple([id(p) for p in g["params"] if p.grad is not None]) for g in optimizer.param_groups]
         has_proxies = config.master_weights or config.on_cpu
         forms = tuple([(p.dtype, p.is_cpu) for p in self._inventory.grouped()]) if has_proxies else ()
-        return self._controller.generation, len(optimizer.state), forms, *groups
+        placement = self._controller.generation, self._store.tiers.geometry.slot_bytes
+        return placement, len(optimizer.state), forms, *groups
 
     def _cached(self) -> StepCache | None:
         cache = ChainMap(*self._caches).get(key := self._key())

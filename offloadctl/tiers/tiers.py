@@ -33,8 +33,17 @@ class Geometry:
     @classmethod
     def choose(cls, tier: Tier, parameter_bytes: int, room_bytes: int) -> "Geometry":
         """Keep the rings small beside both the model and the memory that they are meant to relieve."""
-        wanted = min(parameter_bytes // 128, room_bytes // 256, LARGEST_EXTENT_BYTES[tier])
-        extent_bytes = 1 << (max(wanted, SMALLEST_EXTENT_BYTES).bit_length() - 1)
+        return cls._up_to(tier, min(parameter_bytes // 128, room_bytes // 256))
+
+    @classmethod
+    def for_activations(cls, tier: Tier, nbytes: int, reserve_bytes: int) -> "Geometry":
+        """A slot takes one of this size whole, if the ring is then at most a quarter of the reserve."""
+        return cls._up_to(tier, min(2 * nbytes, reserve_bytes // (4 * HOST_SLOTS)) // _SLOT_EXTENTS)
+
+    @classmethod
+    def _up_to(cls, tier: Tier, most_bytes: int) -> "Geometry":
+        most_bytes = max(min(most_bytes, LARGEST_EXTENT_BYTES[tier]), SMALLEST_EXTENT_BYTES)
+        extent_bytes = 1 << (most_bytes.bit_length() - 1)
         return cls(extent_bytes, extent_bytes * _SLOT_EXTENTS)
 
     def ring_bytes(self, device: torch.device) -> int:
