@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from offloadctl import AdaptiveOffload
+from offloadctl.tensors import saved
 
 ON_DISK = {"placement": {"nvme": 1.0}}
 HALF_ON_DISK = {"placement": {"cpu": 0.5, "nvme": 0.5}}
@@ -88,3 +89,11 @@ class Twins:
         for state_dict in (actual, expected):
             state_dict["state"] = dict(sorted(state_dict["state"].items()))
         assert_identical(actual, expected, "state_dict")
+
+
+ACTIVATIONS_TOO = ON_DISK | {"offload": ["optimizer", "activations"]}
+
+
+def move_small_activations_too():
+    """For the rest of a child process, whose model is too small to have any that are worth moving."""
+    saved._LEAST_BYTES = 0

@@ -233,7 +233,10 @@ class Policy(_Model):
 
     def to_mapping(self) -> dict[str, Any]:
         """The keys that were given, as JSON-safe values that load back equal from any folder."""
-        return self.model_dump(mode="json", exclude_unset=True)
+        mapping = self.model_dump(mode="json", exclude_unset=True)
+        # So that fixed shares which are merged in later do not find activations named.
+        is_all = self.is_adaptive and self.offload == get_args(Kind)
+        return mapping | {"offload": ALL_KINDS} if is_all else mapping
 
     @classmethod
     def _read(cls, key: str, value: object, base: Path | None) -> object:

@@ -131,7 +131,7 @@ def _checkpoint_inputs(unpack_hook: Any) -> Iterator[Any]:
 
 def _slots_of(node: Any) -> Iterator[Any]:
     """Its activations that pass autograd's check for edits."""
-    for raw_name, name in _saved_names(type(node)).items():
+    for raw_name, name in _saved_names(node.__class__).items():
         slots = _read(node, raw_name) or ()
         slots = slots if isinstance(slots, tuple) else (slots,)
         if hook := next(filter(None, (slot.unpack_hook for slot in slots)), None):

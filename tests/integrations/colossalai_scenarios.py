@@ -34,7 +34,14 @@ from tests import simulated_gpu
 from tests.children import MiB, status_bytes
 from tests.integrations import gpu_ranks
 from tests.integrations.colossalai_jobs import Job, MixedAdamW, Net, batch, groups, join, offloaded, stock
-from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical
+from tests.training import (
+    ACTIVATIONS_TOO,
+    ADAPTIVE,
+    HALF_ON_DISK,
+    ON_DISK,
+    assert_identical,
+    move_small_activations_too,
+)
 
 _M_MMAP_THRESHOLD = -3
 STATE_ON_DISK = ON_DISK | {"offload": ["optimizer"]}
@@ -467,3 +474,11 @@ def runs_the_example(arguments):
     with contextlib.redirect_stdout(io.StringIO()) as output:
         runpy.run_path("examples/colossalai_gemini.py", run_name="__main__")
     return [line for line in output.getvalue().splitlines() if line.startswith("step")]
+
+
+def moves_activations():
+    join()
+    move_small_activations_too()
+    job = offloaded(ACTIVATIONS_TOO).train(3)
+    assert_same_weights(job, train_reference(stock(), 3))
+    return job.optimizer.stats().activation_bytes["nvme"]

@@ -34,7 +34,7 @@ from offloadctl.integrations.deepspeed import initialize
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
 from tests.integrations import deepspeed_accelerator
-from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, bits
+from tests.training import ACTIVATIONS_TOO, ADAPTIVE, HALF_ON_DISK, ON_DISK, bits, move_small_activations_too
 
 # Shared-memory collectives are for inference, and DeepSpeed would compile them.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
@@ -452,3 +452,17 @@ def fused_adam(stage):
     config = make_config(stage) | {"optimizer": {"type": "AdamW", "params": {"lr": 0.003}}}
     stock = _outcome(deepspeed.initialize, config=config)[0]
     return stock, *_outcome(initialize, config=config, policy=ON_DISK)
+
+
+def moves_activations():
+    """By stage, the bytes of them on disk."""
+    move_small_activations_too()
+    on_disk = {}
+    for stage in (1, 2, 3):
+        engines = [make_engine(way, stage, "bf16") for way in ("stock", "initialize")]
+        for engine in engines:
+            train(engine, [(ACTIVATIONS_TOO,) * 2] * 2)
+        assert weights(engines[0]) == weights(engines[1])
+        on_disk[stage] = engines[1].basic_optimizer.stats().activation_bytes["nvme"]
+        close(engines[1])
+    return on_disk

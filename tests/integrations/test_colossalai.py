@@ -159,3 +159,7 @@ def test_the_example_trains_and_resumes(ranks, tmp_path):
     assert halves == whole
     losses = [float(line.split()[3].rstrip(";")) for line in whole]
     assert losses[-1] < losses[0]
+
+
+def test_activations_move(ranks):
+    assert all(ranks.run("moves_activations"))

@@ -43,3 +43,8 @@ def test_one_ranks_error_ends_the_job():
     assert "CapacityError" in str(second)
     assert isinstance(first, RankFailed)
     assert "RuntimeError" in str(first)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_activations_move(engine):
+    assert all(torch_ranks().run("moves_activations", engine=engine))

@@ -195,3 +195,7 @@ def test_stage_2_loads_neither_its_weights_nor_a_padded_master_whole(ranks, fold
     arguments = {"policy": ON_DISK, "folder": f"{folder}/padded", "stage": 2, "width": 1023, "depth": 19}
     for figures in ranks.run("measure", **arguments):
         assert max(figures["save"], figures["load"]) < 6
+
+
+def test_activations_move(ranks):
+    assert all(all(by_stage.values()) for by_stage in ranks.run("moves_activations"))

@@ -28,7 +28,7 @@ from tests.children import MiB, cap_data
 from tests.integrations.node_scenarios import outlive_the_other_rank, share_disk, share_ram  # noqa: F401
 from tests.integrations.resume_scenarios import *  # noqa: F403
 from tests.integrations.torch_runs import POLICIES, Run, join
-from tests.training import ADAPTIVE, ON_DISK, assert_identical
+from tests.training import ACTIVATIONS_TOO, ADAPTIVE, ON_DISK, assert_identical, move_small_activations_too
 
 guard._install()  # Every rank would, at its first eviction.
 gc.freeze()  # Every rank's collections would walk, and so copy, all that is imported.
@@ -339,3 +339,10 @@ def through_torch_save(folder):
     run.opt.load_state_dict(torch.load(path, mmap=True))
     assert run.opt.stats().offload_fraction == 1
     assert_identical(run.train(1).contents(), Run("fsdp2").train(0, 1).contents())
+
+
+def moves_activations(engine):
+    move_small_activations_too()
+    run = Run(engine, policy=ACTIVATIONS_TOO).train(0, 1, 2)
+    assert_identical(run.contents(), Run(engine).train(0, 1, 2).contents())
+    return run.opt.stats().activation_bytes["nvme"]
