@@ -5,8 +5,8 @@
 # Or fix the split: {gpu: 5%, cpu: 55%, nvme: 40%}.
 placement: adaptive
 
-# What may move: any of optimizer, gradients and parameters, or none.
-# auto is optimizer state alone, or all three when the wrapper is given model=.
+# What may move: any of optimizer, gradients, parameters and activations, or none.
+# auto is optimizer state alone, or all four when the wrapper is given model=.
 offload: auto
 
 # limit:   a ceiling on all that the process uses of the tier, such as 24GiB or 80%.
