@@ -30,6 +30,7 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 from torch import nn
 
 from offloadctl import AdaptiveOffload, CheckpointError, OffloadError, _native
+from offloadctl.analysis.decoder import Decoder, Shape, Style
 from offloadctl.integrations.deepspeed import initialize
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
@@ -466,3 +467,30 @@ def moves_activations():
         on_disk[stage] = engines[1].basic_optimizer.stats().activation_bytes["nvme"]
         close(engines[1])
     return on_disk
+
+
+def trains_a_batch_whose_activations_exceed_the_gpu():
+    """Eager attention under ZeRO-3, with activations of nearly twice the device, as in a reported failure."""
+    deepspeed_accelerator.install()
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    device = torch.device(deepspeed.get_accelerator().current_device_name())
+    config = make_config(3) | {"optimizer": TORCH_ADAMW, "gradient_accumulation_steps": 1}
+
+    def losses(start):
+        torch.manual_seed(0)
+        model = Decoder(Shape(64, 16, 4, 176, 500), Style(is_eager=True)).to(device)
+        engine, seen = start(model=model, config=config)[0], []
+        for _ in range(2):
+            engine.backward(loss := engine(torch.randint(500, (4, 129)).to(device)))
+            engine.step()
+            seen.append(loss.item())
+        return seen, engine.basic_optimizer
+
+    expected, _ = losses(deepspeed.initialize)
+    gc.collect()
+    simulated_gpu.set_capacity(torch.simgpu.max_memory_allocated(device) * 80 // 155)
+    with pytest.raises(torch.OutOfMemoryError):
+        losses(deepspeed.initialize)
+    gc.collect()
+    seen, opt = losses(initialize)
+    return seen == expected, opt.stats().activation_bytes["cpu"], simulated_gpu.violations()

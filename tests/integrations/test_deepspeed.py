@@ -199,3 +199,11 @@ def test_stage_2_loads_neither_its_weights_nor_a_padded_master_whole(ranks, fold
 
 def test_activations_move(ranks):
     assert all(all(by_stage.values()) for by_stage in ranks.run("moves_activations"))
+
+
+@pytest.mark.simulated_gpu
+def test_a_batch_that_zero_3_alone_has_no_room_for_trains(ranks):
+    ((is_same, offloaded_bytes, races),) = ranks.run("trains_a_batch_whose_activations_exceed_the_gpu", 1)
+    assert is_same
+    assert offloaded_bytes > 0
+    assert races == []
