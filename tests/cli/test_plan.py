@@ -95,12 +95,57 @@ def test_each_engine_shards_what_it_should(command, engine, parameter_bytes, sta
 
 
 def test_parameters_move_only_under_engines_that_shard_them(command):
-    small = ("--ranks", 2, "--gpu", "20GiB", "--ram", "256GiB")
+    small = ("--ranks", 2, "--gpu", "10GiB", "--ram", "256GiB")
     replicated, sharded = (plan_7b(command, *small, "--zero", stage) for stage in (2, 3))
     assert (replicated.code, replicated.json["policy"]) == (1, None)
     assert "Offloading cannot help" in replicated.json["verdict"][-1]
     assert "--zero 3" in replicated.json["verdict"][-1]
-    assert (sharded.code, sharded.json["offload"]["pages"]) == (0, ["parameters"])
+    assert sharded.code == 0
+    assert "parameters" in sharded.json["offload"]["pages"]
+
+
+def test_zeros_gradients_and_their_fp32_copy_leave_when_state_is_not_enough(command):
+    plan = plan_7b(command, "--ranks", 2, "--gpu", "20GiB", "--ram", "256GiB", "--zero", 2).json
+    assert (plan["fits"], plan["offload"]["pages"]) == (True, ["gradients"])
+    assert plan["offload"]["bytes"]["cpu"]["fp32 gradients"] == 2 * plan["parameters"]
+
+
+def test_activations_leave_after_state_and_before_gradients_to_ram_and_then_disk(command):
+    def plan(*options):
+        return plan_7b(command, "--batch", 8, *options).json
+
+    roomy, tight, tighter = (plan("--ram", "512GiB", "--gpu", size) for size in ("100GiB", "60GiB", "40GiB"))
+    moved = [each["offload"]["activation_bytes"] for each in (roomy, tight, tighter)]
+    assert moved[0] == 0 < moved[1] < moved[2]
+    assert ("offload" in roomy["policy"], tight["policy"]["offload"]) == (False, "all")
+    assert (tighter["offload"]["pages"], tighter["offload"]["share_of_state"] > 0.99) == ([], True)
+    assert tight["offload"]["bytes"]["nvme"] == {}
+    assert tight["with_offloadctl"]["peak_bytes"]["gpu"] == pytest.approx(54 * GiB, rel=0.03)
+    assert "model=" in tight["verdict"][-1]
+    link_bytes = tight["offload"]["total_bytes"] + moved[1]
+    assert tight["traffic"]["transfer_seconds"] == pytest.approx(link_bytes / (20 * GiB))
+
+    spilled = plan("--ram", "100GiB", "--gpu", "40GiB", "--accumulate", 3)
+    in_ram, on_disk = (spilled["offload"]["bytes"][tier]["activations"] for tier in ("cpu", "nvme"))
+    assert spilled["with_offloadctl"]["peak_bytes"]["cpu"] == 90 * GiB
+    assert spilled["traffic"]["disk_written_bytes"] == 3 * on_disk
+    assert spilled["traffic"]["to_gpu_bytes"] == spilled["offload"]["total_bytes"] + 2 * (in_ram + on_disk)
+    refused = plan("--ram", "90GiB", "--gpu", "40GiB", "--disk", 0)
+    assert (refused["fits"], "more RAM or disk" in refused["verdict"][-1]) == (False, True)
+
+
+@pytest.mark.parametrize(
+    ("job", "name", "nbytes", "remedy"),
+    [
+        ("--batch=64", "the logits", 64 * 1024 * 32_000 * 4, "in chunks"),
+        ("--sequence=16384 --attention=eager", "attention's scores", 64 * 16384**2 * 4, "--attention sdpa"),
+    ],
+)
+def test_what_one_operator_works_on_is_named_when_it_does_not_fit(command, job, name, nbytes, remedy):
+    outcome = plan_7b(command, *job.split(), "--disk", "100TB")
+    assert (outcome.code, outcome.json["largest_activation"]) == (1, {"nbytes": nbytes, "name": name})
+    assert name in outcome.json["verdict"][-1]
+    assert remedy in outcome.json["verdict"][-1]
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,10 @@ class Breakdown:
     footprint: Footprint
     home: Tier
     held: Usage
-    """Parameters, gradients, masters and state, when they all exist."""
+    """Parameters, gradients, masters and state, when they all exist.
+
+    Below `home` it has the activations that leave, whose blocks are kept from one iteration to the next.
+    """
     step_bytes: int
     """What the update takes besides, on the device that computes."""
     rings: dict[Tier, int]
@@ -58,28 +61,34 @@ class Breakdown:
             return {"cpu": _CPU_PROCESS_BYTES}
         return {"gpu": _CUDA_CONTEXT_BYTES + _NCCL_BYTES * (self.job.ranks > 1), "cpu": _CUDA_PROCESS_BYTES}
 
+    @property
+    def offloaded_activation_bytes(self) -> int:
+        return sum(contents[ACTIVATIONS] for contents in self.held.values())
+
     def phases(self) -> dict[Phase, Usage]:
         # An engine makes masters at set-up. offloadctl by itself waits for the first step.
         unborn = (STATE, MASTERS) if self.wrapped and self.job.engine == Engine.NONE else (STATE,)
         idle = () if self.footprint.gradients_last else (GRADIENTS,)
         between = self._usage(idle, {HOLES: self._hole_bytes(0)})
         return {
-            "set-up": self._usage((*unborn, *idle)),
+            "set-up": self._usage((*unborn, *idle, ACTIVATIONS, WIDENED)),
             "first step": self._fuller(self.in_a_pass(unborn), self.in_a_step(is_first=True)),
             "steady state": self._fuller(self.in_a_pass(), self.in_a_step()),
             "between steps": between,
             "saving": {tier: between[tier] + Counter({SAVING: self._saving_bytes(tier)}) for tier in TIERS},
         }
 
-    def in_a_pass(self, absent: tuple[str, ...] = ()) -> Usage:
-        """At the fullest moment of forward and backward."""
+    def in_a_pass(self, absent: tuple[str, ...] = (), at: Moment | None = None) -> Usage:
+        """At the fullest moment of forward and backward, unless one is given."""
+        gone_bytes = self.offloaded_activation_bytes
         held_bytes, final_bytes = self.held[self.home][GRADIENTS], self.trace.moments[-1].gradient_bytes
         all_along = self.footprint.gradients_last or self.job.accumulate > 1
         highest_heap_bytes, weight_bytes = self._hole_bytes(0), sum(self.footprint.weights)
 
         def contents(moment: Moment) -> dict[str, int]:
             return {
-                ACTIVATIONS: moment.activation_bytes,
+                # The first to leave are the last to come back.
+                ACTIVATIONS: moment.activation_bytes + max(moment.saved_bytes - gone_bytes, 0),
                 UNFINISHED: moment.unfinished_bytes,
                 # An offloaded weight is cast again when it is needed.
                 CASTS: moment.cast_bytes * self.held[self.home][PARAMETERS] // weight_bytes,
@@ -87,7 +96,7 @@ class Breakdown:
                 HOLES: max(highest_heap_bytes - moment.heap_bytes, 0),
             }
 
-        peak = max(map(contents, self.trace.moments), key=lambda each: sum(each.values()))
+        peak = max(map(contents, [at] if at else self.trace.moments), key=lambda each: sum(each.values()))
         usage = self._usage(absent, {BUFFERS: self.footprint.gathered_bytes, STAGING: self.paging_bytes})
         del usage[self.home][GRADIENTS]
         usage[self.home] += Counter(peak)

@@ -8,7 +8,7 @@ from offloadctl.analysis.plan.breakdown import GRADIENTS, MASTERS, PARAMETERS, S
 from offloadctl.analysis.plan.job import Job
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.placing import Placer, at_home, checkpoint_bytes
-from offloadctl.analysis.plan.trace import trace
+from offloadctl.analysis.plan.trace import Activation, trace
 from offloadctl.analysis.plan.traffic import Speeds, Traffic, traffic_of
 from offloadctl.policy.placement import TIERS, Tier
 
@@ -44,6 +44,7 @@ class Offload:
     total_bytes: int
     pages: list[str]
     """Which of parameters and gradients are among it."""
+    activation_bytes: int
     share_of_state: float
     """Of optimizer state and masters together, as DeepSpeed's `ratio` counts."""
 
@@ -65,6 +66,7 @@ class Estimate:
     """Of one node. Swap files leave that much of its disk free."""
     surge_bytes: int
     """What a pass can take at once, before the controller can evict."""
+    largest_activation: Activation
     notes: tuple[str, ...]
     basis: str = "estimate"
 
@@ -87,7 +89,7 @@ def _outcome(breakdown: Breakdown, placer: Placer) -> Outcome:
 
 
 def _least_offload(placer: Placer) -> tuple[Breakdown, Outcome]:
-    """Paging is slow and needs `model=`, so gradients and parameters go only where state is not enough."""
+    """All but state is slower to move and needs `model=`, so it goes only where state is not enough."""
     tried = [(breakdown, _outcome(breakdown, placer)) for breakdown in map(placer.breakdown, placer.choices)]
     for breakdown, outcome in tried:
         if outcome.keeps_reserve:
@@ -101,7 +103,8 @@ def _offload(breakdown: Breakdown) -> Offload:
     state = {tier: breakdown.held[tier][STATE] + breakdown.held[tier][MASTERS] for tier in TIERS}
     share = sum(state[tier] for tier in away) / max(sum(state.values()), 1)
     pages = [label for label in (GRADIENTS, PARAMETERS) if any(label in each for each in away.values())]
-    return Offload(away, sum(breakdown.held[tier].total() for tier in away), pages, share)
+    total_bytes = sum(breakdown.held[tier].total() for tier in away)
+    return Offload(away, total_bytes, pages, breakdown.offloaded_activation_bytes, share)
 
 
 def estimate(model: Model, job: Job, machine: Machine, speeds: Speeds) -> Estimate:
@@ -124,5 +127,6 @@ def estimate(model: Model, job: Job, machine: Machine, speeds: Speeds) -> Estima
         traffic=traffic_of(breakdown, speeds),
         checkpoint_bytes=checkpoint_bytes(breakdown) * job.ranks_per_node,
         surge_bytes=traced.surge_bytes,
+        largest_activation=traced.largest_activation,
         notes=tuple(caveats(model, job)),
     )

@@ -17,7 +17,9 @@ _ZERO_SUB_GROUP = 1_000_000_000
 _ZERO_LIVE = 1_000_000_000
 # The chunk in use, the next one, and one of gradients. A chunk holds at least the largest parameter.
 _GEMINI_GATHERED_CHUNKS = 3
-_EVERYTHING = (Kind.OPTIMIZER, Kind.GRADIENT, Kind.PARAMETER)
+_BESIDE_THE_MODEL = (Kind.OPTIMIZER, Kind.ACTIVATION)
+_BUT_WEIGHTS = (*_BESIDE_THE_MODEL, Kind.GRADIENT)
+_EVERYTHING = (*_BUT_WEIGHTS, Kind.PARAMETER)
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Footprint:
     gradients: list[int]
     masters: list[int]
     update: Update
-    movable: tuple[Kind, ...] = (Kind.OPTIMIZER,)
+    movable: tuple[Kind, ...] = _BESIDE_THE_MODEL
     """In the order in which they leave."""
     gradients_last: bool = False
     """Whether they are there between steps too."""
@@ -53,6 +55,8 @@ class Footprint:
     """Whole weights, while a pass uses them."""
     widened_bytes: int = 0
     """The engine's fp32 copy of the gradients, during a step."""
+    widened_away_bytes: int = 0
+    """What that copy takes instead among the state, once gradients may leave."""
 
 
 def _update(job: Job, shapes: list[torch.Size], on_gpu: bool) -> Update:
@@ -107,8 +111,10 @@ def _zero(job: Job, trace: Trace, on_gpu: bool) -> Footprint:
             gradients=[width * (trace.parameters if job.engine == Engine.ZERO1 else share)],
             masters=[4 * share],
             update=_update(job, [torch.Size([share])], on_gpu),
+            movable=_BUT_WEIGHTS,
             bucket_bytes=bucket_bytes,
             widened_bytes=4 * share,
+            widened_away_bytes=4 * share,
         )
     groups, has_masters = _pieces(share, _ZERO_SUB_GROUP), job.precision.has_masters
     return Footprint(
@@ -116,11 +122,12 @@ def _zero(job: Job, trace: Trace, on_gpu: bool) -> Footprint:
         gradients=[width * share],
         masters=[4 * elements for elements in groups] if has_masters else [],
         update=_update(job, [torch.Size([elements]) for elements in groups], on_gpu),
-        movable=(Kind.OPTIMIZER, Kind.PARAMETER) if has_masters else (Kind.OPTIMIZER,),
+        movable=_EVERYTHING if has_masters else _BUT_WEIGHTS,
         gradients_last=True,
         bucket_bytes=bucket_bytes,
         gathered_bytes=width * min(trace.parameters, _ZERO_LIVE),
         widened_bytes=4 * groups[0],
+        widened_away_bytes=4 * share,
     )
 
 

@@ -1,15 +1,18 @@
 """Gives the controller's planner the room that its sensors would find."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from offloadctl.analysis.plan.breakdown import (
+    ACTIVATIONS,
     GRADIENTS,
     MASTERS,
     PARAMETERS,
     STATE,
+    WIDENED,
     Breakdown,
     Usage,
     nowhere,
@@ -23,6 +26,7 @@ from offloadctl.memory.forecast import Room
 from offloadctl.memory.headroom import DEFAULT_RESERVE
 from offloadctl.policy.placement import TIERS, Item, Kind, Tier
 from offloadctl.tiers.tiers import Geometry
+from offloadctl.update.inventory import LIVE_COPIES
 from offloadctl.update.plan import PROXY_TEMPORARIES
 
 _KINDS = {
@@ -85,10 +89,15 @@ class Placer:
 
     def breakdown(self, kinds: Sequence[Kind]) -> Breakdown:
         tensors = _tensors(self._footprint)
+        # Under stage 1 a pass holds all gradients, and the rank's share leaves only after it.
+        staying = GRADIENTS if self._resident.job.engine == Engine.ZERO1 else None
         items = [
-            Item(nbytes, _DEVICES[self._home], _KINDS[label] in kinds, _KINDS[label])
+            Item(nbytes, _DEVICES[self._home], _KINDS[label] in kinds and label != staying, _KINDS[label])
             for label, nbytes in tensors
         ]
+        if Kind.GRADIENT in kinds and (nbytes := self._footprint.widened_away_bytes):
+            tensors.append((WIDENED, nbytes))
+            items.append(Item(nbytes, _DEVICES[self._home]))
         plan = self._plan(items, kinds, paging_bytes=0)
         if plan.paging:
             plan = self._plan(items, kinds, self._paging_bytes())
@@ -97,9 +106,29 @@ class Placer:
             for tier, nbytes in zip(TIERS, split, strict=True):
                 held[tier][label] += nbytes
         gone = self._resident.held[self._home] - held[self._home]
-        if not gone:
-            return self._unmoved()
-        return self._streamed(held, self._paging_bytes() if gone[PARAMETERS] or gone[GRADIENTS] else 0)
+        placed = self._streamed(held, kinds, self._paging_bytes() if plan.paging else 0)
+        if Kind.ACTIVATION in kinds:
+            placed = self._with_activations_away(placed)
+        return placed if gone or placed.offloaded_activation_bytes else self._unmoved()
+
+    def _with_activations_away(self, placed: Breakdown) -> Breakdown:
+        """No plan places them: what overflows in a pass takes the room that the plan has left below."""
+        home, trace, usage = self._home, placed.trace, placed.in_a_pass()
+        last = max(trace.moments, key=lambda moment: moment.saved_bytes)
+        limit_bytes, reserve_bytes = self.limits[home], self.reserve_bytes(home)
+        margin_bytes = max(LIVE_COPIES * trace.largest_activation.nbytes - reserve_bytes // 2, 0)
+        # By then the last module has its margin, and the loss has yet to use it.
+        cautious_bytes = max(usage[home].total(), placed.in_a_pass(at=last)[home].total() + margin_bytes)
+        wanted_bytes = min(cautious_bytes - (limit_bytes - reserve_bytes), last.saved_bytes)
+        needed_bytes = min(usage[home].total() - limit_bytes, last.saved_bytes)
+        held = {tier: contents.copy() for tier, contents in placed.held.items()}
+        for tier in TIERS[TIERS.index(home) + 1 :]:
+            room_bytes = self.limits[tier] - self.reserve_bytes(tier) - usage[tier].total()
+            # As in a plan, what fits nowhere is shown on the disk.
+            nbytes = max(min(wanted_bytes, room_bytes), needed_bytes * (tier == "nvme"), 0)
+            held[tier][ACTIVATIONS] = nbytes
+            wanted_bytes, needed_bytes = wanted_bytes - nbytes, needed_bytes - nbytes
+        return replace(placed, held=held)
 
     def _unmoved(self) -> Breakdown:
         """Even then the step is divided if its temporaries do not fit."""
@@ -109,9 +138,11 @@ class Placer:
         is_roomy = _peak_bytes(breakdown) <= self.limits[home] - self.reserve_bytes(home)
         return breakdown if is_roomy else replace(divided, trims_heap=True)
 
-    def _streamed(self, held: Usage, paging_bytes: int = 0) -> Breakdown:
+    def _streamed(self, held: Usage, kinds: Sequence[Kind], paging_bytes: int) -> Breakdown:
+        widened_bytes = 0 if Kind.GRADIENT in kinds else self._footprint.widened_bytes
         return replace(
             self._resident,
+            footprint=replace(self._footprint, widened_bytes=widened_bytes),
             held=held,
             step_bytes=self._streamed_step_bytes(),
             rings=self._rings,
@@ -142,16 +173,19 @@ class Placer:
 
     def _situation(self, tier: Tier, kinds: Sequence[Kind], paging_bytes: int) -> Situation:
         """As after an iteration that was measured with its paging."""
-        pass_bytes = step_bytes = self._resident.runtime[tier]
+        pass_bytes = least_pass_bytes = step_bytes = self._resident.runtime[tier]
         if tier == self._home:
             # Gradients that stay peak late in backward, when most activations have gone. Those that may
             # leave are given room for the whole pass.
             held = nowhere() | {tier: self._resident.held[tier].copy()}
             if Kind.GRADIENT in kinds:
                 del held[tier][GRADIENTS]
-            bare = replace(self._streamed(held, paging_bytes), rings={})
-            pass_bytes, step_bytes = (
-                u[tier].total() - held[tier].total() for u in (bare.in_a_pass(), bare.in_a_step())
+            bare = replace(self._streamed(held, kinds, paging_bytes), rings={})
+            gone_bytes = max(moment.saved_bytes for moment in bare.trace.moments) * (Kind.ACTIVATION in kinds)
+            lean = replace(bare, held=held | {"nvme": Counter({ACTIVATIONS: gone_bytes})})
+            pass_bytes, least_pass_bytes, step_bytes = (
+                usage[tier].total() - held[tier].total()
+                for usage in (bare.in_a_pass(), lean.in_a_pass(), bare.in_a_step())
             )
         limit_bytes, reserve_bytes = self.limits[tier], self.reserve_bytes(tier)
         step_room_bytes = limit_bytes - reserve_bytes - step_bytes
@@ -162,7 +196,8 @@ class Placer:
             step_bytes=step_room_bytes,
             peak_bytes=limit_bytes - reserve_bytes - pass_bytes,
             hard_now_bytes=limit_bytes - step_bytes - spare_slot_bytes,
-            hard_peak_bytes=limit_bytes - pass_bytes,
+            hard_peak_bytes=limit_bytes - least_pass_bytes,
             reserve_bytes=reserve_bytes,
+            peak_activation_bytes=pass_bytes - least_pass_bytes,
         )
         return Situation(room, paged_kinds=list(Kind))

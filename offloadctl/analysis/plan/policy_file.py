@@ -12,11 +12,15 @@ from offloadctl.policy.values import spell_path
 from offloadctl.units import MiB, round_up, spell_size
 
 
+def _needs_the_model(estimate: Estimate) -> bool:
+    return bool(estimate.offload.pages or estimate.offload.activation_bytes)
+
+
 def policy_of(estimate: Estimate) -> dict[str, Any]:
     """Adaptive, so that the controller corrects the estimate. It has limits only for the sizes given."""
     job, machine = estimate.job, estimate.machine
     policy: dict[str, Any] = {"placement": "adaptive"}
-    if estimate.offload.pages:
+    if _needs_the_model(estimate):
         # Written out, it makes a forgotten `model=` an error.
         policy["offload"] = "all"
     if job.precision.has_masters and job.engine == Engine.NONE:
@@ -38,7 +42,7 @@ def policy_of(estimate: Estimate) -> dict[str, Any]:
 
 def usage_hint(estimate: Estimate) -> str | None:
     """What the training script must do besides passing the policy."""
-    if estimate.job.engine != Engine.NONE or not estimate.offload.pages:
+    if estimate.job.engine != Engine.NONE or not _needs_the_model(estimate):
         return None
     wrapping = "Pass model= to AdaptiveOffload"
     is_built_offloaded = PARAMETERS in estimate.offload.pages

@@ -19,6 +19,7 @@ from offloadctl.analysis.recipe import Precision
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.units import MiB
 
+LOGITS = "the logits"
 _TRACED_LAYERS = 3
 # glibc gives a larger block a mapping of its own, which goes back to the system when it is freed.
 _LARGEST_HEAP_BLOCK_BYTES = 32 * MiB
@@ -28,6 +29,8 @@ class Moment(NamedTuple):
     """What a pass holds besides the weights."""
 
     activation_bytes: int = 0
+    saved_bytes: int = 0
+    """Further activations, which autograd alone keeps for later. Only these can leave."""
     cast_bytes: int = 0
     """Autocast's copies of weights."""
     unfinished_bytes: int = 0
@@ -42,6 +45,12 @@ def _change(field: str, nbytes: int) -> Moment:
 
 
 @dataclass(frozen=True)
+class Activation:
+    nbytes: int
+    name: str
+
+
+@dataclass(frozen=True)
 class Trace:
     shapes: list[torch.Size]
     """Of the parameters."""
@@ -49,6 +58,7 @@ class Trace:
     """After each allocation and release."""
     surge_bytes: int
     """The largest rise between two of the controller's chances to evict."""
+    largest_activation: Activation
 
     @property
     def parameters(self) -> int:
@@ -64,6 +74,12 @@ class _Recorder(TorchDispatchMode):
         self._weights = {param.untyped_storage() for param in model.parameters()}
         self._known = weakref.WeakSet([*self._weights, *(b.untyped_storage() for b in model.buffers())])
         self._releases: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
+        self._activations: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._saved: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Tensor]]]
+        self._saved = weakref.WeakKeyDictionary()
+        """Autograd's aliases of each activation that is in use."""
+        self._idle: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.largest = (0, torch.Size())
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
@@ -75,10 +91,43 @@ class _Recorder(TorchDispatchMode):
             if (storage := tensor.untyped_storage()) not in self._known:
                 field = self._field(tensor, operator, args)
                 self._known.add(storage)
-                self.changes.append(_change(field, storage.nbytes()))
-                release = _change(field, -storage.nbytes())
-                self._releases[storage] = weakref.finalize(storage, self.changes.append, release)
+                self._count(storage, field)
+                if field == "activation_bytes":
+                    self._activations.add(storage)
+                    self.largest = max(self.largest, (storage.nbytes(), tensor.shape))
         return result
+
+    def _count(self, storage: torch.UntypedStorage, field: str) -> None:
+        """Under this field from now on."""
+        if release := self._releases.get(storage):
+            release()
+        self.changes.append(_change(field, storage.nbytes()))
+        self._releases[storage] = weakref.finalize(
+            storage, self.changes.append, _change(field, -storage.nbytes())
+        )
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        alias = tensor.detach()
+        if (storage := alias.untyped_storage()) in self._activations:
+            self._saved.setdefault(storage, []).append(weakref.ref(alias))
+        return alias
+
+    def unpack(self, alias: Tensor) -> Tensor:
+        if (storage := alias.untyped_storage()) in self._idle:
+            self._idle.remove(storage)
+            self._count(storage, "activation_bytes")
+        return alias
+
+    def before_module(self, *_: object) -> None:
+        """The controller takes saved tensors over here, so those of the loss never leave."""
+        self.changes.append(Moment())
+        for storage, references in [] if self.is_backward else list(self._saved.items()):
+            aliases = sum(reference() is not None for reference in references)
+            # One user is `storage` itself.
+            if torch._C._storage_Use_Count(storage._cdata) == aliases + 1:
+                del self._saved[storage]
+                self._idle.add(storage)
+                self._count(storage, "saved_bytes")
 
     def _field(self, tensor: Tensor, operator: Any, args: Any) -> str:
         if operator is torch.ops.aten._to_copy.default and args[0].untyped_storage() in self._weights:
@@ -173,6 +222,15 @@ def _surge_bytes(changes: list[Moment]) -> int:
     return most
 
 
+def _activation(nbytes: int, shape: torch.Size, model: nn.Module, job: Job) -> Activation:
+    vocabularies = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
+    if vocabularies and shape[-1:] == (max(vocabularies),):
+        return Activation(nbytes, LOGITS)
+    if len(shape) > 2 and shape[-2:] == (job.sequence, job.sequence):
+        return Activation(nbytes, "attention's scores")
+    return Activation(nbytes, f"a tensor of {' x '.join(map(str, shape))}")
+
+
 def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
     """Uses up the model, which is on the meta device."""
     shapes = [param.shape for param in model.parameters()]
@@ -183,11 +241,12 @@ def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
         for param in model.parameters():
             param.register_post_accumulate_grad_hook(recorder.on_gradient)
         for module in model.modules():
-            module.register_forward_pre_hook(lambda *_: recorder.changes.append(Moment()))
+            module.register_forward_pre_hook(recorder.before_module)
         for stack in stacks:
             stack.watch(recorder.changes)
         with _gpu_kernels() if on_gpu else nullcontext(), recorder:
-            with torch.autocast("cpu", enabled=job.precision == Precision.AUTOCAST):
+            autocast = torch.autocast("cpu", enabled=job.precision == Precision.AUTOCAST)
+            with autocast, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
                 loss = model(torch.zeros(job.batch, job.sequence + 1, dtype=torch.long))
             recorder.is_backward = True
             loss.backward()
@@ -196,4 +255,4 @@ def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
     for period, left_out in sorted(periods, key=lambda pair: -pair[0].start):
         changes[period] *= left_out + 1
     moments = list(map(Moment, *map(accumulate, zip(*changes, strict=True))))
-    return Trace(shapes, moments, _surge_bytes(recorder.changes))
+    return Trace(shapes, moments, _surge_bytes(recorder.changes), _activation(*recorder.largest, model, job))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from offloadctl.analysis.plan.breakdown import GRADIENTS, MASTERS, PARAMETERS, STATE, Breakdown, Contents
+from offloadctl.analysis.plan.breakdown import ACTIVATIONS, GRADIENTS, PARAMETERS, Breakdown, Contents
 from offloadctl.analysis.recipe import Precision
 
 _DAY_SECONDS = 86_400
@@ -35,8 +35,8 @@ class Traffic:
 
 
 def _fetched_and_stored(away: Contents, passes: int) -> tuple[int, int]:
-    """Weights are fetched for forward, backward and the update. Gradients go out in every pass."""
-    both_ways = away[STATE] + away[MASTERS] + passes * away[GRADIENTS] + away[PARAMETERS]
+    """Weights are fetched for forward, backward and the update. Gradients and activations, once a pass."""
+    both_ways = away.total() + (passes - 1) * (away[GRADIENTS] + away[ACTIVATIONS])
     return both_ways + 2 * passes * away[PARAMETERS], both_ways
 
 
@@ -56,8 +56,9 @@ def traffic_of(breakdown: Breakdown, speeds: Speeds) -> Traffic:
     read, written = (
         job.ranks_per_node * nbytes for nbytes in _fetched_and_stored(held["nvme"], job.accumulate)
     )
-    # The link and the disk work at the same time.
-    transfer = max(up / speeds.link_bytes_per_second, (read + written) / speeds.disk_bytes_per_second)
+    # The link works both ways at once, and beside the disk. But activations are all out before any returns.
+    link_bytes = up + job.accumulate * breakdown.offloaded_activation_bytes if up else 0
+    transfer = max(link_bytes / speeds.link_bytes_per_second, (read + written) / speeds.disk_bytes_per_second)
     compute = _compute_seconds(breakdown) if speeds.compute_seconds is None else speeds.compute_seconds
     per_day = round(written * _DAY_SECONDS / (compute + transfer)) if written else 0
     return Traffic(speeds, up, down, read, written, transfer, compute, per_day)

@@ -3,6 +3,7 @@
 from offloadctl.analysis.plan import breakdown
 from offloadctl.analysis.plan.estimate import Estimate, Outcome, Overflow
 from offloadctl.analysis.plan.job import Attention, Job
+from offloadctl.analysis.plan.trace import LOGITS
 from offloadctl.policy.placement import Tier
 from offloadctl.units import format_bytes
 
@@ -44,7 +45,9 @@ def _least_offload(estimate: Estimate) -> str:
     )
     what = f"{offload.share_of_state:.0%} of the optimizer's state"
     what += " and masters" if estimate.job.precision.has_masters else ""
-    what += f", with {' and '.join(offload.pages)}" if offload.pages else ""
+    others = [f"{format_bytes(offload.activation_bytes)} of activations"] * bool(offload.activation_bytes)
+    others += offload.pages
+    what += f", with {' and '.join(others)}" if others else ""
     mover = "Each rank" if estimate.job.ranks > 1 else "It"
     return f"The least offload that fits: {what}. {mover} moves {places}."
 
@@ -55,26 +58,40 @@ def _remedy(estimate: Estimate) -> str:
     worst = max(in_memory or outcome.overflows, key=lambda each: each.needed_bytes - each.available_bytes)
     missing = format_bytes(worst.needed_bytes - worst.available_bytes)
     if not in_memory:
+        could_recompute = estimate.offload.activation_bytes > 0 and not estimate.job.checkpointing
         return (
             f"Offloading needs {missing} more RAM or disk on each node. "
             f"Swap files leave {format_bytes(estimate.checkpoint_bytes)} of the disk free for a checkpoint."
+            + " With --checkpointing, fewer activations have to leave."
+            * could_recompute
         )
     what, nbytes = _largest_part(outcome, worst)
+    if what == breakdown.ACTIVATIONS:
+        largest = estimate.largest_activation
+        return (
+            f"Activations cannot leave the {TIER_NAMES[worst.tier]} while they are in use, and "
+            f"{format_bytes(nbytes)} are at once. One operator works on {largest.name}, with "
+            f"{format_bytes(largest.nbytes)} for each copy. {missing} is missing. "
+            f"Try {', '.join(_for_activations(estimate))}."
+        )
     return (
         f"Offloading cannot help: the cause is {what}, {format_bytes(nbytes)}, which cannot leave the "
         f"{TIER_NAMES[worst.tier]}. {missing} is missing. Try {', '.join(_measures(what, estimate.job))}."
     )
 
 
+def _for_activations(estimate: Estimate) -> list[str]:
+    job, are_logits = estimate.job, estimate.largest_activation.name == LOGITS
+    measures = {
+        "a loss that computes the logits in chunks": are_logits,
+        "--attention sdpa": job.attention == Attention.EAGER and not are_logits,
+        "a smaller --batch": job.batch > 1,
+        "a shorter --sequence": True,
+    }
+    return [measure for measure, applies in measures.items() if applies]
+
+
 def _measures(cause: str, job: Job) -> list[str]:
-    if cause == breakdown.ACTIVATIONS:
-        measures = {
-            "--checkpointing": not job.checkpointing,
-            "--attention sdpa": job.attention == Attention.EAGER,
-            "a smaller --batch": job.batch > 1,
-            "a shorter --sequence": True,
-        }
-        return [measure for measure, applies in measures.items() if applies]
     if cause == breakdown.GRADIENTS and job.engine.shards_weights:
         return ["more --ranks"]
     is_replicated = job.ranks > 1 and not job.engine.shards_weights
