@@ -21,12 +21,11 @@ from offloadctl.analysis.plan.footprint import Footprint, footprint_of
 from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
-from offloadctl.control.planner import Plan, Situation, fetch_bytes, make_plan
+from offloadctl.control.planner import Plan, Situation, fetch_bytes, make_plan, margin_bytes
 from offloadctl.memory.forecast import Room
 from offloadctl.memory.headroom import DEFAULT_RESERVE
 from offloadctl.policy.placement import TIERS, Item, Kind, Tier
 from offloadctl.tiers.tiers import Geometry
-from offloadctl.update.inventory import LIVE_COPIES
 from offloadctl.update.plan import PROXY_TEMPORARIES
 
 _KINDS = {
@@ -116,9 +115,9 @@ class Placer:
         home, trace, usage = self._home, placed.trace, placed.in_a_pass()
         last = max(trace.moments, key=lambda moment: moment.saved_bytes)
         limit_bytes, reserve_bytes = self.limits[home], self.reserve_bytes(home)
-        margin_bytes = max(LIVE_COPIES * trace.largest_activation.nbytes - reserve_bytes // 2, 0)
+        kept_free_bytes = margin_bytes(trace.largest_activation.nbytes, reserve_bytes)
         # By then the last module has its margin, and the loss has yet to use it.
-        cautious_bytes = max(usage[home].total(), placed.in_a_pass(at=last)[home].total() + margin_bytes)
+        cautious_bytes = max(usage[home].total(), placed.in_a_pass(at=last)[home].total() + kept_free_bytes)
         wanted_bytes = min(cautious_bytes - (limit_bytes - reserve_bytes), last.saved_bytes)
         needed_bytes = min(usage[home].total() - limit_bytes, last.saved_bytes)
         held = {tier: contents.copy() for tier, contents in placed.held.items()}
