@@ -34,14 +34,16 @@ from offloadctl.units import KiB, MiB, format_bytes, parse_size
 PLAIN, CHECKPOINTING, HOOK = "plain", "torch.utils.checkpoint", "torch.save hook"
 BOTH = "torch.utils.checkpoint and offloadctl"
 DEFAULTS = {
-    "time": {"width": 512, "layers": 8, "vocabulary": 12_800, "seq": 1024},
-    "tokens": {"width": 64, "layers": 128, "vocabulary": 256, "seq": 128},
+    "time": {"width": 512, "layers": 8, "vocabulary": 12_800, "seq": 1024, "dropout": 0.1},
+    "tokens": {"width": 64, "layers": 128, "vocabulary": 256, "seq": 128, "dropout": 0.0},
 }
+"""With dropout, attention on the CPU saves its scores."""
 _HEAD_WIDTH = 64
 
 
 class Job(NamedTuple):
     shape: Shape
+    dropout: float
     seq: int
     batch: int
     folder: Path
@@ -57,7 +59,7 @@ class Training:
     def __init__(self, job: Job, checkpointing: bool = False) -> None:
         torch.manual_seed(0)
         self.job = job
-        self.model = Decoder(job.shape, Style(checkpointing=checkpointing))
+        self.model = Decoder(job.shape, Style(attention_dropout=job.dropout, checkpointing=checkpointing))
         self.opt = torch.optim.AdamW(self.model.parameters(), fused=True)
         self.losses: list[float] = []
         self._turns = itertools.count()
@@ -309,9 +311,9 @@ def compare_tokens(job: Job, args: argparse.Namespace) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", nargs="?", choices=DEFAULTS, default="time")
-    for name in DEFAULTS["time"]:
+    for name, default in DEFAULTS["time"].items():
         usual = ", ".join(f"{sizes[name]} for {mode}" for mode, sizes in DEFAULTS.items())
-        parser.add_argument(f"--{name}", type=int, help=usual)
+        parser.add_argument(f"--{name}", type=type(default), help=usual)
     parser.add_argument("--plot", type=Path, metavar="FILE")
     timing, search = parser.add_argument_group("time"), parser.add_argument_group("tokens")
     timing.add_argument("--batch", type=int, default=4)
@@ -320,8 +322,8 @@ def parse_arguments() -> argparse.Namespace:
         "--shares",
         type=Fraction,
         nargs="+",
-        default=[Fraction(0), Fraction(1, 2), Fraction(1, 3)],
-        help="offloadctl's limits, of the plain peak, where 0 is none: 0 1/2 1/3",
+        default=[Fraction(1, 2), Fraction(1, 3)],
+        help="offloadctl's limits, of the plain peak, where 0 is none: 1/2 1/3",
     )
     search.add_argument("--limit", type=parse_size, default=768 * MiB, help="768MiB")
     search.add_argument("--tries", type=int, default=4, help="for each side, and one fewer for offloadctl")
@@ -352,7 +354,7 @@ def main() -> None:
     args.disk.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="offloadctl-activations-", dir=args.disk) as folder:
         compare = compare_times if args.mode == "time" else compare_tokens
-        compare(Job(shape, args.seq, args.batch, Path(folder)), args)
+        compare(Job(shape, args.dropout, args.seq, args.batch, Path(folder)), args)
 
 
 if __name__ == "__main__":
