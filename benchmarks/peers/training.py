@@ -80,7 +80,7 @@ class Plain:
 
 
 class WrappedAndNot(Plain):
-    """With no policy, where everything must fit.
+    """With the model and no policy, where everything must fit.
 
     Two processes differ by a tenth from their memory layout alone. So one model takes every other step with
     a plain optimizer, which shares the wrapped one's state.
@@ -89,7 +89,7 @@ class WrappedAndNot(Plain):
     def make_optimizer(self) -> AdaptiveOffload:
         inner, self._plain = super().make_optimizer(), super().make_optimizer()
         self._plain.state = inner.state
-        return AdaptiveOffload(inner)
+        return AdaptiveOffload(inner, model=self.model)
 
     def turn(self, latest: Mapping[str, Sample]) -> Sample:
         monitor = next(thread for thread in threading.enumerate() if thread.name == "offloadctl-monitor")
