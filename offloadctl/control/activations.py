@@ -83,7 +83,7 @@ class Activations:
         if self.are_taken_over:
             with self._store.paging():
                 self._pager.take_over(tensors_in(inputs))
-                self._pager.count_movable()
+                self._pager.count_movable_if_due()
                 self._set_margin(first.device)
                 self._share_out(first.device)
         return is_due or self.are_taken_over
@@ -112,7 +112,7 @@ class Activations:
     def _share_out(self, device: torch.device) -> None:
         if (shares := self._planning.policy.placement) == "adaptive":
             return
-        for storage in self._pager.movable(device):
+        for storage in self._pager.take_movable(device):
             if storage.place is None:
                 total = self._shared_out.total() + storage.nbytes
                 owed = {tier: getattr(shares, tier) * total - self._shared_out[tier] for tier in TIERS}
@@ -138,7 +138,11 @@ class Activations:
             for device in devices:
                 if (missing_bytes := self._missing_bytes(device, needed[device])) is not None:
                     soon_bytes = missing_bytes + self._store.pager.window_bytes
-                    self._send_away(device, soon_bytes - self._leaving_bytes(device))
+                    self._pager.count_movable_if_due()
+                    self._send_away(device, soon_bytes)
+                    if self._leaving_bytes(device) < missing_bytes:
+                        self._pager.count_movable()
+                        self._send_away(device, soon_bytes)
                     self._wait(device, missing_bytes)
                     self._missing_bytes(device, needed[device])
 
@@ -155,8 +159,9 @@ class Activations:
         return sum(storage.nbytes for storage in self._pager.leaving(device))
 
     def _send_away(self, device: torch.device, nbytes: int) -> None:
-        self._pager.count_movable()
-        for storage in self._pager.movable(device) if nbytes > 0 else ():
+        """Until this many bytes are on their way."""
+        nbytes -= self._leaving_bytes(device)
+        for storage in self._pager.take_movable(device) if nbytes > 0 else ():
             nbytes -= storage.nbytes * self._offload(storage, ["nvme"] if device == HOST else ["cpu", "nvme"])
             if nbytes <= 0:
                 break

@@ -42,12 +42,16 @@ class SavedStorage(ManagedStorage):
         self.saved: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
         self.sequence = 0
         """Of the latest node that has saved it. Backward needs the highest first."""
+        self.fetching_stream: torch.Stream | None = None
+        """The stream that its memory was allocated on, once it has come back to a GPU."""
 
     def is_autograds_alone(self) -> bool:
         """Each saved tensor is swapped for an alias, so that reference counts show anybody else."""
         every = list(self.saved)
         # One whose `data` the program has replaced stays as it is.
         if self.leases or not every or any(aliases.storage_id(saved.tensor) != self._id for saved in every):
+            return False
+        if self.storage.nbytes() != self.nbytes:  # The program has resized it, as engines do to free it.
             return False
         originals = [weakref.ref(saved.tensor) for saved in every]
         with aliases.unobserved():
@@ -114,6 +118,13 @@ def _read(owner: object, name: str) -> Any:
         return None
 
 
+def _unpacks(slot: Any) -> bool:
+    """Autograd's check for edits, on one slot. An output fails it too, since that needs its node."""
+    with suppress(RuntimeError):
+        return hasattr(slot, "unpack") and slot.unpack() is not None
+    return False
+
+
 def _checkpoint_inputs(unpack_hook: Any) -> Iterator[Any]:
     """No node leads to the inputs of a checkpoint that is not reentrant. The hooks inside it do."""
     is_torchs = getattr(unpack_hook, "__module__", None) == checkpoint.__name__
@@ -123,19 +134,22 @@ def _checkpoint_inputs(unpack_hook: Any) -> Iterator[Any]:
             if (saver := getattr(frame, "input_saver", None)) is not None:  # Before torch 2.12.
                 yield from _slots_of(saver.grad_fn)
             for slot in getattr(frame, "saved_args", ()):
-                if isinstance(slot, torch._C._autograd.SavedTensor) and _is_activation(slot):
-                    with suppress(RuntimeError):
-                        slot.unpack()
+                if isinstance(slot, torch._C._autograd.SavedTensor):
+                    yield from _checkpoint_inputs(slot.unpack_hook)  # Of a checkpoint around this one.
+                    if _is_activation(slot) and _unpacks(slot):
                         yield slot
 
 
 def _slots_of(node: Any) -> Iterator[Any]:
     """Its activations that pass autograd's check for edits."""
+    is_read_once = getattr(getattr(node, "_forward_cls", None), "clear_saved_tensors_on_access", False)
     for raw_name, name in _saved_names(node.__class__).items():
         slots = _read(node, raw_name) or ()
         slots = slots if isinstance(slots, tuple) else (slots,)
         if hook := next(filter(None, (slot.unpack_hook for slot in slots)), None):
             yield from _checkpoint_inputs(hook)
+        elif is_read_once:
+            yield from filter(_unpacks, filter(_is_activation, slots))
         elif (wanted := list(filter(_is_activation, slots))) and _read(node, name) is not None:
             yield from wanted
 
@@ -151,4 +165,5 @@ def newly_saved(roots: Iterable[Tensor]) -> Iterator[Found]:
         node.metadata[_SEEN] = True
         waiting += (earlier for earlier, _ in node.next_functions)
         for slot in list(_slots_of(node)):
-            yield Found(slot, node._sequence_nr(), node.name())
+            # A custom function's node is its `ctx`, which may have been given a `name` of its own.
+            yield Found(slot, node._sequence_nr(), type(node).name(node))

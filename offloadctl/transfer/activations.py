@@ -1,9 +1,10 @@
 """Pages tensors that are saved for backward: written behind, and prefetched in reverse order."""
 
+import heapq
 import weakref
 from bisect import insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import torch
@@ -18,8 +19,24 @@ from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.blocks import Block, DiskBlock
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
 from offloadctl.transfer.store import Store
+
+# Tensors that the program still holds are looked at again, but no more than this many for each module.
+_LOOKS_PER_MODULE = 64
+_Entry = tuple[int, int, "weakref.ref[SavedStorage]"]
+"""Sorts in the order of the forward pass, and keeps nothing alive."""
+
+
+def _entry(storage: SavedStorage) -> _Entry:
+    return storage.sequence, id(storage), weakref.ref(storage)
+
+
+def _if_movable(entry: _Entry) -> SavedStorage | None:
+    storage = entry[-1]()
+    is_current = storage and storage.sequence == entry[0] and storage.state is State.RESIDENT
+    return storage if storage and is_current and storage.reservations else None
 
 
 class ActivationPager:
@@ -39,10 +56,13 @@ class ActivationPager:
         self._storages: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
         self._shared: weakref.WeakSet[SavedStorage] = weakref.WeakSet()
         """Those that the program still used when they were last looked at."""
-        self._offloaded: dict[torch.device, list[tuple[int, int, weakref.ref[SavedStorage]]]] = defaultdict(
-            list
-        )
+        self._modules_to_skip = 0
+        self._movable: dict[torch.device, list[_Entry]] = defaultdict(list)
+        """A heap. Some of its entries are out of date."""
+        self._offloaded: dict[torch.device, list[_Entry]] = defaultdict(list)
         """Backward needs the last one first."""
+        self._streams: dict[torch.device, torch.Stream] = {}
+        """The one that each GPU's pass was last seen on."""
         self._idle_blocks: dict[tuple[Tier, int], list[Block]] = defaultdict(list)
         self._older_blocks: dict[tuple[Tier, int], list[Block]] = {}
         """Kept for an iteration or two, since reserving and pinning are slow."""
@@ -50,12 +70,21 @@ class ActivationPager:
 
     def take_over(self, roots: Iterable[Tensor]) -> None:
         """Whatever was saved on the way to these tensors."""
+        self._follow_streams()
         devices = self._store.headroom.devices
         for slot, sequence, saver in newly_saved(roots):
             if slot.data.device in devices:
                 # The hook is given only an alias, which would miss a later assignment to `data`.
                 saved = self._pack(sequence, saver, slot.data)
                 slot.register_hooks(lambda _, saved=saved: saved, self._unpack)
+
+    def _follow_streams(self) -> None:
+        """A copy starts after the current stream's kernels, and another stream's may still use the memory."""
+        for device in set(self._store.headroom.devices) - {HOST}:
+            stream = torch.get_device_module(device).current_stream(device)
+            if stream != (last := self._streams.get(device, stream)):
+                stream.wait_stream(last)
+            self._streams[device] = stream
 
     def _pack(self, sequence: int, saver: str, tensor: Tensor) -> SavedTensor:
         storage = self._storages.get(key := aliases.storage_id(tensor))
@@ -69,15 +98,27 @@ class ActivationPager:
         storage.reservations = {}
         self._shared.add(storage)
 
+    def count_movable_if_due(self) -> None:
+        """At each module. A loop that keeps all its outputs would otherwise take quadratic time."""
+        self._modules_to_skip -= 1
+        if self._modules_to_skip < 0:
+            self.count_movable()
+
     def count_movable(self) -> None:
         for storage in [s for s in self._shared if s.state is State.RESIDENT and s.is_autograds_alone()]:
             self._shared.discard(storage)
-            self._store.record(storage)
+            self._note_movable(storage)
+        self._modules_to_skip = sum(len(storage.saved) for storage in self._shared) // _LOOKS_PER_MODULE
 
-    def movable(self, device: torch.device) -> list[SavedStorage]:
-        """Those that backward needs last come first."""
-        resident = (s for s in self._storages.values() if s.state is State.RESIDENT and s.reservations)
-        return sorted((s for s in resident if s.device == device), key=lambda storage: storage.sequence)
+    def _note_movable(self, storage: SavedStorage) -> None:
+        storage.stay()
+        heapq.heappush(self._movable[storage.device], _entry(storage))
+
+    def take_movable(self, device: torch.device) -> Iterator[SavedStorage]:
+        """Those that backward needs last come first. None is offered twice, unless it has come back."""
+        while heap := self._movable[device]:
+            if storage := _if_movable(heapq.heappop(heap)):
+                yield storage
 
     def leaving(self, device: torch.device) -> list[ManagedStorage]:
         leaving = self._scheduler.queued(State.LEAVING)
@@ -99,7 +140,9 @@ class ActivationPager:
 
     def end_iteration(self) -> None:
         """Free the blocks that it has not used."""
-        self.largest, self.margin = (0, ""), Counter()
+        self.largest, self.margin, self._modules_to_skip = (0, ""), Counter(), 0
+        for heap in self._movable.values():
+            heap[:] = sorted(filter(_if_movable, heap))
         for stack in self._offloaded.values():
             stack[:] = [entry for entry in stack if (storage := entry[-1]()) and storage.blocks]
         self._older_blocks, self._idle_blocks = self._idle_blocks, defaultdict(list)
@@ -125,12 +168,12 @@ class ActivationPager:
         if has_succeeded != storage.evicted:
             vacate(storage, storage.blocks)
             self.freed_bytes += storage.nbytes
-            insort(self._offloaded[storage.device], (storage.sequence, id(storage), weakref.ref(storage)))
+            insort(self._offloaded[storage.device], _entry(storage))
             return
         for block in storage.blocks:
             self._idle_blocks[block.tier, block.nbytes].append(block)
         storage.tally = None
-        storage.stay()
+        self._note_movable(storage)
 
     def _unpack(self, saved: SavedTensor) -> Tensor:
         store, storage = self._store, saved.storage
@@ -140,8 +183,13 @@ class ActivationPager:
         with store.logging_errors(), store.paging():
             storage.add_lease()
             try:
+                self._follow_streams()
                 self._fetch(storage, saved.sequence)
-                return saved.unpack()
+                tensor = saved.unpack()
+                # Or the stream that prefetched it could reuse its memory under this node's kernels.
+                if storage.fetching_stream and storage.fetching_stream != self._streams[storage.device]:
+                    tensor.record_stream(self._streams[storage.device])
+                return tensor
             except DataLost as error:  # The optimizer has lost nothing by it.
                 advice = "It held activations: check the disk, and repeat the pass."
                 raise StorageError(f"{error.failure}. {advice}") from None
@@ -166,6 +214,7 @@ class ActivationPager:
 
     def _start_fetching(self, storage: SavedStorage) -> None:
         allocate_resident(storage, self._store.ledger)
+        storage.fetching_stream = self._streams.get(storage.device)
         self._scheduler.submit(storage, copies_in(storage), self._on_end)
 
     def _prefetch(self, device: torch.device, sequence: int) -> None:
@@ -186,5 +235,6 @@ class ActivationPager:
         self.poll()
 
     def poll(self) -> None:
+        self._follow_streams()
         with suppress(DiskRefused):  # What no disk takes stays.
             self._scheduler.poll()

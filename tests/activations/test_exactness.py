@@ -3,13 +3,15 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from offloadctl import AdaptiveOffload, PolicyError, StorageError, load_policy
+from offloadctl.tensors.saved import SavedStorage
 from tests.faults.faulty_engine import FaultyEngine
 from tests.training import assert_identical
 
@@ -75,6 +77,17 @@ class Cube(torch.autograd.Function):
         return 3 * grad * squares
 
 
+class ReadOnce(Cube):
+    clear_saved_tensors_on_access = True
+
+
+class Named(Cube):
+    @staticmethod
+    def forward(ctx, values):
+        ctx.name = "cube"
+        return Cube.forward(ctx, values)
+
+
 def in_halves(hidden):
     first, second = hidden.chunk(2, dim=1)
     return torch.cat([first * second, second.t().sin().t()], dim=1)
@@ -86,12 +99,17 @@ def in_halves(hidden):
         torch.tanh,
         torch.relu_,
         Cube.apply,
+        ReadOnce.apply,
+        Named.apply,
         in_halves,
         lambda hidden: hidden[:1].expand_as(hidden) * hidden.view(torch.int32).clamp(-1, 1),
         lambda hidden: nn.functional.dropout(hidden, 0.3),
         lambda hidden: torch.view_as_complex(hidden.view(ROWS, -1, 2)).conj().exp().abs().repeat(1, 2),
     ],
-    ids=["an output", "in place", "a function", "views", "strides and dtypes", "a mask", "conjugates"],
+    ids=[
+        *("an output", "in place", "a function", "one that is read once", "one with a name"),
+        *("views", "strides and dtypes", "a mask", "conjugates"),
+    ],
 )
 def test_what_operators_save_comes_back_as_it_was(then):
     assert compare(stack("cpu", then), batch("cpu")) >= (DEPTH - 2) * ACTIVATION_BYTES
@@ -139,11 +157,19 @@ def under_autocast(model, inputs):
     outputs.float().square().mean().backward()
 
 
-def checkpointed(is_reentrant):
+def nested_checkpoints(model, inputs):
+    def pair(hidden, first, second):
+        return checkpoint(second, checkpoint(first, hidden, use_reentrant=False), use_reentrant=False)
+
+    hidden = checkpoint(pair, model[0](inputs), model[1], model[2], use_reentrant=False)
+    model[5](checkpoint(pair, hidden, model[3], model[4], use_reentrant=False)).square().mean().backward()
+
+
+def checkpointed(is_reentrant, **options):
     def run(model, inputs):
         hidden = model[0](inputs)
         for block in model[1:]:
-            hidden = checkpoint(block, hidden, use_reentrant=is_reentrant)
+            hidden = checkpoint(block, hidden, use_reentrant=is_reentrant, **options)
         hidden.square().mean().backward()
 
     return run
@@ -182,6 +208,10 @@ LOOPS = {
     "autocast": under_autocast,
     "checkpoint": checkpointed(False),
     "reentrant checkpoint": checkpointed(True),
+    "nested checkpoints": nested_checkpoints,
+    "selective checkpoint": checkpointed(
+        False, context_fn=partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    ),
     "own hooks": partly_under_own_hooks,
 }
 
@@ -325,3 +355,62 @@ def test_they_need_the_model():
     assert "activations" in load_policy({"offload": "all"}).offload
     with pytest.raises(PolicyError, match="activations can move only if the wrapper is given their model"):
         AdaptiveOffload(torch.optim.SGD(stack("cpu").parameters()), ON_DISK)
+
+
+def test_a_program_may_free_a_saved_storage_that_backward_will_not_read():
+    class Shaped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, values):
+            ctx.save_for_backward(freed := values.clone())
+            unread.append(freed.untyped_storage())
+            return values.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * len(ctx.saved_tensors[0])
+
+    def then(hidden):
+        while unread:
+            unread.pop().resize_(0)
+        return Shaped.apply(hidden)
+
+    unread = []
+    assert compare(stack("cpu", then), batch("cpu"))
+
+
+def test_a_loop_that_keeps_its_outputs_does_not_take_quadratic_time(monkeypatch):
+    looks, look = [], SavedStorage.is_autograds_alone
+    monkeypatch.setattr(SavedStorage, "is_autograds_alone", lambda self: looks.append(1) or look(self))
+    cell, outputs, steps = Block(torch.tanh), [batch("cpu")], 600
+    _opt = wrap(cell)
+    for _ in range(steps):
+        outputs.append(cell(outputs[-1]))
+    assert steps < len(looks) < 150 * steps
+
+
+@pytest.mark.filterwarnings("ignore:The AccumulateGrad node")
+def test_blocks_may_run_on_streams_of_their_own(gpu, monkeypatch):
+    module, recorded, record = torch.get_device_module(gpu), [], torch.Tensor.record_stream
+    streams = [module.Stream(gpu) for _ in range(DEPTH)]
+
+    def noting(tensor, stream):
+        recorded.append(stream)
+        if gpu.type == "cuda":
+            record(tensor, stream)
+
+    def run(model, inputs):
+        main = module.current_stream(gpu)
+        for stream in streams:
+            stream.wait_stream(main)
+        outputs = []
+        for stream, pair in zip(streams, (model[:2], model[2:4], model[4:]), strict=False):
+            with module.stream(stream):
+                outputs.append(pair(inputs).sin().mean())
+        for stream in streams:
+            main.wait_stream(stream)
+        model[0](sum(outputs) * inputs).mean().backward()
+        module.synchronize(gpu)
+
+    monkeypatch.setattr(torch.Tensor, "record_stream", noting)
+    assert compare(stack(gpu), batch(gpu), run, ON_DISK | {"placement": {"cpu": 1.0}})
+    assert recorded
