@@ -1,8 +1,16 @@
-"""Decides when tensors that are saved for backward are taken over, and how many leave for which tier."""
+"""Decides when tensors that are saved for backward are taken over, and how many leave for which tier.
 
+Note [Wrappers share activations]
+    The first wrapper to find a saved tensor takes it over, whichever model it comes from. So each counts
+    the others' as activations too, and has them sent away before it pages its own weights.
+"""
+
+import os
+import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +28,9 @@ from offloadctl.transfer.activations import ActivationPager
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import LIVE_COPIES, Inventory
 
+_every: "set[weakref.ref[Activations]]" = set()
+os.register_at_fork(after_in_child=_every.clear)
+
 
 def _output_bytes(module: nn.Module, first_input: Tensor) -> int:
     """Of a linear layer, in the fp32 that losses take. One as wide as a vocabulary dwarfs all before it."""
@@ -27,6 +38,16 @@ def _output_bytes(module: nn.Module, first_input: Tensor) -> int:
     if not (isinstance(ins, int) and isinstance(outs, int) and ins):
         return 0
     return int(first_input.numel()) // ins * outs * torch.float32.itemsize
+
+
+def _others(own: "Activations | None") -> "list[Activations]":
+    """See Note [Wrappers share activations]."""
+    every = (reference() for reference in list(_every))
+    return [each for each in every if each and each is not own and each._sends_by_need]
+
+
+def _others_bytes(own: "weakref.ref[Activations]", device: torch.device) -> int:
+    return sum(other.movable_bytes(device) for other in _others(own()))
 
 
 class Activations:
@@ -51,6 +72,8 @@ class Activations:
         self._widest_bytes = self._usual_widest_bytes = 0
         """The largest output of a linear layer in this iteration, and in any before it."""
         self._has_overflowed = self._were_taken_over = False
+        _every.add(weakref.ref(self, _every.discard))
+        store.forecast.others_activation_bytes = partial(_others_bytes, weakref.ref(self))
 
     @property
     def may_move(self) -> bool:
@@ -67,9 +90,18 @@ class Activations:
         """Whether the last peak is known to have had none that could have left."""
         return self._were_taken_over or not self.may_move or self._store.forecast.are_activations_few(HOST)
 
+    @property
+    def _sends_by_need(self) -> bool:
+        return self.are_taken_over and self._planning.policy.is_adaptive and not self._store.status.is_closed
+
+    def movable_bytes(self, device: torch.device) -> int:
+        """From any thread."""
+        return self._store.ledger.held_bytes(device, [Kind.ACTIVATION])
+
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_due: bool) -> bool:
         """Returns whether memory has to be read before this module, as it has anyway if that `is_due`."""
         first = next(tensors_in(inputs), None) if self.may_move else None
+        self._inventory.activations_lack_room |= not self.may_move
         if first is None or first.device not in self._store.headroom.devices:
             return is_due
         self.output_bytes = Counter({first.device: _output_bytes(module, first)})
@@ -94,6 +126,7 @@ class Activations:
         is_wider = self._widest_bytes > self._usual_widest_bytes
         is_unusual = is_wider or forecast.is_above_usual(device, gauge)
         spare_bytes = gauge.spare_bytes - is_wider * LIVE_COPIES * self._widest_bytes
+        spare_bytes -= self._pager.spared[device]
         is_short = spare_bytes < (gauge.binding.limit_bytes // 2 if is_unusual else 0)
         return is_short or forecast.do_activations_crowd(device, gauge)
 
@@ -131,27 +164,37 @@ class Activations:
 
     def relieve(self, needed: Bytes, devices: Iterable[torch.device]) -> None:
         """Send the oldest away until these bytes fit. A window more starts, and ends behind the pass."""
-        if not (self.are_taken_over and self._planning.policy.is_adaptive):
-            return
-        with self._store.paging():
-            self._pager.poll()
-            for device in devices:
-                if (missing_bytes := self._missing_bytes(device, needed[device])) is not None:
-                    soon_bytes = missing_bytes + self._store.pager.window_bytes
-                    self._pager.count_movable_if_due()
-                    self._send_away(device, soon_bytes)
-                    if self._leaving_bytes(device) < missing_bytes:
-                        self._pager.count_movable()
-                        self._send_away(device, soon_bytes)
-                    self._wait(device, missing_bytes)
-                    self._missing_bytes(device, needed[device])
+        owners = [self] * self._sends_by_need + _others(self)
+        for device in {*devices, *self._pager.spared} if owners else ():
+            for owner in owners:
+                # Waiting for another wrapper's lock could be mutual.
+                if device in owner._store.headroom.devices and owner._store.lock.acquire(blocking=False):
+                    try:
+                        self._relieve_by(owner, device, needed[device] + self._pager.spared[device])
+                    finally:
+                        owner._store.lock.release()
 
-    def _missing_bytes(self, device: torch.device, nbytes: int) -> int | None:
+    def _relieve_by(self, owner: "Activations", device: torch.device, nbytes: int) -> None:
+        """The limits are this wrapper's, and the activations are the owner's."""
+        with owner._store.paging():
+            owner._pager.poll()
+            if (missing_bytes := self._missing_bytes(owner, device, nbytes)) is None:
+                return
+            soon_bytes = missing_bytes + self._store.pager.window_bytes
+            owner._pager.count_movable_if_due()
+            owner._send_away(device, soon_bytes)
+            if owner._leaving_bytes(device) < missing_bytes:
+                owner._pager.count_movable()
+                owner._send_away(device, soon_bytes)
+            owner._wait(device, missing_bytes)
+            self._missing_bytes(owner, device, nbytes)
+
+    def _missing_bytes(self, owner: "Activations", device: torch.device, nbytes: int) -> int | None:
         """None while a window more would fit as well."""
         headroom, window_bytes = self._store.headroom, self._store.pager.window_bytes
         spare_bytes = headroom.read(device).spare_bytes
-        if device == HOST and spare_bytes < nbytes + window_bytes and self._pager.freed_bytes:
-            self._trim()
+        if device == HOST and spare_bytes < nbytes + window_bytes and owner._pager.freed_bytes:
+            owner._trim()
             spare_bytes = headroom.read(device).spare_bytes
         return nbytes - spare_bytes if spare_bytes < nbytes + window_bytes else None
 
@@ -200,15 +243,26 @@ class Activations:
 
     def _offload(self, storage: SavedStorage, tiers: list[Tier]) -> bool:
         """To the first of the tiers that has room. Returns whether it is on its way."""
-        self._widen_slots(storage)
         for tier in tiers:
             with suppress(CapacityError, DiskRefused):
+                self._widen_slots(storage)
                 if self._has_room(tier, storage.nbytes):
                     self._pager.offload(storage, tier)
                     self._most_bytes[tier] |= self._store.ledger.tallied_bytes(tier)
                     return bool(storage.blocks)
         storage.reservations = {}  # With nowhere to go, it is the program's memory like any other.
+        self._inventory.activations_lack_room = True
         return False
+
+    def spare(self, nbytes: Bytes) -> bool:
+        """After an allocation has failed: leave this much more free from now on. Says if that can help."""
+        latest = self._store.headroom.latest
+        worthwhile = Counter({d: n for d, n in nbytes.items() if n > latest[d].reserve_bytes // 8})
+        self._pager.spared.update(worthwhile if self._sends_by_need else {})
+        return bool(worthwhile) and self._sends_by_need
+
+    def spare_nothing(self) -> None:
+        self._pager.spared.clear()
 
     def make_way(self, plan: Plan, has_moves: bool) -> None:
         """For a plan that is about to be carried out."""
@@ -225,5 +279,6 @@ class Activations:
         self._has_overflowed = any(self.last_bytes.values())
         self._were_taken_over, self.are_taken_over = self.are_taken_over, False
         self._usual_widest_bytes, self._widest_bytes = max(self._usual_widest_bytes, self._widest_bytes), 0
+        self._inventory.activations_lack_room = False
         self._disk_room_bytes = None
         self._pager.end_iteration()

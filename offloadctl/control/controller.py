@@ -85,6 +85,7 @@ class Controller:
 
     def configure(self, policy: Policy) -> None:
         self.planning.configure(policy)
+        self.activations.spare_nothing()
         self.tune_malloc()
         self.invalidate()
 

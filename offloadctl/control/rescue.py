@@ -1,5 +1,6 @@
 """Survives running out of memory where that is possible, and explains it where it is not."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
@@ -18,6 +19,7 @@ from offloadctl.update.inventory import Inventory
 T = TypeVar("T")
 # Of the state still on the device. Each attempt costs a pass, so a few large cuts beat many small ones.
 _SHARES_TO_FREE = (1 / 4, 1 / 2, 1)
+_SHARES_OF_ACTIVATIONS = (1 / 2, 1)
 _NONE_LEFT, _FIXED = "Nothing more can leave.", "Fixed shares let nothing leave."
 IN_THE_STEP = "It happened during the optimizer's step."
 
@@ -88,6 +90,7 @@ class Rescuer:
         self._modules = self._modules or AllModules()
         replay = Replay(self._inventory.trainable(), self.zeroed, model, self._modules.found)
         shares, steps = iter(_SHARES_TO_FREE), count_steps()
+        activation_shares, activations = iter(_SHARES_OF_ACTIVATIONS), self._controller.activations
         while True:
             try:
                 with replay.watching():
@@ -101,9 +104,14 @@ class Rescuer:
                 devices = self._exhausted_devices(error)
                 # Made now, while the activations can still be seen. Leaving this block frees them.
                 failure = self.explain(error, _NONE_LEFT if self._controller.policy.is_adaptive else _FIXED)
+                held = {device: self._store.forecast.activation_bytes(device) for device in devices}
             replay.rewind()
             with self._store.exclusive():
-                if not any(self._controller.shed(devices, share) for share in shares):
+                # Activations would only fill the room that anything else made, so they give way first.
+                cuts = (Counter({d: int(n * share) for d, n in held.items()}) for share in activation_shares)
+                has_spared = any(held.values()) and any(map(activations.spare, cuts))
+                if not (has_spared or any(self._controller.shed(devices, share) for share in shares)):
+                    activations.spare_nothing()
                     raise failure
             self.retries += 1
 

@@ -15,6 +15,7 @@ from offloadctl.units import format_bytes
 from offloadctl.update.inventory import LIVE_COPIES, Inventory, bytes_by_device
 
 _LOWER_BOUND = "(a lower bound, since what the iteration has yet to allocate is not known)"
+_STUCK = "No lower tier has room for activations."
 
 
 class Usage:
@@ -31,14 +32,19 @@ class Usage:
         self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
         self.outside_bytes = store.headroom.others_bytes(device)
         self.moves_the_model = Kind.PARAMETER in inventory.movable_kinds
+        self.activations_are_stuck = False
         self.in_one_operator, self.for_activations = "", "use a smaller batch or activation checkpointing"
         nbytes, what = inventory.largest_activation
         if Kind.ACTIVATION not in inventory.movable_kinds:
             self.for_activations += "; or let activations move, with model= and adaptive placement"
-        elif LIVE_COPIES * nbytes > self.gauge.reserve_bytes:
+            return
+        if LIVE_COPIES * nbytes > self.gauge.reserve_bytes:
             size = format_bytes(nbytes)
             self.in_one_operator = f" What one operator works on cannot leave, and {what} takes {size}."
             self.for_activations = "use fewer tokens at once, or a loss or attention that works in chunks"
+        if inventory.activations_lack_room:
+            self.activations_are_stuck = True
+            self.for_activations += "; or let activations leave, with nvme on and more space for it"
 
     def __str__(self) -> str:
         rows = {
@@ -79,7 +85,8 @@ def of_memory(
         remedies.append(_free_the_state(policy))
     else:
         what = "more" if usage.moves_the_model else "optimizer state"
-        lines.append(f"Offloading {what} cannot make up the difference.{usage.in_one_operator}")
+        verdict = f"Offloading {what} cannot make up the difference."
+        lines.append((_STUCK if usage.activations_are_stuck else verdict) + usage.in_one_operator)
         if not usage.moves_the_model and usage.model_bytes + gradient_bytes > missing_bytes:
             remedies.append("pass model=, so that parameters and gradients can move too")
         remedies += [usage.for_activations, "use 16-bit weights"]

@@ -19,7 +19,7 @@ Note [Activations that can leave]
 import sys
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -106,6 +106,8 @@ class Forecast:
         self.largest_paged: Bytes = Counter()
         """The size of the largest weight that has to be fetched to each device."""
         self.kept_for_holes_bytes = 0
+        self.others_activation_bytes: Callable[[torch.device], int] = lambda _: 0
+        """What other wrappers in the process would send away for this one."""
         self._headroom = headroom
         self._ledger = ledger
         self._extent_bytes = extent_bytes
@@ -127,13 +129,17 @@ class Forecast:
             gauge.used_bytes - own_bytes + missed_bytes,
         )
 
+    def activation_bytes(self, device: torch.device) -> int:
+        """Those that are resident and free to leave."""
+        return self._ledger.held_bytes(device, [Kind.ACTIVATION]) + self.others_activation_bytes(device)
+
     def _observe(self, device: torch.device, gauge: Gauge) -> None:
         is_swollen = device == HOST and self._had_mapped_files
         if device == HOST:
             self._had_mapped_files = bool(self._mapped_files)
         if not (self._pauses or is_swollen):
             past, moment = self._history(device), self._moment(device, gauge, gauge.missed_bytes)
-            if activation_bytes := self._ledger.held_bytes(device, [Kind.ACTIVATION]):
+            if activation_bytes := self.activation_bytes(device):
                 past.activation_bytes = max(past.activation_bytes or 0, activation_bytes)
             past.peak = past.peak.worst(moment.without(activation_bytes))
             past.full_peak = past.full_peak.worst(moment)
@@ -338,7 +344,7 @@ class Forecast:
         gauge, past = gauge or self._headroom.read(device), self._history(device)
         held_bytes = self._ledger.held_bytes(device)
         now_bytes, hard_bytes = gauge.spare_bytes + held_bytes, gauge.hard_bytes + held_bytes
-        activation_bytes = self._ledger.held_bytes(device, [Kind.ACTIVATION])
+        activation_bytes = self.activation_bytes(device)
         peak_bytes = min(
             past.peak_trend.room_bytes if past.peak_trend else now_bytes + activation_bytes, past.cap_bytes
         )

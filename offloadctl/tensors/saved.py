@@ -26,6 +26,7 @@ from offloadctl.units import KiB
 # A transfer of less would take longer to arrange than its bytes are worth.
 _LEAST_BYTES = 16 * KiB
 _SEEN = "offloadctl"
+_AutogradsSlot: Any = torch._C._autograd.SavedTensor
 
 
 class SavedStorage(ManagedStorage):
@@ -134,7 +135,7 @@ def _checkpoint_inputs(unpack_hook: Any) -> Iterator[Any]:
             if (saver := getattr(frame, "input_saver", None)) is not None:  # Before torch 2.12.
                 yield from _slots_of(saver.grad_fn)
             for slot in getattr(frame, "saved_args", ()):
-                if isinstance(slot, torch._C._autograd.SavedTensor):
+                if type(slot) is _AutogradsSlot:
                     yield from _checkpoint_inputs(slot.unpack_hook)  # Of a checkpoint around this one.
                     if _is_activation(slot) and _unpacks(slot):
                         yield slot

@@ -48,6 +48,8 @@ class ActivationPager:
     def __init__(self, store: Store) -> None:
         self.margin: Counter[torch.device] = Counter()
         """What an operator may allocate next, which fetching must leave free."""
+        self.spared: Counter[torch.device] = Counter()
+        """What they leave free besides, for an allocation that has failed before."""
         self.largest = (0, "")
         """The size of the largest storage in this iteration, and the name of the node that saved it."""
         self.freed_bytes = 0
@@ -175,6 +177,8 @@ class ActivationPager:
         storage.tally = None
         self._note_movable(storage)
 
+    # Compiled autograd would trace it.
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _unpack(self, saved: SavedTensor) -> Tensor:
         store, storage = self._store, saved.storage
         store.require_readable([storage])
@@ -227,7 +231,8 @@ class ActivationPager:
                 storage = stack[-1][-1]()
                 # A later node's belongs to another graph, or to a pass that is over.
                 if storage and storage.state is State.OFFLOADED and storage.sequence <= sequence:
-                    if not store.pager.fits(Counter({device: storage.nbytes + self.margin[device]})):
+                    needed_bytes = storage.nbytes + self.margin[device] + self.spared[device]
+                    if not store.pager.fits(Counter({device: needed_bytes})):
                         break
                     self._start_fetching(storage)
                     ahead_bytes += storage.nbytes

@@ -121,6 +121,8 @@ class Inventory:
         self.movable_kinds: set[Kind] = set()
         self.largest_activation = (0, "")
         """The size of the largest that was seen lately, and what it is."""
+        self.activations_lack_room = False
+        """Whether no lower tier could take them in this iteration."""
         self._model = model
         self._store = store
         self._probe = StateProbe(optimizer)

@@ -193,6 +193,12 @@ def partly_under_own_hooks(model, inputs):
     return len(packed)
 
 
+def with_compiled_autograd(model, inputs):
+    loss = model(inputs).square().mean()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+
+
 def with_compiled_blocks(model, inputs):
     hidden = inputs
     for block in model:
@@ -221,7 +227,8 @@ def test_loops(device, run):
     assert compare(stack(device), batch(device), run) >= ACTIVATION_BYTES
 
 
-@pytest.mark.parametrize("run", [beside_torch_func, with_compiled_blocks])
+@pytest.mark.filterwarnings("ignore:Using `torch.compile")
+@pytest.mark.parametrize("run", [beside_torch_func, with_compiled_blocks, with_compiled_autograd])
 def test_transforms(run):
     assert compare(stack("cpu"), batch("cpu"), run) >= ACTIVATION_BYTES
 

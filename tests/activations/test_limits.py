@@ -65,6 +65,19 @@ def test_a_long_batch_needs_no_warning_and_only_its_overflow_leaves(run_forked, 
     assert json.loads(log.read_text().splitlines()[-1])["activation_bytes"]["nvme"] == run["offloaded"][-1]
 
 
+def refused_for_the_disk(nvme):
+    with pytest.raises(CapacityError) as refusal:
+        train([LONG_ROWS], room_mib=220, nvme=nvme)
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize("nvme", ["off", {"limit": "20MiB"}], ids=["off", "full"])
+def test_a_refusal_says_when_they_had_nowhere_to_go(run_forked, nvme):
+    message = run_forked(refused_for_the_disk, nvme=nvme)
+    assert "No lower tier has room for activations" in message
+    assert "with nvme on and more space" in message
+
+
 def refused_for_logits():
     limit = resident_bytes_when_warm() + 150 * MiB
     model = Decoder(Shape(64, 2, 1, 128, 32_000), Style())

@@ -52,3 +52,46 @@ def test_what_ram_has_no_room_for_goes_on_to_the_disk(machine):
     job = Job(machine, {"cpu": {"reserve": "99.99%"}}, names_model=True)
     job.step(job.rows_for(12 * job.weight_bytes), count=2)
     assert job.opt.stats().activation_bytes["nvme"] > 4 * job.weight_bytes
+
+
+def is_paging(job):
+    return bool(job.opt._session.controller.plan.paging)
+
+
+def test_run_has_activations_make_room_for_an_allocation_that_failed(machine):
+    def train(policy):
+        job, retries = Job(machine, policy, names_model=True), []
+
+        def with_a_workspace():
+            outputs = job.model(
+                torch.randn(job.rows_for(12 * job.weight_bytes), job.width, device=job.device)
+            )
+            torch.empty(5 * job.weight_bytes, dtype=torch.uint8, device=job.device)
+            outputs.square().mean().backward()
+
+        for _ in range(3):
+            with_a_workspace() if policy else job.opt.run(with_a_workspace)
+            job.finish_step()
+            job.opt.zero_grad()
+            if not policy:
+                retries.append(job.opt.stats().retries)
+                assert retries[-1] == retries[0] > 0
+                assert not is_paging(job)
+        return job.result()
+
+    expected = train("plain")
+    machine.limit_to(12 * weight_bytes(machine))
+    assert_identical(train(None), expected)
+
+
+def test_neither_of_two_wrappers_pages_its_weights_for_activations(machine):
+    def train(policy):
+        jobs = [Job(machine, policy, names_model=True) for _ in range(2)]
+        for job in jobs * 3:
+            job.step(job.rows_for(12 * job.weight_bytes)).opt.zero_grad()
+        assert policy or all(job.opt.stats().bytes["gpu"] >= job.weight_bytes for job in jobs)
+        return [job.result() for job in jobs]
+
+    expected = train("plain")
+    machine.limit_to(12 * weight_bytes(machine))
+    assert_identical(train(None), expected)

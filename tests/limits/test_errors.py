@@ -96,7 +96,7 @@ def a_weight_in_a_pass_that_run_may_repeat(log, _):
 
 @case
 def activations_in_a_pass(log, _):
-    policy = {"cpu": {"limit": resident_bytes_when_warm() + 100 * MiB}}
+    policy = {"cpu": {"limit": resident_bytes_when_warm() + 100 * MiB}, "nvme": "off"}
     model = nn.Sequential(*(part for _ in range(60) for part in (nn.Linear(32, 32), nn.Tanh())))
     opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), policy | log, model)
 
