@@ -229,6 +229,9 @@ class Pressure:
             # No swing includes the ring, and the first one includes no prefetching.
             swing_bytes += self._store.tiers.missing_ring_bytes(HOST)
             margin_bytes *= 1 if self._controller.planning.paged_in_peak else 2
+            # What travels in the background has only as much of the reserve as the pass leaves.
+            left_bytes = gauge.hard_bytes - swing_bytes - margin_bytes
+            self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes))
         self._controller.require_room(HOST, swing_bytes + margin_bytes)
 
     def stop(self) -> None:

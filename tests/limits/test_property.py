@@ -19,7 +19,7 @@ from tests.children import MiB
 from tests.limits.processes import ballast, peak_bytes, resident_bytes_when_warm
 from tests.long import IS_LONG
 
-DEFAULT_SEEDS = (0, 1, 2, 4, 7, 8, 9, 10, 11, 23)
+DEFAULT_SEEDS = (0, 1, 2, 4, 7, 8, 9, 10, 11, 23, 93)
 REPLAYED = os.environ.get("OFFLOADCTL_LIMITS_SEED")
 SEEDS = [int(REPLAYED)] if REPLAYED else range(150) if IS_LONG else DEFAULT_SEEDS
 OPTIMIZERS = {
@@ -135,9 +135,9 @@ def test_the_peak_stays_under_the_limit(outcome_of, seed):
 
 
 @pytest.mark.skipif(bool(REPLAYED), reason="one seed is replayed")
-def test_the_default_seeds_reach_what_matters(outcome_of):
+def test_the_seeds_reach_what_matters(outcome_of):
     """Refusing everything would keep every limit too."""
-    runs = [outcome_of(seed) for seed in DEFAULT_SEEDS]
+    runs = [outcome_of(seed) for seed in SEEDS]
     assert any(run["refusal"] and not run["steps"] for run in runs), "none is refused at once"
     assert any(run["refusal"] and run["steps"] for run in runs), "none grows until it is refused"
     assert any(not run["refusal"] for run in runs), "none finishes"
