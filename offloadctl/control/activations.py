@@ -71,6 +71,8 @@ class Activations:
         self._disk_room_bytes: int | None = None
         self._widest_bytes = self._usual_widest_bytes = 0
         """The largest output of a linear layer in this iteration, and in any before it."""
+        self._coming_bytes = self._coming_sequence = 0
+        """The largest such output that backward has yet to pass, and the sequence number of its node."""
         self._has_overflowed = self._were_taken_over = False
         _every.add(weakref.ref(self, _every.discard))
         store.forecast.others_activation_bytes = partial(_others_bytes, weakref.ref(self))
@@ -109,6 +111,8 @@ class Activations:
             self._widest_bytes, is_due = nbytes, is_due or nbytes > self._usual_widest_bytes
             name = f"{type(module).__name__}({module.in_features}, {module.out_features})"
             self._inventory.largest_activation = nbytes, f"the output of {name}"
+        if nbytes > self._coming_bytes:
+            self._coming_bytes, self._coming_sequence = nbytes, torch._C._autograd._get_sequence_nr()
         if not self.are_taken_over and (self.are_wanted or (is_due and self._is_tight(first.device))):
             self.are_taken_over = True
             self._store.forecast.count_activations_apart()
@@ -135,11 +139,15 @@ class Activations:
         if nbytes > self._inventory.largest_activation[0]:
             self._inventory.largest_activation = nbytes, f"a tensor that {saver} saves"
         reserve_bytes = self._store.headroom.latest[device].reserve_bytes
-        self._pager.margin[device] = margin_bytes(max(nbytes, self._widest_bytes), reserve_bytes)
+        self._pager.margin[device] = margin_bytes(max(nbytes, self._coming_bytes), reserve_bytes)
 
-    @property
     def margin(self) -> Bytes:
         """What the next operators may allocate at once, beyond what the reserve is trusted with."""
+        # Gradients need the room that the logits had.
+        if self._pager.last_sequence is not None and self._pager.last_sequence < self._coming_sequence:
+            self._coming_bytes = self._coming_sequence = 0
+            for device in list(self._pager.margin):
+                self._set_margin(device)
         return self._pager.margin if self._planning.policy.is_adaptive else Counter()
 
     def _share_out(self, device: torch.device) -> None:
@@ -279,6 +287,7 @@ class Activations:
         self._has_overflowed = any(self.last_bytes.values())
         self._were_taken_over, self.are_taken_over = self.are_taken_over, False
         self._usual_widest_bytes, self._widest_bytes = max(self._usual_widest_bytes, self._widest_bytes), 0
+        self._coming_bytes = self._coming_sequence = 0
         self._inventory.activations_lack_room = False
         self._disk_room_bytes = None
         self._pager.end_iteration()

@@ -250,7 +250,7 @@ class Controller:
 
     def reserve(self, needed: Bytes) -> bool:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
-        has_moved, needed = False, needed + self.activations.margin
+        has_moved, needed = False, needed + self.activations.margin()
         # State travels once a step and activations once a pass, so it leaves first.
         self.activations.relieve(needed, filter(self._is_stateless, self._headroom.devices))
         is_worth_trying = not self._short_of(needed).keys() <= self._exhausted

@@ -53,6 +53,8 @@ class ActivationPager:
         self.largest = (0, "")
         """The size of the largest storage in this iteration, and the name of the node that saved it."""
         self.freed_bytes = 0
+        self.last_sequence: int | None = None
+        """Of the node that backward has come to, until the next module runs."""
         self._store = store
         self._scheduler = store.scheduler
         self._storages: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
@@ -68,11 +70,11 @@ class ActivationPager:
         self._idle_blocks: dict[tuple[Tier, int], list[Block]] = defaultdict(list)
         self._older_blocks: dict[tuple[Tier, int], list[Block]] = {}
         """Kept for an iteration or two, since reserving and pinning are slow."""
-        self._last_sequence: int | None = None
 
     def take_over(self, roots: Iterable[Tensor]) -> None:
         """Whatever was saved on the way to these tensors."""
         self._follow_streams()
+        self.last_sequence = None
         devices = self._store.headroom.devices
         for slot, sequence, saver in newly_saved(roots):
             if slot.data.device in devices:
@@ -205,7 +207,7 @@ class ActivationPager:
             self._scheduler.cancel(storage)
         if storage.state is State.RESIDENT:
             self._note_use(storage)
-        is_new_node, self._last_sequence = sequence != self._last_sequence, sequence
+        is_new_node, self.last_sequence = sequence != self.last_sequence, sequence
         if is_new_node or storage.state is State.OFFLOADED:
             needed_bytes = storage.nbytes if storage.state is State.OFFLOADED else 0
             self._store.make_room(Counter({storage.device: needed_bytes}))

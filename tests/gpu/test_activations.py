@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from offloadctl import AdaptiveOffload
 from tests.gpu.job import Job, weight_bytes
 from tests.training import assert_identical
 
@@ -95,3 +97,16 @@ def test_neither_of_two_wrappers_pages_its_weights_for_activations(machine):
     expected = train("plain")
     machine.limit_to(12 * weight_bytes(machine))
     assert_identical(train(None), expected)
+
+
+def test_gradients_get_the_room_that_the_logits_had(machine):
+    layer_bytes, vocabulary = weight_bytes(machine, layers=32), 8 * machine.width
+    machine.limit_to(6 * layer_bytes)
+    job = Job(machine, layers=32)
+    job.model.append(torch.nn.Linear(job.width, vocabulary, device=job.device))
+    job.opt = AdaptiveOffload(torch.optim.SGD(job.model.parameters()), None, job.model)
+    labels = torch.zeros(int(0.8 * layer_bytes / (4 * vocabulary)), dtype=torch.long, device=job.device)
+    cross_entropy(job.model(torch.randn(len(labels), job.width, device=job.device)), labels).backward()
+    assert not is_paging(job)
+    job.opt.step()
+    assert job.opt.stats().activation_bytes["cpu"] > layer_bytes
