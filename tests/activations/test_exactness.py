@@ -398,7 +398,7 @@ def test_a_loop_that_keeps_its_outputs_does_not_take_quadratic_time(monkeypatch)
 @pytest.mark.filterwarnings("ignore:The AccumulateGrad node")
 def test_blocks_may_run_on_streams_of_their_own(gpu, monkeypatch):
     module, recorded, record = torch.get_device_module(gpu), [], torch.Tensor.record_stream
-    streams = [module.Stream(gpu) for _ in range(DEPTH)]
+    streams = [module.Stream(gpu) for _ in range(2)]
 
     def noting(tensor, stream):
         recorded.append(stream)
@@ -410,9 +410,11 @@ def test_blocks_may_run_on_streams_of_their_own(gpu, monkeypatch):
         for stream in streams:
             stream.wait_stream(main)
         outputs = []
-        for stream, pair in zip(streams, (model[:2], model[2:4], model[4:]), strict=False):
+        for stream, blocks in zip(streams, (model[:3], model[3:]), strict=True):
             with module.stream(stream):
-                outputs.append(pair(inputs).sin().mean())
+                hidden = blocks[0](inputs)
+                outputs.append(blocks[1:](hidden).sin().mean())
+                del hidden  # So it is on the next stream that it is found free to leave.
         for stream in streams:
             main.wait_stream(stream)
         model[0](sum(outputs) * inputs).mean().backward()
