@@ -140,9 +140,12 @@ def under_constant_pressure(fused):
 @pytest.mark.parametrize("fused", [False, pytest.param(True, marks=long)])
 def test_state_does_not_move_back_and_forth_under_constant_pressure(fused, run_forked):
     history = run_forked(under_constant_pressure, fused=fused)[3:]
-    assert all(0.3 < stats.offload_fraction < 0.8 for stats in history)
+    assert all(0.3 < stats.offload_fraction < 0.9 for stats in history)
+    # Some more may leave for good, to spare malloc's heap its trims.
+    first, last = history[0], history[-1]
+    for_good_bytes = last.bytes["nvme"] - first.bytes["nvme"]
     # One surge in the noise may send a tensor or two away, and bring them back.
-    assert history[-1].moved_bytes - history[0].moved_bytes <= STATE // 8
+    assert last.moved_bytes - first.moved_bytes - for_good_bytes <= STATE // 8
 
 
 def swell(phase, mib_per_layer, log):

@@ -103,11 +103,14 @@ class Pressure:
 
     def _weigh_trims(self) -> None:
         """Doing without a little more state is cheaper than trims that come again and again."""
-        nbytes = self._headroom.latest[HOST].reserve_bytes // 8
-        if self._headroom.heap.has_trimmed_in_vain() and self._controller.is_saving_ram:
-            has_state = self._store.ledger.held_bytes(HOST, [Kind.OPTIMIZER]) > nbytes
-            if has_state and self._controller.policy.is_adaptive:
-                self._forecast.keep_for_holes(nbytes)
+        controller, reserve_bytes = self._controller, self._headroom.latest[HOST].reserve_bytes
+        if self._headroom.heap.has_trimmed_in_vain() and controller.is_saving_ram:
+            has_state = self._store.ledger.held_bytes(HOST, [Kind.OPTIMIZER]) > reserve_bytes // 8
+            may_grow = (
+                controller.policy.is_adaptive and self._forecast.kept_for_holes_bytes < reserve_bytes // 2
+            )
+            if has_state and may_grow:
+                self._forecast.keep_for_holes(reserve_bytes // 8)
 
     def monitor(self) -> float:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):

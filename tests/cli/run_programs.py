@@ -68,6 +68,7 @@ def _as_a_hook_does(where, steps=2):
 def lines():
     import offloadctl
 
+    torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
     _as_a_hook_does("a dropped run")
     gc.collect()
     worker = multiprocessing.get_context("fork").Process(target=_keep, args=["a forked worker"])

@@ -196,11 +196,11 @@ def data_loader_forks_during_io(folder):
 
 
 def stall():
-    """Hold up all I/O, and return a function that waits until some has begun."""
-    fault("stall_from_offset").value, calls = 0, fault("call_count").value
+    """Hold up all I/O, and return a function that waits until some is held."""
+    fault("stall_from_offset").value, before = 0, fault("stalled_milliseconds").value
 
     def wait():
-        while fault("call_count").value == calls:
+        while fault("stalled_milliseconds").value == before:
             time.sleep(0.001)
 
     return wait

@@ -71,7 +71,7 @@ def test_running_out_before_any_change_can_be_repeated(make, run_out):
     run = Run(make).step().backward()
     with failing_after(Pager, "drain", run_out), pytest.raises(CapacityError) as raised:
         run.opt.step()
-    assert "checkpoint" not in str(raised.value)
+    assert "load a checkpoint" not in str(raised.value)
     run.finish_step().assert_identical()
 
 

@@ -21,7 +21,7 @@ def outgrow_the_data_limit(folder):
             folder, max_steps=1, per_device_train_batch_size=16, report_to=[], disable_tqdm=True, use_cpu=True
         ),
         train_dataset=[{"input_ids": tokens, "labels": tokens}] * 16,
-        offload_policy={"offload": "all"},
+        offload_policy={"offload": ["optimizer", "gradients", "parameters"]},
     )
     cap_data(400 * MiB)
     try:

@@ -21,6 +21,7 @@ std::atomic<int64_t> flush_errno{0};       // fails every fdatasync
 std::atomic<int64_t> free_disk_bytes{-1};  // fallocate takes this much, then fails with ENOSPC
 std::atomic<int64_t> refuse_tmpfile{0};
 std::atomic<int64_t> call_count{0};
+std::atomic<int64_t> stalled_milliseconds{0};
 }
 
 #define REAL(name) reinterpret_cast<decltype(&name)>(dlsym(RTLD_NEXT, #name))
@@ -41,7 +42,7 @@ int fail_with(int64_t error_number) {
 int disturb(size_t& nbytes, int64_t offset) {
   const int64_t call = call_count++;
   const timespec millisecond{0, 1'000'000};
-  while (offset >= stall_from_offset) nanosleep(&millisecond, nullptr);
+  for (; offset >= stall_from_offset; ++stalled_milliseconds) nanosleep(&millisecond, nullptr);
   if (static_cast<int64_t>(nbytes) > largest_transfer_bytes) nbytes = largest_transfer_bytes;
   constexpr int kTurns[] = {0, EINTR, EAGAIN};
   return interrupt_calls ? kTurns[call % 3] : 0;
