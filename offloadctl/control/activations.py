@@ -1,4 +1,4 @@
-"""Decides when tensors that are saved for backward are taken over, and how many leave for which tier.
+"""Decides when tensors that are saved for backward are taken over, and how much room they must leave.
 
 Note [Wrappers share activations]
     The first wrapper to find a saved tensor takes it over, whichever model it comes from. So each counts
@@ -7,23 +7,20 @@ Note [Wrappers share activations]
 
 import os
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from offloadctl.control.planner import Plan, margin_bytes
+from offloadctl.control.planner import margin_bytes
 from offloadctl.control.planning import Planning
-from offloadctl.errors import CapacityError
-from offloadctl.memory.ledger import Bytes, home_tier
-from offloadctl.policy.placement import TIERS, Kind, Tier
+from offloadctl.control.sender import Sender
+from offloadctl.memory.ledger import Bytes
+from offloadctl.policy.placement import Kind
 from offloadctl.tensors.operators import tensors_in
-from offloadctl.tensors.saved import SavedStorage
-from offloadctl.tiers.disk import DiskRefused
-from offloadctl.tiers.tiers import HOST, Geometry
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.activations import ActivationPager
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import LIVE_COPIES, Inventory
@@ -64,11 +61,7 @@ class Activations:
         self._store = store
         self._planning = planning
         self._pager = ActivationPager(store)
-        self._plan = Plan()
-        self._most_bytes: dict[Tier, Bytes] = defaultdict(Counter)
-        self._shared_out: Counter[Tier] = Counter()
-        """Under fixed shares, the bytes that each tier was given."""
-        self._disk_room_bytes: int | None = None
+        self.sender = Sender(inventory, store, planning, self._pager)
         self._widest_bytes = self._usual_widest_bytes = 0
         """The largest output of a linear layer in this iteration, and in any before it."""
         self._coming_bytes = self._coming_sequence = 0
@@ -121,7 +114,7 @@ class Activations:
                 self._pager.take_over(tensors_in(inputs))
                 self._pager.count_movable_if_due()
                 self._set_margin(first.device)
-                self._share_out(first.device)
+                self.sender.share_out(first.device)
         return is_due or self.are_taken_over
 
     def _is_tight(self, device: torch.device) -> bool:
@@ -150,117 +143,19 @@ class Activations:
                 self._set_margin(device)
         return self._pager.margin if self._planning.policy.is_adaptive else Counter()
 
-    def _share_out(self, device: torch.device) -> None:
-        if (shares := self._planning.policy.placement) == "adaptive":
-            return
-        for storage in self._pager.take_movable(device):
-            if storage.place is None:
-                total = self._shared_out.total() + storage.nbytes
-                owed = {tier: getattr(shares, tier) * total - self._shared_out[tier] for tier in TIERS}
-                storage.place = max(owed, key=owed.__getitem__)
-                self._shared_out[storage.place] += storage.nbytes
-            if storage.place not in ("gpu", home_tier(device)):
-                self._offload(storage, [storage.place])
-        self._wait(device, self._leaving_bytes(device) - self._store.pager.window_bytes)
-        if device == HOST and self._pager.freed_bytes > self._store.pager.window_bytes:
-            self._trim()
-
-    def _trim(self) -> None:
-        """What has left is still in malloc's heap."""
-        self._store.headroom.release_caches(HOST)
-        self._pager.freed_bytes = 0
-
     def relieve(self, needed: Bytes, devices: Iterable[torch.device]) -> None:
-        """Send the oldest away until these bytes fit. A window more starts, and ends behind the pass."""
+        """Have the oldest leave until these bytes fit under this wrapper's limits."""
         owners = [self] * self._sends_by_need + _others(self)
         for device in {*devices, *self._pager.spared} if owners else ():
+            nbytes = needed[device] + self._pager.spared[device]
             for owner in owners:
                 # Waiting for another wrapper's lock could be mutual.
                 if device in owner._store.headroom.devices and owner._store.lock.acquire(blocking=False):
                     try:
-                        self._relieve_by(owner, device, needed[device] + self._pager.spared[device])
+                        with owner._store.paging():
+                            owner.sender.make_room(self._store.headroom, device, nbytes)
                     finally:
                         owner._store.lock.release()
-
-    def _relieve_by(self, owner: "Activations", device: torch.device, nbytes: int) -> None:
-        """The limits are this wrapper's, and the activations are the owner's."""
-        with owner._store.paging():
-            owner._pager.poll()
-            if (missing_bytes := self._missing_bytes(owner, device, nbytes)) is None:
-                return
-            soon_bytes = missing_bytes + self._store.pager.window_bytes
-            owner._pager.count_movable_if_due()
-            owner._send_away(device, soon_bytes)
-            if owner._leaving_bytes(device) < missing_bytes:
-                owner._pager.count_movable()
-                owner._send_away(device, soon_bytes)
-            owner._wait(device, missing_bytes)
-            self._missing_bytes(owner, device, nbytes)
-
-    def _missing_bytes(self, owner: "Activations", device: torch.device, nbytes: int) -> int | None:
-        """None while a window more would fit as well."""
-        headroom, window_bytes = self._store.headroom, self._store.pager.window_bytes
-        spare_bytes = headroom.read(device).spare_bytes
-        if device == HOST and spare_bytes < nbytes + window_bytes and owner._pager.freed_bytes:
-            owner._trim()
-            spare_bytes = headroom.read(device).spare_bytes
-        return nbytes - spare_bytes if spare_bytes < nbytes + window_bytes else None
-
-    def _leaving_bytes(self, device: torch.device) -> int:
-        return sum(storage.nbytes for storage in self._pager.leaving(device))
-
-    def _send_away(self, device: torch.device, nbytes: int) -> None:
-        """Until this many bytes are on their way."""
-        nbytes -= self._leaving_bytes(device)
-        for storage in self._pager.take_movable(device) if nbytes > 0 else ():
-            nbytes -= storage.nbytes * self._offload(storage, ["nvme"] if device == HOST else ["cpu", "nvme"])
-            if nbytes <= 0:
-                break
-
-    def _wait(self, device: torch.device, nbytes: int) -> None:
-        """Until this many bytes have left."""
-        for storage in self._pager.leaving(device):
-            if nbytes > 0:
-                nbytes -= storage.nbytes
-                with suppress(DiskRefused):  # It stays.
-                    self._store.scheduler.wait(storage)
-        self._pager.poll()
-
-    def _has_room(self, tier: Tier, nbytes: int) -> bool:
-        idle_bytes = self._pager.idle_bytes(tier)
-        if tier == "cpu":
-            return self._store.headroom.read(HOST).spare_bytes + idle_bytes >= nbytes
-        if self._disk_room_bytes is None:
-            self._disk_room_bytes = (
-                self._planning.read_disk(self._plan.items).room_bytes - self._plan.disk_bytes
-            )
-        free_bytes = self._disk_room_bytes - self._store.ledger.tallied_bytes(tier).total()
-        if free_bytes - idle_bytes < nbytes:
-            self._pager.drop_idle_blocks()  # They may be of other sizes.
-        return free_bytes >= nbytes
-
-    def _widen_slots(self, storage: SavedStorage) -> None:
-        """They were sized for the model, which may be tiny beside its activations."""
-        store, geometry = self._store, self._store.tiers.geometry
-        reserve_bytes = min(gauge.reserve_bytes for gauge in store.headroom.latest.values())
-        suited = Geometry.for_activations(home_tier(storage.device), storage.nbytes, reserve_bytes)
-        if suited.slot_bytes > geometry.slot_bytes:
-            store.drain()
-            store.tiers.widen_slots(suited.slot_bytes // geometry.extent_bytes)
-            store.pager.fit_window(reserve_bytes)
-
-    def _offload(self, storage: SavedStorage, tiers: list[Tier]) -> bool:
-        """To the first of the tiers that has room. Returns whether it is on its way."""
-        for tier in tiers:
-            with suppress(CapacityError, DiskRefused):
-                self._widen_slots(storage)
-                if self._has_room(tier, storage.nbytes):
-                    self._pager.offload(storage, tier)
-                    self._most_bytes[tier] |= self._store.ledger.tallied_bytes(tier)
-                    return bool(storage.blocks)
-        storage.reservations = {}  # With nowhere to go, it is the program's memory like any other.
-        self._inventory.activations_lack_room = True
-        return False
 
     def spare(self, nbytes: Bytes) -> bool:
         """After an allocation has failed: leave this much more free from now on. Says if that can help."""
@@ -272,15 +167,9 @@ class Activations:
     def spare_nothing(self) -> None:
         self._pager.spared.clear()
 
-    def make_way(self, plan: Plan, has_moves: bool) -> None:
-        """For a plan that is about to be carried out."""
-        self._plan, self._disk_room_bytes = plan, None
-        if has_moves:
-            self._pager.drop_idle_blocks()
-
     def end_iteration(self) -> None:
         """Before the forecast learns from it."""
-        most, self._most_bytes = self._most_bytes, defaultdict(Counter)
+        most = self.sender.end_iteration()
         self.last_bytes = {tier: most[tier].total() for tier in ("cpu", "nvme")}
         # State that is in their way would cost less below.
         self._store.forecast.note_overflow(most["cpu"] + most["nvme"] | Counter({HOST: most["nvme"].total()}))
@@ -289,5 +178,4 @@ class Activations:
         self._usual_widest_bytes, self._widest_bytes = max(self._usual_widest_bytes, self._widest_bytes), 0
         self._coming_bytes = self._coming_sequence = 0
         self._inventory.activations_lack_room = False
-        self._disk_room_bytes = None
         self._pager.end_iteration()

@@ -132,7 +132,7 @@ class Controller:
         self._adopt(plan, promotes)
         self.gradients.place(survey.gradient_params, splits)
         pending = store.mover.pending({s: split for s, split in targets.items() if not store.is_suspect(s)})
-        self.activations.make_way(plan, bool(pending or survey.planned_state))
+        self.activations.sender.make_way(plan, bool(pending or survey.planned_state))
         coming_bytes = sum(max(split.nvme - split_of(s).nvme, 0) for s, split in pending.items())
         store.tiers.disk.expect(coming_bytes + sum(splits[tensor].nvme for tensor in survey.planned_state))
         if pending:

@@ -268,7 +268,7 @@ class Session:
         self.reporter.log_to(None)
         with self.store.exclusive():
             self.controller.gradients.place({}, {})
-            self.controller.activations.make_way(Plan(), has_moves=True)
+            self.controller.activations.sender.make_way(Plan(), has_moves=True)
             closing.release(self.inventory, self.store, discard)
         stop_threads()
         self.rescuer.close()

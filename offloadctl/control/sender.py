@@ -1,0 +1,145 @@
+"""Sends activations to the first tier that has room for them, or to the one that fixed shares give them."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+import torch
+
+from offloadctl.control.planner import Plan
+from offloadctl.control.planning import Planning
+from offloadctl.errors import CapacityError
+from offloadctl.memory.headroom import Headroom
+from offloadctl.memory.ledger import Bytes, home_tier
+from offloadctl.policy.placement import TIERS, Tier
+from offloadctl.tensors.saved import SavedStorage
+from offloadctl.tiers.disk import DiskRefused
+from offloadctl.tiers.tiers import HOST, Geometry
+from offloadctl.transfer.activations import ActivationPager
+from offloadctl.transfer.store import Store
+from offloadctl.update.inventory import Inventory
+
+
+class Sender:
+    """Its methods need `Store.paging()`."""
+
+    def __init__(
+        self, inventory: Inventory, store: Store, planning: Planning, pager: ActivationPager
+    ) -> None:
+        self._inventory = inventory
+        self._store = store
+        self._planning = planning
+        self._pager = pager
+        self._plan = Plan()
+        self._most_bytes: dict[Tier, Bytes] = defaultdict(Counter)
+        self._shared_out: Counter[Tier] = Counter()
+        """Under fixed shares, the bytes that each tier was given."""
+        self._disk_room_bytes: int | None = None
+
+    def make_room(self, headroom: Headroom, device: torch.device, nbytes: int) -> None:
+        """Send the oldest away until these bytes fit. A window more starts, and ends behind the pass."""
+        self._pager.poll()
+        if (missing_bytes := self._missing_bytes(headroom, device, nbytes)) is None:
+            return
+        soon_bytes = missing_bytes + self._store.pager.window_bytes
+        self._pager.count_movable_if_due()
+        self._send_away(device, soon_bytes)
+        if self._leaving_bytes(device) < missing_bytes:
+            self._pager.count_movable()
+            self._send_away(device, soon_bytes)
+        self._wait(device, missing_bytes)
+        self._missing_bytes(headroom, device, nbytes)  # Trims, so that the caller's reading shows the room.
+
+    def _missing_bytes(self, headroom: Headroom, device: torch.device, nbytes: int) -> int | None:
+        """None while a window more would fit as well."""
+        spare_bytes, window_bytes = headroom.read(device).spare_bytes, self._store.pager.window_bytes
+        if device == HOST and spare_bytes < nbytes + window_bytes and self._pager.freed_bytes:
+            self._trim()
+            spare_bytes = headroom.read(device).spare_bytes
+        return nbytes - spare_bytes if spare_bytes < nbytes + window_bytes else None
+
+    def share_out(self, device: torch.device) -> None:
+        if (shares := self._planning.policy.placement) == "adaptive":
+            return
+        for storage in self._pager.take_movable(device):
+            if storage.place is None:
+                total = self._shared_out.total() + storage.nbytes
+                owed = {tier: getattr(shares, tier) * total - self._shared_out[tier] for tier in TIERS}
+                storage.place = max(owed, key=owed.__getitem__)
+                self._shared_out[storage.place] += storage.nbytes
+            if storage.place not in ("gpu", home_tier(device)):
+                self._offload(storage, [storage.place])
+        self._wait(device, self._leaving_bytes(device) - self._store.pager.window_bytes)
+        if device == HOST and self._pager.freed_bytes > self._store.pager.window_bytes:
+            self._trim()
+
+    def _trim(self) -> None:
+        """What has left is still in malloc's heap."""
+        self._store.headroom.release_caches(HOST)
+        self._pager.freed_bytes = 0
+
+    def _leaving_bytes(self, device: torch.device) -> int:
+        return sum(storage.nbytes for storage in self._pager.leaving(device))
+
+    def _send_away(self, device: torch.device, nbytes: int) -> None:
+        """Until this many bytes are on their way."""
+        nbytes -= self._leaving_bytes(device)
+        for storage in self._pager.take_movable(device) if nbytes > 0 else ():
+            nbytes -= storage.nbytes * self._offload(storage, ["nvme"] if device == HOST else ["cpu", "nvme"])
+            if nbytes <= 0:
+                break
+
+    def _wait(self, device: torch.device, nbytes: int) -> None:
+        """Until this many bytes have left."""
+        for storage in self._pager.leaving(device):
+            if nbytes > 0:
+                nbytes -= storage.nbytes
+                with suppress(DiskRefused):  # It stays.
+                    self._store.scheduler.wait(storage)
+        self._pager.poll()
+
+    def _has_room(self, tier: Tier, nbytes: int) -> bool:
+        idle_bytes = self._pager.idle_bytes(tier)
+        if tier == "cpu":
+            return self._store.headroom.read(HOST).spare_bytes + idle_bytes >= nbytes
+        if self._disk_room_bytes is None:
+            self._disk_room_bytes = (
+                self._planning.read_disk(self._plan.items).room_bytes - self._plan.disk_bytes
+            )
+        free_bytes = self._disk_room_bytes - self._store.ledger.tallied_bytes(tier).total()
+        if free_bytes - idle_bytes < nbytes:
+            self._pager.drop_idle_blocks()  # They may be of other sizes.
+        return free_bytes >= nbytes
+
+    def _widen_slots(self, storage: SavedStorage) -> None:
+        """They were sized for the model, which may be tiny beside its activations."""
+        store, geometry = self._store, self._store.tiers.geometry
+        reserve_bytes = min(gauge.reserve_bytes for gauge in store.headroom.latest.values())
+        suited = Geometry.for_activations(home_tier(storage.device), storage.nbytes, reserve_bytes)
+        if suited.slot_bytes > geometry.slot_bytes:
+            store.drain()
+            store.tiers.widen_slots(suited.slot_bytes // geometry.extent_bytes)
+            store.pager.fit_window(reserve_bytes)
+
+    def _offload(self, storage: SavedStorage, tiers: list[Tier]) -> bool:
+        """To the first of the tiers that has room. Returns whether it is on its way."""
+        for tier in tiers:
+            with suppress(CapacityError, DiskRefused):
+                self._widen_slots(storage)
+                if self._has_room(tier, storage.nbytes):
+                    self._pager.offload(storage, tier)
+                    self._most_bytes[tier] |= self._store.ledger.tallied_bytes(tier)
+                    return bool(storage.blocks)
+        storage.reservations = {}  # With nowhere to go, it is the program's memory like any other.
+        self._inventory.activations_lack_room = True
+        return False
+
+    def make_way(self, plan: Plan, has_moves: bool) -> None:
+        """For a plan that is about to be carried out."""
+        self._plan, self._disk_room_bytes = plan, None
+        if has_moves:
+            self._pager.drop_idle_blocks()
+
+    def end_iteration(self) -> dict[Tier, Bytes]:
+        """Returns the most that each tier has had, by the device that it came from."""
+        most, self._most_bytes, self._disk_room_bytes = self._most_bytes, defaultdict(Counter), None
+        return most
