@@ -121,11 +121,14 @@ class Activations:
         """A pass like earlier ones has room by the plan, and pays nothing unless the model pays for it."""
         forecast, gauge = self._store.forecast, self._store.headroom.read(device)
         is_wider = self._widest_bytes > self._usual_widest_bytes
-        is_unusual = is_wider or forecast.is_above_usual(device, gauge)
-        spare_bytes = gauge.spare_bytes - is_wider * LIVE_COPIES * self._widest_bytes
-        spare_bytes -= self._pager.spared[device]
-        is_short = spare_bytes < (gauge.binding.limit_bytes // 2 if is_unusual else 0)
-        return is_short or forecast.do_activations_crowd(device, gauge)
+        spare_bytes = gauge.spare_bytes - self._pager.spared[device]
+        is_half_full = (
+            spare_bytes - is_wider * LIVE_COPIES * self._widest_bytes < gauge.binding.limit_bytes // 2
+        )
+        if is_half_full and (is_wider or forecast.is_above_usual(device, gauge)):
+            return True
+        is_short = spare_bytes < 0 or forecast.is_model_crowded(device, gauge)
+        return is_short and not forecast.are_activations_few(device)
 
     def _set_margin(self, device: torch.device) -> None:
         nbytes, saver = self._pager.largest

@@ -182,7 +182,7 @@ class Pressure:
             if self._is_setting_up and param is None:
                 self._forecast.forget_peak()
                 self._is_setting_up = False
-            is_due = self._hook_calls >= self._next_check
+            is_due = self._hook_calls >= self._next_check and not self._is_known_to_fit()
             if module is not None:
                 is_due = self._controller.activations.before_module(module, inputs, is_due)
             if param is None and not self._iteration_has_begun and torch.is_grad_enabled():
@@ -194,6 +194,18 @@ class Pressure:
             self._require_room_for_output()
             share = min(g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values())
             self._next_check = self._hook_calls + share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
+
+    def _is_known_to_fit(self) -> bool:
+        """From the resident size that the heap has just read, which takes a fraction of a whole reading."""
+        headroom, gauge = self._headroom, self._headroom.latest[HOST]
+        is_telling = self._watches_heap and gauge.is_resident_size and len(headroom.devices) == 1
+        grown_bytes = headroom.heap.resident_bytes - gauge.binding.used_bytes
+        return (
+            is_telling
+            and self._next_check > 0
+            and self._forecast.is_measured
+            and grown_bytes <= gauge.spare_bytes
+        )
 
     def _require_room_for_output(self) -> None:
         # Autocast makes half of it.

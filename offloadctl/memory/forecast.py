@@ -253,15 +253,14 @@ class Forecast:
         )
 
     def are_activations_few(self, device: torch.device) -> bool:
-        """Whether they have been counted, and were lost in the noise."""
+        """Whether they have been counted, and were too few to be worth the time that counting takes."""
         nbytes = self._history(device).activation_bytes
-        return nbytes is not None and nbytes <= self._headroom.latest[device].reserve_bytes // 4
+        return nbytes is not None and nbytes <= self._headroom.latest[device].reserve_bytes
 
-    def do_activations_crowd(self, device: torch.device, gauge: Gauge) -> bool:
-        """Whether they may be why weights and gradients have little room, or none."""
+    def is_model_crowded(self, device: torch.device, gauge: Gauge) -> bool:
+        """Whether weights and gradients have little room to spare, or none."""
         model_bytes = self._ledger.committed_bytes(device) - self._ledger.held_bytes(device, [Kind.OPTIMIZER])
-        is_crowded = self.room(device, gauge).peak_bytes - model_bytes < gauge.reserve_bytes // 2
-        return is_crowded and not self.are_activations_few(device)
+        return self.room(device, gauge).peak_bytes - model_bytes < gauge.reserve_bytes // 2
 
     def end_forward(self) -> None:
         """At each gradient."""

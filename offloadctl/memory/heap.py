@@ -60,6 +60,8 @@ class Heap:
     def __init__(self) -> None:
         weakref.finalize(self, _wish_for, id(self), Thresholds.DEFAULT).atexit = False
         self.tolerated_bytes = 0
+        self.resident_bytes = 0
+        """The process's, before the latest `trim_holes`."""
         self._least_bytes = 0
         self._trimmed_peak_bytes = self._last_peak_bytes = self._freed_bytes = self._most_used_bytes = 0
         self._has_huge_pages = False
@@ -99,7 +101,8 @@ class Heap:
 
         Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim.
         """
-        self._least_bytes = min(self._least_bytes, resident_bytes := _resident_bytes())
+        self.resident_bytes = resident_bytes = _resident_bytes()
+        self._least_bytes = min(self._least_bytes, resident_bytes)
         most_bytes = self._trimmed_peak_bytes + max(self.tolerated_bytes, least_bytes)
         if resident_bytes <= min(most_bytes, max(ceiling_bytes, self._least_bytes + least_bytes)):
             return
