@@ -131,8 +131,7 @@ class Pressure:
 
     def _seconds_to_next_sample(self, gauge: Gauge) -> float:
         seconds = min(gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _USUAL_SECONDS)
-        # Hooks that are running read memory themselves.
-        if self._hook_calls != self._calls_at_sample:
+        if self._hook_calls != self._calls_at_sample and not self._needs_every_peak:
             seconds, self._calls_at_sample = _USUAL_SECONDS, self._hook_calls
         if not (self._store.mover.moved_bytes or self._store.tiers.disk.engine_in_use):
             # A sample takes a core from the program, and none is needed until the limit can be near.
@@ -195,10 +194,20 @@ class Pressure:
             share = min(g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values())
             self._next_check = self._hook_calls + share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
 
+    @property
+    def _needs_every_peak(self) -> bool:
+        """The kernel tells only of record ones. Those do for a plan, but a refusal goes by recent ones."""
+        return bool(self._controller.paged_devices or self._controller.plan.exhausted)
+
     def _is_known_to_fit(self) -> bool:
         """From the resident size that the heap has just read, which takes a fraction of a whole reading."""
         headroom, gauge = self._headroom, self._headroom.latest[HOST]
-        is_telling = self._watches_heap and gauge.is_resident_size and len(headroom.devices) == 1
+        is_telling = (
+            self._watches_heap
+            and not self._needs_every_peak
+            and gauge.is_resident_size
+            and len(headroom.devices) == 1
+        )
         grown_bytes = headroom.heap.resident_bytes - gauge.binding.used_bytes
         return (
             is_telling
@@ -241,6 +250,9 @@ class Pressure:
             # The first pass also loads code, and starts threads and buffers.
             margin_bytes *= 1 if self._forecast.is_measured else 3
         elif self._controller.paged_devices:
+            swing_bytes = max(
+                swing_bytes, self._inventory.backward_bytes(HOST)
+            )  # Samples may miss that peak.
             # No swing includes the ring, and the first one includes no prefetching.
             swing_bytes += self._store.tiers.missing_ring_bytes(HOST)
             margin_bytes *= 1 if self._controller.planning.paged_in_peak else 2

@@ -86,8 +86,8 @@ class _History:
     full_trend: Trend | None = None
     step_trend: Trend | None = None
     start_room_bytes: int | None = None
-    swings: deque[int] = field(default_factory=lambda: deque(maxlen=2))
-    """How far room fell from the start of each of those iterations to its peak, less the gradients' quota."""
+    swings: deque[int] = field(default_factory=lambda: deque(maxlen=4))
+    """How far room fell from the start of each of the last iterations to its peak, less the gradients' quota."""
     level_bytes: int = -sys.maxsize
     """What the program used at the last step."""
     baseline_bytes: int = -sys.maxsize
@@ -224,14 +224,15 @@ class Forecast:
         self._history(HOST).swings.clear()
 
     def begin_iteration(self, device: torch.device, gradient_bytes: int) -> int | None:
-        """At the first module, with these gradients resident. Returns what both last iterations took more."""
+        """At the first module, with these gradients resident. Returns what two recent iterations took more."""
         past, ledger = self._history(device), self._ledger
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
         past.start_room_bytes = self._headroom.read(device).spare_bytes + held_bytes + gradient_bytes
         past.forward_room_bytes, self._is_in_forward = past.start_room_bytes, True
         if not past.swings:
             return None
-        swing_bytes = min(past.swings)
+        # The highest may be one spike, and the peaks of low ones may have fallen between samples.
+        swing_bytes = min(sorted(past.swings)[-2:])
         if len(past.swings) == 1:  # What that iteration took for good, it will not take again.
             swing_bytes = min(swing_bytes, past.start_room_bytes - past.peaks[-1].room_bytes)
         return max(swing_bytes + ledger.gradient_quota[device] - gradient_bytes, 0)
