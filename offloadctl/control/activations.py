@@ -63,7 +63,7 @@ class Activations:
         self._pager = ActivationPager(store)
         self.sender = Sender(inventory, store, planning, self._pager)
         self._widest_bytes = self._usual_widest_bytes = 0
-        """The largest output of a linear layer in this iteration, and in any before it."""
+        """The largest output of a linear layer in this iteration, and in any that had no overflow."""
         self._coming_bytes = self._coming_sequence = 0
         """The largest such output that backward has yet to pass, and the sequence number of its node."""
         self._has_overflowed = self._were_taken_over = False
@@ -178,7 +178,9 @@ class Activations:
         self._store.forecast.note_overflow(most["cpu"] + most["nvme"] | Counter({HOST: most["nvme"].total()}))
         self._has_overflowed = any(self.last_bytes.values())
         self._were_taken_over, self.are_taken_over = self.are_taken_over, False
-        self._usual_widest_bytes, self._widest_bytes = max(self._usual_widest_bytes, self._widest_bytes), 0
-        self._coming_bytes = self._coming_sequence = 0
+        # A plan keeps room for a peak that it has seen, which leaves out what had to be sent away.
+        if not self._has_overflowed:
+            self._usual_widest_bytes = max(self._usual_widest_bytes, self._widest_bytes)
+        self._widest_bytes = self._coming_bytes = self._coming_sequence = 0
         self._inventory.activations_lack_room = False
         self._pager.end_iteration()

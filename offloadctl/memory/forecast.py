@@ -87,7 +87,7 @@ class _History:
     step_trend: Trend | None = None
     start_room_bytes: int | None = None
     swings: deque[int] = field(default_factory=lambda: deque(maxlen=4))
-    """How far room fell from the start of each of the last iterations to its peak, less the gradients' quota."""
+    """How far room fell from the start of each recent iteration to its peak, less the gradients' quota."""
     level_bytes: int = -sys.maxsize
     """What the program used at the last step."""
     baseline_bytes: int = -sys.maxsize
@@ -224,7 +224,7 @@ class Forecast:
         self._history(HOST).swings.clear()
 
     def begin_iteration(self, device: torch.device, gradient_bytes: int) -> int | None:
-        """At the first module, with these gradients resident. Returns what two recent iterations took more."""
+        """At the first module, with these gradients resident. Returns what two recent ones took more."""
         past, ledger = self._history(device), self._ledger
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
         past.start_room_bytes = self._headroom.read(device).spare_bytes + held_bytes + gradient_bytes

@@ -137,6 +137,7 @@ def killed_with_writes_in_flight(folder):
         assert swap_descriptors(folder)
         threading.Thread(target=kill_when_stalled, args=[stall()]).start()
         run.opt.step()
+        run.opt.flush()  # The step may return with its writes in flight.
 
     def kill_when_stalled(wait):
         wait()
