@@ -94,10 +94,11 @@ class Watch:
             self._backward_hooks.popitem()[1].remove()
 
     def _before_module(self, module: torch.nn.Module, inputs: tuple[object, ...]) -> None:
+        # The tracer would record every question that is put to a tensor.
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            return
         # On a GPU, a checkpoint is recomputed on autograd's own thread.
-        if torch.compiler.is_compiling() or not (
-            threading.get_ident() == self._training_thread or is_in_backward()
-        ):
+        if threading.get_ident() != self._training_thread and not is_in_backward():
             return
         if not self._backward_hooks:
             self._hook_backward()
