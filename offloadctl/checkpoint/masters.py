@@ -115,7 +115,7 @@ def should_offload_gradient(session: Session, master: Tensor) -> bool:
     """Whether the gradient that an engine makes for one step of this master is best placed like state."""
     store, controller, device = session.store, session.controller, master.device
     geometry = store.tiers.geometry
-    is_adaptive = session.policy.placement == "adaptive"
+    is_adaptive = session.policy.is_adaptive
     state_moves = Kind.OPTIMIZER in session.inventory.movable_kinds
     is_sliced = unit_of(session.inventory.optimizer) == "slice"
     if not (state_moves and is_sliced) or master.nbytes <= geometry.ring_bytes(HOST):

@@ -202,19 +202,10 @@ class Pressure:
     def _is_known_to_fit(self) -> bool:
         """From the resident size that the heap has just read, which takes a fraction of a whole reading."""
         headroom, gauge = self._headroom, self._headroom.latest[HOST]
-        is_telling = (
-            self._watches_heap
-            and not self._needs_every_peak
-            and gauge.is_resident_size
-            and len(headroom.devices) == 1
-        )
+        is_read = self._watches_heap and gauge.is_resident_size and len(headroom.devices) == 1
+        is_routine = self._forecast.is_measured and self._next_check > 0 and not self._needs_every_peak
         grown_bytes = headroom.heap.resident_bytes - gauge.binding.used_bytes
-        return (
-            is_telling
-            and self._next_check > 0
-            and self._forecast.is_measured
-            and grown_bytes <= gauge.spare_bytes
-        )
+        return is_read and is_routine and grown_bytes <= gauge.spare_bytes
 
     def _require_room_for_output(self) -> None:
         # Autocast makes half of it.
@@ -250,9 +241,8 @@ class Pressure:
             # The first pass also loads code, and starts threads and buffers.
             margin_bytes *= 1 if self._forecast.is_measured else 3
         elif self._controller.paged_devices:
-            swing_bytes = max(
-                swing_bytes, self._inventory.backward_bytes(HOST)
-            )  # Samples may miss that peak.
+            # Samples may miss the peak of the largest weight's gradients.
+            swing_bytes = max(swing_bytes, self._inventory.backward_bytes(HOST))
             # No swing includes the ring, and the first one includes no prefetching.
             swing_bytes += self._store.tiers.missing_ring_bytes(HOST)
             margin_bytes *= 1 if self._controller.planning.paged_in_peak else 2
