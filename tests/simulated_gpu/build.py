@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 _HERE = Path(__file__).resolve().parent
-_CACHE = _HERE.parents[1] / "build" / "simulated_gpu"
+_CACHE = (_HERE.parents[1] / "build" / "simulated_gpu").resolve()
 TORCH = Path(torch.__file__).resolve().parent
 
 
