@@ -7,6 +7,7 @@ from types import FrameType
 
 import torch
 
+from offloadctl.errors import OffloadError
 from offloadctl.policy.placement import Kind
 
 # They read, and launch no kernel.
@@ -44,6 +45,17 @@ def is_compiler() -> bool:
     """Whether torch.compile is inspecting tensors. An export does too, but its graph calls operators."""
     is_compiling = torch._guards.CompileContext.try_get() is not None
     return is_compiling and not any(name.startswith("torch.export") for name in _modules())
+
+
+def require_no_use_by_compiler() -> None:
+    """It also describes the gradient and the base of each tensor that it uses, which reads no memory."""
+    if sum(frame.f_code.co_name == "describe_tensor" for frame in _frames()) < 2:
+        raise OffloadError(
+            "torch.compile cannot reach this offloaded tensor. Compiled code gets the weights of the module "
+            "that is compiled, and the tensors among its arguments. Compile the model's blocks, as in `for "
+            "block in blocks: block.compile()`; or pass the tensor as an argument; or leave its kind out of "
+            "the policy's `offload`."
+        )
 
 
 def is_saver() -> bool:
