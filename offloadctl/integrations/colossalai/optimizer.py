@@ -10,7 +10,7 @@ from colossalai.zero.gemini import gemini_optimizer
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from offloadctl.checkpoint.builder import offloaded_init
+from offloadctl.checkpoint.builder import building
 from offloadctl.control.stats import Stats
 from offloadctl.errors import CheckpointError
 from offloadctl.integrations.colossalai.shards import cut_into_pieces, release_gathered
@@ -47,7 +47,7 @@ class OffloadGeminiOptimizer(GeminiOptimizer):
         stepped = {self.id_to_real_params[at]: piece for at, piece in self.id_to_fake_params.items()}
         pieces = nn.ParameterList()
         nbytes = sum(int(chunk.shard_mem) for chunk in self.chunk16_set)
-        with offloaded_init(policy, get_accelerator().get_current_device(), nbytes):
+        with building(policy, get_accelerator().get_current_device(), nbytes):
             for chunk in self.chunk16_set:
                 if not chunk.keep_gathered:
                     cut_into_pieces(chunk, stepped, self._placement, pieces)
