@@ -3,6 +3,7 @@
 Engines rebind `param_groups` between calls and loading replaces `state`, so neither is ever cached.
 """
 
+import weakref
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -123,14 +124,21 @@ class Inventory:
         """The size of the largest that was seen lately, and what it is."""
         self.activations_lack_room = False
         """Whether no lower tier could take them in this iteration."""
+        self.other_models: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        """Those given to `manage`. Only their weights are placed, and no gradient is expected of them."""
         self._model = model
         self._store = store
         self._probe = StateProbe(optimizer)
         self._without_gradients: set[int] = set()
 
+    @property
+    def has_model(self) -> bool:
+        """Whether the trained model's tensors are known."""
+        return self._model is not None or self.engine.has_tensors
+
     def kinds_of(self, policy: Policy) -> set[Kind]:
-        is_given = self._model is not None or self.engine.has_tensors
-        possible = set(Kind) if is_given else {Kind.OPTIMIZER}
+        possible = set(Kind) if self.has_model else {Kind.OPTIMIZER}
+        possible |= {Kind.PARAMETER} if self.other_models else set()
         automatic = possible if policy.is_adaptive else possible - {Kind.ACTIVATION}
         kinds = automatic if policy.offload is None else {_KINDS[name] for name in policy.offload}
         if not kinds <= possible:
@@ -151,11 +159,18 @@ class Inventory:
     def with_gradients(self) -> list[tuple[Group, Tensor]]:
         return [(group, param) for group, param in self.params() if param.grad is not None]
 
-    def model_params(self) -> Iterable[Tensor]:
+    def _own_params(self) -> Iterable[Tensor]:
         return () if self._model is None else self._model.parameters()
 
+    def other_params(self) -> Iterable[Tensor]:
+        return chain.from_iterable([model.parameters() for model in self.other_models])
+
+    def model_params(self) -> Iterable[Tensor]:
+        return chain(self._own_params(), self.other_params())
+
     def all_params(self) -> list[Tensor]:
-        return list({id(p): p for p in (*self.model_params(), *self.grouped())}.values())
+        """Those of the trained model and of the optimizer."""
+        return list({id(p): p for p in (*self._own_params(), *self.grouped())}.values())
 
     def trainable(self) -> list[Tensor]:
         return [param for param in self.all_params() if param.requires_grad]
@@ -217,6 +232,7 @@ class Inventory:
         for param in self.model_params():
             if storage := self.parameter_storage(param):
                 survey.storages[storage] = param.device
+        for param in self._own_params():
             if param.grad is not None and (storage := self.gradient_storage(param)):
                 survey.storages[storage] = param.device
                 survey.gradient_params[storage] = id(param)
