@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/stat.h>
 
 #include <mutex>
 #include <stdexcept>
@@ -21,9 +22,11 @@ std::once_flag fork_handlers_installed;
 
 HeldFile::HeldFile(int callers_fd) {
   const int flags = fcntl(callers_fd, F_GETFL);
-  if (flags < 0)
+  struct stat status;
+  if (flags < 0 || fstat(callers_fd, &status) != 0)
     throw std::invalid_argument("file descriptor " + std::to_string(callers_fd) + " is not open");
   direct_ = (flags & O_DIRECT) != 0;
+  disk_ = status.st_dev;
 
   std::call_once(fork_handlers_installed, [] {
     pthread_atfork([] { list_mutex.lock(); }, [] { list_mutex.unlock(); }, close_all_in_child);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sys/types.h>
+
 namespace offloadctl {
 
 // A transfer's own duplicate of a descriptor. Without it, a file closed in mid-transfer could have
@@ -15,6 +17,8 @@ class HeldFile {
 
   int fd() const { return fd_; }
   bool direct() const { return direct_; }
+  // The same for the files of one file system.
+  dev_t disk() const { return disk_; }
   void close() noexcept;
 
  private:
@@ -22,6 +26,7 @@ class HeldFile {
 
   int fd_ = -1;
   bool direct_ = false;
+  dev_t disk_ = 0;
   HeldFile* previous_ = nullptr;
   HeldFile* next_ = nullptr;
 };

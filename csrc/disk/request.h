@@ -49,8 +49,16 @@ class RequestQueue {
   }
 
   Request* pop() {
-    Request* request = head_;
-    if (request) head_ = request->next;
+    return pop_first([](const Request&) { return true; });
+  }
+
+  template <typename Predicate>
+  Request* pop_first(Predicate is_wanted) {
+    Request *previous = nullptr, *request = head_;
+    for (; request && !is_wanted(*request); request = request->next) previous = request;
+    if (!request) return nullptr;
+    (previous ? previous->next : head_) = request->next;
+    if (request == tail_) tail_ = previous;
     return request;
   }
 

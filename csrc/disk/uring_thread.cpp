@@ -3,12 +3,11 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <utility>
+
 #include "disk/transfer.h"
 
 namespace offloadctl {
-
-// Enough to saturate a drive. With more, a virtual disk completes in bursts and idles between them.
-constexpr size_t kMostInFlightBytes = size_t{12} << 20;
 
 UringThread::UringThread(WorkerPool& workers)
     : workers_(workers),
@@ -23,8 +22,7 @@ UringThread::~UringThread() {
 
 void UringThread::submit(Request& request) noexcept {
   std::unique_lock lock(mutex_);
-  // A thread that left requests queued is already due to look again.
-  const bool needs_waking = queue_.empty();
+  const bool needs_waking = !std::exchange(is_due_to_look_, true);
   queue_.push(request);
   lock.unlock();
   if (needs_waking) eventfd_write(doorbell_.fd(), 1);
@@ -48,8 +46,10 @@ void UringThread::run() noexcept {
 
 Request* UringThread::take_queued() noexcept {
   const std::lock_guard lock(mutex_);
-  const bool has_room = in_flight_count_ < Uring::kDepth && in_flight_bytes_ < kMostInFlightBytes;
-  return has_room ? queue_.pop() : nullptr;
+  if (in_flight_count_ == Uring::kDepth) return nullptr;
+  Request* request = queue_.pop_first([this](const Request& queued) { return loads_.admits(queued); });
+  if (!request) is_due_to_look_ = false;
+  return request;
 }
 
 void UringThread::start(Request& request) noexcept {
@@ -58,7 +58,7 @@ void UringThread::start(Request& request) noexcept {
   request.ring_buffer = {request.data, request.nbytes};
   if (ring_.submit(opcode, request.file->fd(), request.ring_buffer, request.file_offset, &request) == 0) {
     ++in_flight_count_;
-    in_flight_bytes_ += request.ring_buffer.iov_len;
+    loads_.add(request);
   } else {
     workers_.submit(request);
   }
@@ -69,7 +69,7 @@ RequestQueue UringThread::take_completed() noexcept {
   while (const auto completion = ring_.take_completion()) {
     --in_flight_count_;
     Request& request = *reinterpret_cast<Request*>(completion->tag);
-    in_flight_bytes_ -= request.ring_buffer.iov_len;
+    loads_.remove(request);
     request.record_attempt(completion->result);
     completed.push(request);
   }

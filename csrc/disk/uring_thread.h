@@ -2,6 +2,7 @@
 
 #include <mutex>
 
+#include "disk/disk_loads.h"
 #include "disk/request.h"
 #include "disk/uring.h"
 #include "disk/worker_pool.h"
@@ -33,10 +34,11 @@ class UringThread {
   Uring ring_;
   const Descriptor doorbell_;
   uint32_t in_flight_count_ = 0;
-  size_t in_flight_bytes_ = 0;
+  DiskLoads loads_;
 
   std::mutex mutex_;
   RequestQueue queue_;
+  bool is_due_to_look_ = false;  // at the queue, so that it needs no waking
   bool stopping_ = false;
 
   WorkerThread thread_;  // last, so that it starts after and is joined before all the rest

@@ -2,6 +2,7 @@
 
 import atexit
 import errno
+import fcntl
 import gc
 import os
 import resource
@@ -9,11 +10,12 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from offloadctl._native import ALIGNMENT, DiskEngine, SlabPool, checksum
 from offloadctl.errors import StorageError
-from offloadctl.tiers.engine_contract import Engine
+from offloadctl.tiers.engine_contract import Engine, Request
 from offloadctl.tiers.engines import open_engine
 from tests.native import system
 from tests.native.scenarios import fault, open_file, raises, random_slab
@@ -226,3 +228,28 @@ def only_io_uring_allowed(folder: Path) -> None:
     round_trip(open_engine("auto"), open_file(folder / "file"), MIB)
     with raises(PermissionError):
         round_trip(open_engine("threads"), open_file(folder / "file"), MIB)
+
+
+def large_requests_overlap(folder: Path) -> None:
+    """Reads of an empty pipe stay in flight, and all pipes are one disk."""
+    engine, nbytes = open_engine("io_uring"), 16 * MIB
+    (empty, feed), (filled, filler), (drain, sink) = os.pipe(), os.pipe(), os.pipe()
+    for fd in (empty, filled, sink):
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+
+    def start(submit: Callable[..., Request], fd: int) -> Request:
+        return submit([(fd, 0, SlabPool().take(nbytes), 0, nbytes)])
+
+    stuck = [start(engine.read, empty)]
+    os.close(filler)
+    with raises(OSError):  # a second read overtakes it, and finds the end of its pipe
+        start(engine.read, filled).wait()
+    stuck += [start(engine.read, empty) for _ in range(2)]
+    round_trip(engine, open_file(folder / "file"), nbytes)
+    stuck.append(start(engine.write, sink))
+    assert os.read(drain, 1)
+    os.close(drain)
+    os.close(feed)
+    for transfer in stuck:
+        with raises(OSError):
+            transfer.wait()

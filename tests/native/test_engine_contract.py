@@ -240,6 +240,11 @@ def test_auto_really_moves_the_bytes_through_io_uring(disk_path):
     run_in_child(scenarios.only_io_uring_allowed, disk_path)
 
 
+@needs_io_uring
+def test_large_requests_hold_up_neither_the_other_direction_nor_other_disks(disk_path):
+    run_in_child(scenarios.large_requests_overlap, disk_path)
+
+
 def test_an_unknown_engine_is_refused():
     with pytest.raises(ValueError, match="libaio"):
         open_engine("libaio")
