@@ -11,6 +11,7 @@ import psutil
 from offloadctl.policy.readings import Reading
 from offloadctl.sensors import REFRESH_SECONDS
 from offloadctl.sensors.cgroup import CgroupSensor
+from offloadctl.sensors.numa import NODES, GpuNodes
 from offloadctl.sensors.process import (
     ProcessMemory,
     missed_data_bytes,
@@ -31,11 +32,14 @@ class _SharedLimit(NamedTuple):
 class HostSensor:
     """Cheap enough to read from module hooks. Callers serialise their calls."""
 
-    def __init__(self, procfs: Path = PROCFS, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, procfs: Path = PROCFS, clock: Callable[[], float] = time.monotonic, nodes: Path = NODES
+    ) -> None:
         self._procfs = procfs
         self._process_folder = str(procfs / "self")
         self._clock = clock
         self._cgroups = CgroupSensor(procfs)
+        self._gpu_nodes = GpuNodes(procfs, nodes)
         self._shared_limits: list[_SharedLimit] = []
         self._refresh_due = float("-inf")
         self._previous: ProcessMemory | None = None
@@ -66,10 +70,10 @@ class HostSensor:
     def capacity_bytes(self) -> int:
         """The RAM that the process could have if it were alone in its machine and its cgroups."""
         capacities = [limit.capacity_bytes for limit in self._cgroups.read()]
-        return min([psutil.virtual_memory().total, *capacities])
+        return min([psutil.virtual_memory().total - self._gpu_nodes.total_bytes(), *capacities])
 
     def _refresh(self, before: ProcessMemory) -> ProcessMemory:
-        available_bytes = psutil.virtual_memory().available
+        available_bytes = max(psutil.virtual_memory().available - self._gpu_nodes.available_bytes(), 0)
         # psutil.swap_memory() also parses vmstat, which is slow, and warns where there is none.
         swap_bytes = field_bytes(read_file(self._procfs / "meminfo"), b"SwapFree:") or 0
         cgroups = sorted(self._cgroups.read(), key=lambda limit: limit.free_bytes)

@@ -45,6 +45,22 @@ def test_system_memory_is_own_plus_available(procfs):
     assert sensor.capacity_bytes() == 16 * GIB
 
 
+@pytest.mark.parametrize(("is_a_gpu", "capacity_gib", "limit_gib"), [(True, 10, 6), (False, 16, 11)])
+def test_a_node_without_cpus_is_ram_unless_gpus_are_nodes(
+    procfs, tmp_path, is_a_gpu, capacity_gib, limit_gib
+):
+    nodes = {0: ("0-71", 10, 5, 0), 1: ("", 6, 4, 1), 2: ("", 0, 0, 0)}
+    for node, (cpus, *sizes) in nodes.items():
+        fields = zip(("MemTotal", "MemFree", "Inactive(file)"), sizes, strict=True)
+        meminfo = "\n".join(f"Node {node} {name}: {gib * GIB // 1024:12} kB" for name, gib in fields)
+        write_files(tmp_path / f"nodes/node{node}", {"cpulist": cpus, "meminfo": meminfo})
+    driver_files = {"information": "Model: a GPU"} | ({"numa_status": "Node: 1"} if is_a_gpu else {})
+    write_files(procfs / "driver/nvidia/gpus/0009:01:00.0", driver_files)
+    sensor = HostSensor(procfs, nodes=tmp_path / "nodes")
+    assert sensor.capacity_bytes() == capacity_gib * GIB
+    assert resident_readings(sensor)[0].limit_bytes == limit_gib * GIB
+
+
 def test_the_group_with_least_room_binds_though_its_limit_is_larger(procfs, tmp_path):
     write_v2_group(tmp_path / "job/step", limit=4 * GIB, usage=GIB)
     write_v2_group(tmp_path / "job", limit=12 * GIB, usage=10 * GIB, active_file=GIB)
