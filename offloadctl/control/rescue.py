@@ -1,5 +1,6 @@
 """Survives running out of memory where that is possible, and explains it where it is not."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,20 +23,29 @@ _SHARES_TO_FREE = (1 / 4, 1 / 2, 1)
 _SHARES_OF_ACTIVATIONS = (1 / 2, 1)
 _NONE_LEFT, _FIXED = "Nothing more can leave.", "Fixed shares let nothing leave."
 IN_THE_STEP = "It happened during the optimizer's step."
+# Only torch's GPU allocator raises an error of its own class. These come as a plain RuntimeError.
+_RAM_SIGNS = re.compile("DefaultCPUAllocator|std::bad_alloc")
+_GPU_LIBRARY_SIGNS = re.compile(
+    r"\bCU[A-Z]+_(STATUS_)?ALLOC(ATION)?_FAILED|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
+    r"|CUDA_ERROR_OUT_OF_MEMORY|(?i:cuda)( driver error:| error:|\]:| failure( 2)?) '?out of memory"
+)
 
 
 class OutOfMemoryError(CapacityError, torch.OutOfMemoryError):
     """Also torch's own error, so that code which shrinks its batch on that still does."""
 
 
+def _says(error: BaseException, signs: re.Pattern[str]) -> bool:
+    return isinstance(error, RuntimeError) and bool(signs.search(str(error)))
+
+
+def _is_of_a_gpu(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or _says(error, _GPU_LIBRARY_SIGNS)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    # On the CPU, torch raises a plain RuntimeError.
-    is_malloc = isinstance(error, RuntimeError) and any(
-        sign in str(error) for sign in ("DefaultCPUAllocator", "std::bad_alloc")
-    )
-    return not isinstance(error, CapacityError) and (
-        is_malloc or isinstance(error, torch.OutOfMemoryError | MemoryError)
-    )
+    is_of_ram = isinstance(error, MemoryError) or _says(error, _RAM_SIGNS)
+    return not isinstance(error, CapacityError) and (is_of_ram or _is_of_a_gpu(error))
 
 
 def invites_a_retry(error: BaseException) -> bool:
@@ -54,7 +64,7 @@ class Rescuer:
 
     def _exhausted_devices(self, error: BaseException) -> list[torch.device]:
         gpus = [device for device in self._store.headroom.devices if device != HOST]
-        return gpus if gpus and isinstance(error, torch.OutOfMemoryError) else [HOST]
+        return gpus if gpus and _is_of_a_gpu(error) else [HOST]
 
     def explain(self, error: BaseException, outcome: str) -> OutOfMemoryError:
         with self._store.lock:
@@ -91,6 +101,7 @@ class Rescuer:
         replay = Replay(self._inventory.trainable(), self.zeroed, model, self._modules.found)
         shares, steps = iter(_SHARES_TO_FREE), count_steps()
         activation_shares, activations = iter(_SHARES_OF_ACTIVATIONS), self._controller.activations
+        has_emptied_caches = False
         while True:
             try:
                 with replay.watching():
@@ -105,7 +116,14 @@ class Rescuer:
                 # Made now, while the activations can still be seen. Leaving this block frees them.
                 failure = self.explain(error, _NONE_LEFT if self._controller.policy.is_adaptive else _FIXED)
                 held = {device: self._store.forecast.activation_bytes(device) for device in devices}
+                # A library allocates beside torch, and cannot have what torch has merely cached.
+                may_be_cached = not isinstance(error, torch.OutOfMemoryError) and _is_of_a_gpu(error)
             replay.rewind()
+            if may_be_cached and not has_emptied_caches:
+                self._store.headroom.release_caches(*devices)
+                has_emptied_caches = True
+                self.retries += 1
+                continue
             with self._store.exclusive():
                 # Activations would only fill the room that anything else made, so they give way first.
                 cuts = (Counter({d: int(n * share) for d, n in held.items()}) for share in activation_shares)

@@ -102,9 +102,40 @@ def test_what_never_fits_is_explained_and_training_goes_on(job):
     assert job.step().fractions[-1] > 0.9
 
 
-def test_other_errors_pass_through(job):
-    with pytest.raises(RuntimeError, match="mine"):
-        job.opt.run(lambda: (_ for _ in ()).throw(RuntimeError("mine")))
+@pytest.mark.parametrize(
+    "message",
+    [
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported",
+        "CUDA driver error: out of memory",
+        "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "cuFFT error: CUFFT_ALLOC_FAILED",
+        "Triton Error [CUDA]: out of memory",
+        "cuStreamCreate failed with CUDA_ERROR_OUT_OF_MEMORY (2)",
+    ],
+)
+def test_a_library_that_allocates_beside_torch_gets_the_cache_and_then_room(machine, message):
+    machine.limit_to(5.5 * weight_bytes(machine))
+    job = Job(machine, None, make=FUSED).step(count=2)
+
+    def library_takes(share):
+        unreserved_bytes = machine.base_bytes + 5.5 * job.weight_bytes - machine.module.memory_reserved()
+        if unreserved_bytes < share * job.weight_bytes:
+            raise RuntimeError(message)
+
+    job.opt.zero_grad()
+    job.opt.run(library_takes, 2)
+    assert (job.opt.stats().retries, job.opt.stats().offload_fraction) == (1, 0)
+    job.opt.run(library_takes, 3)
+    assert job.opt.stats().offload_fraction > 0
+    with pytest.raises(CapacityError, match=f"out of memory on {job.device}"):
+        job.opt.run(library_takes, 5)
+
+
+@pytest.mark.parametrize("message", ["mine", "CUDA error: an illegal memory access was encountered"])
+def test_other_errors_pass_through(job, message):
+    with pytest.raises(RuntimeError, match=message):
+        job.opt.run(lambda: (_ for _ in ()).throw(RuntimeError(message)))
     assert job.opt.stats().retries == 0
 
 
