@@ -10,13 +10,13 @@ from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 from offloadctl.tiers.blocks import MemoryBlock, with_ranges
-from offloadctl.tiers.pipeline import ExtentCopy
+from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched, gpu_of
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.pager import Pager
 from offloadctl.transfer.scheduler import Scheduler
 
 Visit = Callable[[int, Tensor], None]
-"""Gets a tensor's position in the sequence, and the next run of its bytes, in RAM and valid for the call."""
+"""Gets a tensor's position in the sequence, and the next run of its bytes, which are valid for the call."""
 
 
 def filling_from(parts: Iterable[Tensor], dtype: torch.dtype) -> Visit:
@@ -96,7 +96,9 @@ class Contents:
                 copy = ExtentCopy(None if writes and is_covered else held, held if writes else None, done)
                 yield copy, slice(max(start - extent.start, 0), stop - extent.start)
 
-    def _stream(self, tensors: list[tuple[int, Tensor]], visit: Visit, writes: bool) -> None:
+    def _stream(
+        self, tensors: list[tuple[int, Tensor]], visit: Visit, writes: bool, device: torch.device = HOST
+    ) -> None:
         parts: dict[ExtentCopy, tuple[int, slice]] = {}
 
         def copies() -> Iterator[ExtentCopy]:
@@ -105,12 +107,14 @@ class Contents:
                     parts[copy] = position, part
                     yield copy
 
-        def show(copy: ExtentCopy) -> None:
-            position, part = parts.pop(copy)
-            visit(position, copy.place.data[part])
+        def show(batch: list[ExtentCopy]) -> None:
+            for copy in batch:
+                position, part = parts.pop(copy)
+                visit(position, copy.place.data[part])
 
         if tensors:
-            self._scheduler.copy(copies(), may_use_ram=writes, show=show)
+            batches = batched(copies(), lambda copy: copy.slot_bytes, self._geometry.slot_bytes, gpu_of)
+            self._scheduler.run((SlotJob(b, device, partial(show, b)) for b in batches), may_use_ram=writes)
 
     def _exchange(self, tensor: Tensor, mirror: Tensor, writes: bool) -> None:
         """Copy between a tensor and its like in RAM. A dense one needs no room on its device for that."""
@@ -134,8 +138,13 @@ class Contents:
         if writes and not is_in_ram:
             self._exchange(tensor, mirror, writes)
 
-    def visit(self, tensors: Iterable[Tensor], visit: Visit, writes: bool) -> None:
-        """Show `visit` every byte of the dense tensors in order, to read or else to overwrite."""
+    def visit(
+        self, tensors: Iterable[Tensor], visit: Visit, writes: bool, device: torch.device = HOST
+    ) -> None:
+        """Show `visit` every byte of the dense tensors in order, to read or else to overwrite.
+
+        The bytes are in RAM, or if they can be streamed on `device`, which is then the tensors' own.
+        """
         run: list[tuple[int, Tensor]] = []
         self._pager.drain()
         for position, tensor in enumerate(tensors):
@@ -146,10 +155,10 @@ class Contents:
                 run.append((position, tensor))
             # Views of one storage may share an extent, which must be written before it is read again.
             if not streams or (writes and storage is not None and tensor.nbytes < storage.nbytes):
-                self._stream(run, visit, writes)
+                self._stream(run, visit, writes, device)
                 run = []
             if not streams:
                 with aliases.unobserved():
                     self._reorder(position, tensor.detach(), visit, writes)
                 self._pager.drain()
-        self._stream(run, visit, writes)
+        self._stream(run, visit, writes, device)

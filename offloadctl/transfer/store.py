@@ -297,21 +297,31 @@ class Store:
             storage.lose_track()
         return storage.storage
 
-    def _visit(self, tensors: Sequence[Tensor], visit: Visit, writes: bool) -> None:
-        Contents(self.tiers.geometry, self.scheduler, self.pager, self).visit(tensors, visit, writes)
+    def _visit(self, tensors: Sequence[Tensor], visit: Visit, writes: bool, wanted_on: torch.device) -> None:
+        contents = Contents(self.tiers.geometry, self.scheduler, self.pager, self)
+        is_own_gpu = wanted_on != HOST and all(tensor.device == wanted_on for tensor in tensors)
+        if not (is_own_gpu and self.ledger.has_room(wanted_on, self.tiers.missing_ring_bytes(wanted_on))):
+            return contents.visit(tensors, visit, writes)
+        try:
+            contents.visit(tensors, visit, writes, wanted_on)
+        finally:
+            self.tiers.drop_ring(wanted_on)
 
-    def read_bytes(self, tensors: Sequence[Tensor], consume: Visit) -> None:
-        """Pass every byte of the dense tensors to `consume`, in order, and leave them where they are."""
+    def read_bytes(self, tensors: Sequence[Tensor], consume: Visit, wanted_on: torch.device = HOST) -> None:
+        """Pass every byte of the dense tensors to `consume`, in order, and leave them where they are.
+
+        A visitor that copies to a GPU wants them there: from RAM, torch would block, and cast on the CPU.
+        """
         with self.exclusive():
             self.require_readable(filter(None, map(managed_storage, tensors)))
-            self._visit(tensors, consume, writes=False)
+            self._visit(tensors, consume, writes=False, wanted_on=wanted_on)
 
     def copy_in(self, target: Tensor, source: Tensor) -> bool:
         if self.status.is_forked or self.status.is_divided:
             return False
         self.require_readable(managed_storages([target]))
         with resident([source]), unobserved():
-            self.write_bytes([target], filling_from([source.detach().view(-1)], target.dtype))
+            self.write_bytes([target], filling_from([source.detach().view(-1)], target.dtype), source.device)
         torch.autograd.graph.increment_version(target)
         return True
 
@@ -319,10 +329,10 @@ class Store:
         if self.status.is_forked or self.status.is_divided:
             return False
         with resident([target]), unobserved():
-            self.read_bytes([source], pouring_into(target.detach().view(-1), source.dtype))
+            self.read_bytes([source], pouring_into(target.detach().view(-1), source.dtype), target.device)
         return True
 
-    def write_bytes(self, tensors: Sequence[Tensor], fill: Visit) -> None:
+    def write_bytes(self, tensors: Sequence[Tensor], fill: Visit, wanted_on: torch.device = HOST) -> None:
         """Have `fill` overwrite every byte of the dense tensors, in order, where they are."""
         storages = list(filter(None, map(managed_storage, tensors)))
         with self.exclusive():
@@ -330,7 +340,7 @@ class Store:
             for storage in storages:
                 self._lost.pop(storage, None)
             try:
-                self._visit(tensors, fill, writes=True)
+                self._visit(tensors, fill, writes=True, wanted_on=wanted_on)
             except BaseException as error:
                 self.mark_stale(f"loading stopped halfway ({type(error).__name__}: {error})", storages)
                 raise
