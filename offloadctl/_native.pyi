@@ -128,8 +128,8 @@ class CudaDevice:
     """
 
     def __init__(self, library: str, ordinal: int) -> None: ...
-    def pin(self, slab: Slab) -> bool:
-        """Pin it for every device and the rest of its life. False if the driver refuses."""
+    def pin(self, slab: Slab) -> None:
+        """Pin it for every device and the rest of its life. Raises CudaError if the driver refuses."""
     def record(self, stream_handle: int) -> CudaEvent:
         """Mark the work queued so far on one of torch's streams. 0 is the default stream."""
     def upload(self, copies: Iterable[tuple[int, Slab, int, int]], after: CudaEvent | None) -> CudaEvent: ...

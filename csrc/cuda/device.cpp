@@ -9,27 +9,18 @@ namespace {
 
 class CudaPin : public Pin {
  public:
-  static std::unique_ptr<Pin> attempt(std::shared_ptr<const CudaContext> context, const Slab& slab) {
-    if (!context->supports_pinning()) return nullptr;
-    const CudaContext::Current current(*context);
-    auto pin = std::make_unique<CudaPin>(context);
-    // Portable, so that one registration serves every device. Refusals come under many codes, and a
-    // broken context will be reported by the next copy anyway.
-    const auto result =
-        context->api.cuMemHostRegister_v2(slab.data(), slab.nbytes(), cuda::kHostRegisterPortable);
-    if (result != cuda::kSuccess) return nullptr;
-    pin->address_ = slab.data();
-    return pin;
+  CudaPin(std::shared_ptr<const CudaContext> context, const Slab& slab)
+      : context_(std::move(context)), address_(slab.data()) {
+    if (!context_->supports_pinning()) throw CudaError("the device does not support cuMemHostRegister");
+    const CudaContext::Current current(*context_);
+    // Portable, so that one registration serves every device.
+    OFFLOADCTL_CUDA_CALL(*context_, cuMemHostRegister_v2, address_, slab.nbytes(), cuda::kHostRegisterPortable);
   }
-
-  explicit CudaPin(std::shared_ptr<const CudaContext> context) : context_(std::move(context)) {}
-  ~CudaPin() override {
-    if (address_) context_->release(context_->api.cuMemHostUnregister, address_);
-  }
+  ~CudaPin() override { context_->release(context_->api.cuMemHostUnregister, address_); }
 
  private:
   const std::shared_ptr<const CudaContext> context_;
-  void* address_ = nullptr;
+  void* const address_;
 };
 
 }  // namespace
@@ -59,10 +50,10 @@ CudaDevice::CudaDevice(const std::string& library, int ordinal) : state_(new Sta
 
 CudaDevice::~CudaDevice() = default;
 
-bool CudaDevice::pin(Slab& slab) {
+void CudaDevice::pin(Slab& slab) {
   State& state = state_.get();
   const auto lock = state.enter();
-  return slab.pin_with([&] { return CudaPin::attempt(state.context, slab); });
+  slab.pin_with([&] { return std::make_unique<CudaPin>(state.context, slab); });
 }
 
 std::shared_ptr<CudaEvent> CudaDevice::record(cuda::Stream stream) {

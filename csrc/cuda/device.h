@@ -17,8 +17,8 @@ class CudaDevice {
   CudaDevice(const std::string& library, int ordinal);
   ~CudaDevice();
 
-  // False if the driver refuses; copies then still work, but slowly. The pin lasts as long as the slab.
-  bool pin(Slab& slab);
+  // For as long as the slab lives. Throws CudaError if the driver refuses; copies then still work, slowly.
+  void pin(Slab& slab);
   std::shared_ptr<CudaEvent> record(cuda::Stream stream);
   // The copies start once `after`, if any, is done. The returned event marks their end.
   std::shared_ptr<CudaEvent> copy(CopyDirection direction, const std::vector<CudaCopy>& copies,

@@ -83,12 +83,11 @@ uint8_t* Slab::range(int64_t offset, int64_t nbytes) const {
   return data() + offset;
 }
 
-bool Slab::pin_with(const std::function<std::unique_ptr<Pin>()>& register_memory) {
+void Slab::pin_with(const std::function<std::unique_ptr<Pin>()>& register_memory) {
   owner_.require_current();
   const std::lock_guard lock(pin_mutex_);
   if (!pin_) pin_ = register_memory();
-  pinned_ = pin_ != nullptr;
-  return pinned_;
+  pinned_ = true;
 }
 
 }  // namespace offloadctl

@@ -45,8 +45,8 @@ class Slab {
   uint64_t nbytes() const { return nbytes_; }
 
   bool pinned() const { return pinned_; }
-  // Calls `register_memory` unless the slab is already pinned. A null result means a refusal.
-  bool pin_with(const std::function<std::unique_ptr<Pin>()>& register_memory);
+  // Calls `register_memory` unless the slab is already pinned.
+  void pin_with(const std::function<std::unique_ptr<Pin>()>& register_memory);
 
  private:
   const OwnerProcess owner_;

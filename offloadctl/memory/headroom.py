@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from offloadctl.errors import OffloadError, PolicyError
+from offloadctl.errors import PolicyError
 from offloadctl.memory.heap import Heap
 from offloadctl.memory.node import NODE_LIMIT, Node
 from offloadctl.policy.readings import Reading
 from offloadctl.policy.schema import Amount, GpuPolicy, MemoryPolicy, Policy
 from offloadctl.sensors.gpu import GpuSensor
 from offloadctl.sensors.host import HostSensor
-from offloadctl.tiers.gpu import DRIVER_LIBRARIES
+from offloadctl.tiers.gpu import open_driver
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import GiB, MiB, format_bytes
 
@@ -77,8 +77,7 @@ class Headroom:
 
     def watch(self, device: torch.device) -> None:
         if device != HOST and device not in self._gpus:
-            if device.type not in DRIVER_LIBRARIES:
-                raise OffloadError(f"offloadctl works on the CPU and on CUDA devices, not on {device}.")
+            open_driver(device).close()  # Its first use may be halfway through a step, hours from now.
             with self.lock:
                 self._gpus[device] = GpuSensor(device)
 

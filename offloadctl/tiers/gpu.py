@@ -1,6 +1,5 @@
 """Copies between slabs and a GPU, ordered against torch's stream by events."""
 
-import warnings
 from collections.abc import Sequence
 
 import torch
@@ -8,9 +7,25 @@ import torch
 from offloadctl import _native
 from offloadctl.errors import OffloadError
 from offloadctl.tiers.blocks import MemoryBlock
+from offloadctl.tiers.pinning import Pinning
 
 DRIVER_LIBRARIES = {"cuda": "libcuda.so.1"}
 """The device types that can be offloaded from, with the CUDA driver of each."""
+
+
+def open_driver(device: torch.device) -> "_native.CudaDevice":
+    """Or say why nothing can be offloaded from the device."""
+    if device.type not in DRIVER_LIBRARIES:
+        raise OffloadError(f"offloadctl works on the CPU and on CUDA devices, not on {device}.")
+    # NVIDIA's driver may be installed too, and would be handed another vendor's addresses.
+    if torch.version.hip:
+        raise OffloadError(
+            f"offloadctl works on the CPU and on NVIDIA's GPUs, not on {device} of a ROCm torch."
+        )
+    try:
+        return _native.CudaDevice(DRIVER_LIBRARIES[device.type], device.index or 0)
+    except (OSError, _native.CudaError) as error:
+        raise OffloadError(f"gpu: offloading from {device} needs NVIDIA's CUDA driver: {error}") from error
 
 
 class GpuLink:
@@ -19,13 +34,8 @@ class GpuLink:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._module = torch.get_device_module(device)
-        self._pinning_refused = False
-        try:
-            self._driver = _native.CudaDevice(DRIVER_LIBRARIES[device.type], device.index)
-        except OSError as error:
-            raise OffloadError(
-                f"gpu: offloading from {device} needs NVIDIA's CUDA driver: {error}"
-            ) from error
+        self._driver = open_driver(device)
+        self._pinning = Pinning(self._driver, str(device))
 
     def _stream(self) -> int:
         return int(self._module.current_stream(self.device).cuda_stream)
@@ -51,18 +61,9 @@ class GpuLink:
         copies = []
         for on_gpu, on_host in pairs:
             assert on_host.slab is not None
-            self._pin(on_host.slab)
+            self._pinning.before_copy(on_host.slab)
             copies.append((on_gpu.address, on_host.slab, on_host.offset, on_host.nbytes))
         return copies
-
-    def _pin(self, slab: _native.Slab) -> None:
-        if not (slab.pinned or self._pinning_refused or self._driver.pin(slab)):
-            self._pinning_refused = True
-            warnings.warn(
-                f"The driver refused to pin memory for {self.device}. offloadctl carries on with pageable "
-                "memory: results are the same, and copies are slower.",
-                stacklevel=1,
-            )
 
     def close(self) -> None:
         self._driver.close()

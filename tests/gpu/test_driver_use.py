@@ -6,9 +6,12 @@ import pytest
 import torch
 from torch import nn
 
-from offloadctl import AdaptiveOffload
+from offloadctl import AdaptiveOffload, OffloadError
+from offloadctl.tensors.registry import managed_storage
+from offloadctl.tiers.gpu import DRIVER_LIBRARIES
+from offloadctl.transfer.mover import split_of
 from tests import simulated_gpu
-from tests.training import ADAPTIVE, Twins, mlp
+from tests.training import ADAPTIVE, Twins, assert_identical, mlp
 
 pytestmark = [
     pytest.mark.simulated_gpu,
@@ -52,11 +55,47 @@ def test_pinned_memory_is_sized_exactly_and_everything_is_given_back(gpu):
         assert getattr(after, name) == getattr(before, name), name
 
 
-def test_refused_pinning_warns_once_and_changes_nothing(gpu):
+def test_refused_pinning_warns_once_changes_nothing_and_may_pass(gpu):
     simulated_gpu.refuse_pinning(True)
-    with pytest.warns(UserWarning, match="pageable") as warnings:
-        Twins(policy=THIRDS, model=mlp(gpu)).step(3).assert_identical()
+    with pytest.warns(UserWarning, match="CUDA_ERROR_OUT_OF_MEMORY.*pageable") as warnings:
+        twins = Twins(policy=THIRDS, model=mlp(gpu)).step(3)
     assert len(warnings) == 1
+    simulated_gpu.refuse_pinning(False)
+    twins.step(4)
+    pageable_copies = simulated_gpu.counters().pageable_copies
+    twins.step()
+    assert simulated_gpu.counters().pageable_copies == pageable_copies > 0
+    twins.assert_identical()
+
+
+@pytest.mark.parametrize("lack", ["ROCm", "NVIDIA's CUDA driver"])
+def test_a_gpu_that_cannot_be_offloaded_from_is_refused_at_wrapping(gpu, lack, monkeypatch, tmp_path):
+    optimizer = torch.optim.AdamW(mlp(gpu).parameters())
+    if lack == "ROCm":
+        monkeypatch.setattr(torch.version, "hip", "7.0")
+    else:
+        monkeypatch.setitem(DRIVER_LIBRARIES, gpu.type, str(tmp_path / "libcuda.so.1"))
+    with pytest.raises(OffloadError, match=lack):
+        AdaptiveOffload(optimizer)
+    AdaptiveOffload(torch.optim.AdamW(mlp().parameters())).close()
+
+
+@pytest.mark.parametrize("policy", [{"placement": {"cpu": 1.0}}, THIRDS], ids=["RAM", "thirds"])
+def test_offloaded_state_is_cast_on_the_gpu_and_crosses_the_link_once(gpu, policy):
+    twins = Twins(policy=policy, model=nn.Linear(33, 2**14 + 1, bias=False).to(gpu)).step()
+    plain, offloaded = (opt.state[model.weight]["exp_avg"] for model, opt in twins.runs)
+    expected, rounded = plain.bfloat16(), torch.empty_like(plain, dtype=torch.bfloat16)
+    away_bytes = plain.nbytes - split_of(managed_storage(offloaded)).gpu
+    allocated_bytes = torch.simgpu.memory_allocated()
+
+    def traffic(copy):
+        before, _, after = simulated_gpu.counters(), copy(), simulated_gpu.counters()
+        return after.uploaded_bytes - before.uploaded_bytes, after.downloaded_bytes - before.downloaded_bytes
+
+    assert traffic(lambda: rounded.copy_(offloaded)) == (away_bytes, 0)
+    assert traffic(lambda: offloaded.copy_(rounded)) == (0, away_bytes)
+    assert torch.simgpu.memory_allocated() == allocated_bytes
+    assert_identical([rounded, offloaded], [expected, expected.float()])
 
 
 def test_on_a_side_stream(gpu):

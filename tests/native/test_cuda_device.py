@@ -2,6 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -63,7 +64,10 @@ def whole(tensor: torch.Tensor, slab: Slab) -> list[tuple[int, Slab, int, int]]:
 def test_kernels_and_copies_are_ordered_by_events_alone(device, own_stream, pinned):
     source, target = random_slab(NBYTES), SlabPool().take(NBYTES)
     simulated_gpu.refuse_pinning(not pinned)
-    assert [device.pin(source), device.pin(target), source.pinned] == [pinned] * 3
+    for slab in (source, target):
+        with nullcontext() if pinned else pytest.raises(CudaError, match="CUDA_ERROR_OUT_OF_MEMORY"):
+            device.pin(slab)
+        assert slab.pinned == pinned
     stream = torch.simgpu.Stream() if own_stream else torch.simgpu.current_stream()
 
     with torch.simgpu.stream(stream):
@@ -110,7 +114,8 @@ def test_done_turns_true_only_with_the_bytes(device):
 def test_a_slab_is_pinned_once_for_every_device_and_unpins_itself(device):
     other, slab, tensor = open_device(1), random_slab(NBYTES), on_device(0, ordinal=1)
     before_bytes = counters().pinned_bytes
-    assert [device.pin(slab), device.pin(slab), other.pin(slab)] == [True] * 3
+    for each in (device, device, other):
+        each.pin(slab)
     device.close()
     other.upload(whole(tensor, slab), None).wait()
     assert (counters().pinned_bytes - before_bytes, counters().pageable_copies) == (slab.nbytes, 0)
