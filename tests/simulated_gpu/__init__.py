@@ -20,11 +20,11 @@ from .library import DEVICE_TYPE, Counters, checked_index, controls
 @functools.cache
 def install() -> None:
     """Build, load and register the device. Autograd counts devices once, so call this before any backward."""
+    controls()
     backend = build.backend()
     torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
     torch.ops.load_library(backend)
     torch._register_device_module(DEVICE_TYPE, device_module)
-    controls()
 
 
 def driver_path() -> str:
@@ -57,6 +57,29 @@ def set_integrated(integrated: bool) -> None:
 def refuse_pinning(refuse: bool) -> None:
     """Make cuMemHostRegister fail with CUDA_ERROR_OUT_OF_MEMORY, which is no violation."""
     controls().simgpu_refuse_pinning(refuse)
+
+
+def set_pinning_budget(nbytes: int) -> None:
+    """Limit what cuMemHostRegister and torch's `pin_memory` may hold together, as WSL does."""
+    controls().simgpu_set_pinning_budget(nbytes)
+
+
+def use_segments(scale: int = 1) -> None:
+    """Place blocks as CUDA's caching allocator does, with its sizes divided by `scale`.
+
+    Until then each block has a segment of just its size, so that a capacity is exact and nothing fragments.
+    """
+    if not 1 <= scale <= 1024 or scale & (scale - 1):
+        raise ValueError(f"the scale must be a power of two from 1 to 1024, not {scale}")
+    controls().simgpu_set_allocator_scale(scale)
+
+
+def make_hollow() -> None:
+    """Neither compute nor copy tensors of 64 KiB or more, so that they take no RAM and next to no time.
+
+    Small results of them, such as a loss or a norm, are 1.0, or 0 if they are not floating-point.
+    """
+    controls().simgpu_make_hollow()
 
 
 def violations() -> list[str]:

@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -17,23 +18,33 @@ TORCH = Path(torch.__file__).resolve().parent
 
 def driver() -> Path:
     # -Bsymbolic keeps its calls inside it, whatever else in the process is called cuInit.
-    return library("driver", _HERE / "machine", ["-O2", "-Wall"], ["-pthread", "-Wl,-Bsymbolic"])
+    links = ["-pthread", "-Wl,-Bsymbolic", "-Wl,-soname,libsimgpu.so"]
+    return library("driver", _HERE / "machine", ["-O2", "-Wall"], links)
 
 
 def backend() -> Path:
+    """Load the driver first. The backend finds it by its soname, and so outlasts changes inside it."""
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     return library(
         f"backend-{torch.__version__}",
         _HERE / "backend",
         ["-O1", abi, "-isystem", str(TORCH / "include")],
-        [str(driver()), f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu"],
+        [driver(), f"-L{TORCH / 'lib'}", "-lc10", "-ltorch_cpu"],
+        headers=[_HERE / "machine" / "simulator.h"],
     )
 
 
-def library(name: str, folder: Path, compile_flags: list[str], link_flags: list[str]) -> Path:
-    # The backend's link flags name the driver's file, so it is rebuilt whenever the driver is.
-    digest = hashlib.sha256(repr((compile_flags, link_flags)).encode())
-    for source in [Path(__file__), *sorted(folder.glob("*.h")), *sorted(folder.glob("*.cpp"))]:
+def library(
+    name: str,
+    folder: Path,
+    compile_flags: Sequence[str],
+    link_flags: Sequence[str | Path],
+    headers: Sequence[Path] = (),
+) -> Path:
+    """A library among the link flags counts only by its `headers`."""
+    flags = [flag for flag in (*compile_flags, *link_flags) if isinstance(flag, str)]
+    digest = hashlib.sha256(repr(flags).encode())
+    for source in [*headers, *sorted(folder.glob("*.h")), *sorted(folder.glob("*.cpp"))]:
         digest.update(source.read_bytes())
     built = _CACHE / f"{name}-{digest.hexdigest()[:16]}.so"
     if built.exists():

@@ -1,7 +1,9 @@
 """`torch.simgpu`: the part of `torch.cuda` that offloadctl and torch call, with the same signatures."""
 
 import contextlib
+import itertools
 import uuid
+import weakref
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -9,10 +11,14 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from .library import DEVICE_COUNT, DEVICE_TYPE, Memory, Statistic, as_dict, checked_index, controls
+from .library import DEVICE_COUNT, DEVICE_TYPE, ByPool, Limits, as_dict, checked_index, controls
 
 # torch.utils.checkpoint replays the random state only of an initialised device.
 _initialized = True
+_pool_numbers = itertools.count(1)
+
+PoolId = tuple[int, int]
+Event = torch.Event
 
 
 def _index(device: Device) -> int:
@@ -24,8 +30,12 @@ def _index(device: Device) -> int:
     return current_device() if device is None else checked_index(device)
 
 
-def _memory(device: Device) -> Memory:
-    return controls().simgpu_memory(_index(device))
+def _limits(device: Device) -> Limits:
+    return controls().simgpu_limits(_index(device))
+
+
+def _statistic(name: str, device: Device) -> dict[str, int]:
+    return memory_stats_as_nested_dict(device)[name]["all"]
 
 
 def _lazy_init() -> None:
@@ -65,7 +75,7 @@ def device(device: Device) -> Iterator[None]:
 def get_device_properties(device: Device = None) -> SimpleNamespace:
     return SimpleNamespace(
         name="Simulated GPU",
-        total_memory=_memory(device).capacity_bytes,
+        total_memory=_limits(device).capacity_bytes,
         uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"{DEVICE_TYPE}:{_index(device)}"),
         is_integrated=int(controls().simgpu_is_integrated()),
     )
@@ -80,29 +90,26 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
 
 
 def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    memory = _memory(device)
-    return {
-        "allocated_bytes": {"all": as_dict(memory.allocated)},
-        "reserved_bytes": {"all": as_dict(memory.reserved)},
-        "inactive_split_bytes": {"all": as_dict(Statistic())},  # blocks are never split
-        "num_ooms": memory.ooms,
-    }
+    index, pools, number, reserved = _index(device), {}, 0, ByPool()
+    while number := controls().simgpu_next_pool(index, number, reserved):
+        pools[0, number] = as_dict(reserved)
+    return torch._C._accelerator_getDeviceStats(index) | {"reserved_bytes_by_private_pools": pools}
 
 
 def memory_allocated(device: Device = None) -> int:
-    return _memory(device).allocated.current
+    return _statistic("allocated_bytes", device)["current"]
 
 
 def max_memory_allocated(device: Device = None) -> int:
-    return _memory(device).allocated.peak
+    return _statistic("allocated_bytes", device)["peak"]
 
 
 def memory_reserved(device: Device = None) -> int:
-    return _memory(device).reserved.current
+    return _statistic("reserved_bytes", device)["current"]
 
 
 def max_memory_reserved(device: Device = None) -> int:
-    return _memory(device).reserved.peak
+    return _statistic("reserved_bytes", device)["peak"]
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
@@ -110,7 +117,7 @@ def reset_peak_memory_stats(device: Device = None) -> None:
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
-    return _memory(device).memory_fraction
+    return _limits(device).memory_fraction
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
@@ -156,21 +163,63 @@ def stream(stream: torch.Stream | None) -> Iterator[None]:
             torch.accelerator.set_stream(previous)
 
 
+def graph_pool_handle() -> PoolId:
+    return 0, next(_pool_numbers)
+
+
+def _hold_pool(
+    holder: object, index: int, pool: PoolId, use_on_oom: bool = False, no_split: bool = False
+) -> weakref.finalize:
+    """A pool keeps its free blocks while it is held. A MemPool's end also gives them back."""
+    controls().simgpu_hold_pool(index, pool[1], use_on_oom, no_split)
+    return weakref.finalize(holder, controls().simgpu_release_pool, index, pool[1], isinstance(holder, MemPool))
+
+
+class MemPool:
+    def __init__(self, *, use_on_oom: bool = False, no_split: bool = False) -> None:
+        self.id = graph_pool_handle()
+        _hold_pool(self, current_device(), self.id, use_on_oom, no_split)
+
+
+@contextlib.contextmanager
+def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
+    index, number = _index(device), pool.id[1]
+    controls().simgpu_hold_pool(index, number, False, False)
+    controls().simgpu_begin_route(index, number, False)
+    try:
+        yield
+    finally:
+        controls().simgpu_end_route(index, number)
+        controls().simgpu_release_pool(index, number, False)
+
+
 class CUDAGraph:
-    """Records nothing: its kernels run at once."""
+    """Records nothing: its kernels run at once. What they allocate comes from its private pool."""
 
     is_capturing = False
 
-    def capture_begin(self) -> None:
+    def capture_begin(self, pool: PoolId | None = None) -> None:
+        self._device_index, self._pool = current_device(), pool or graph_pool_handle()
+        self._release = _hold_pool(self, self._device_index, self._pool)
+        controls().simgpu_begin_route(self._device_index, self._pool[1], True)
         CUDAGraph.is_capturing = True
 
     def capture_end(self) -> None:
         CUDAGraph.is_capturing = False
+        controls().simgpu_end_route(self._device_index, self._pool[1])
+
+    def pool(self) -> PoolId:
+        return self._pool
+
+    def reset(self) -> None:
+        self._release()
 
 
 @contextlib.contextmanager
-def graph(cuda_graph: CUDAGraph) -> Iterator[None]:
-    cuda_graph.capture_begin()
+def graph(cuda_graph: CUDAGraph, pool: PoolId | None = None) -> Iterator[None]:
+    synchronize()
+    empty_cache()
+    cuda_graph.capture_begin(pool)
     try:
         yield
     finally:

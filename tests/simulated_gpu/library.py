@@ -2,7 +2,8 @@
 
 import ctypes
 import functools
-from ctypes import c_bool, c_char_p, c_double, c_int, c_int64
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_void_p
+from typing import Any
 
 from . import build
 
@@ -14,15 +15,12 @@ class Statistic(ctypes.Structure):
     _fields_ = tuple((name, c_int64) for name in ("current", "peak", "allocated", "freed"))
 
 
-class Memory(ctypes.Structure):
-    _fields_ = (
-        ("capacity_bytes", c_int64),
-        ("neighbour_bytes", c_int64),
-        ("memory_fraction", c_double),
-        ("allocated", Statistic),
-        ("reserved", Statistic),
-        ("ooms", c_int64),
-    )
+class ByPool(ctypes.Structure):
+    _fields_ = tuple((name, Statistic) for name in ("all", "small_pool", "large_pool"))
+
+
+class Limits(ctypes.Structure):
+    _fields_ = (("capacity_bytes", c_int64), ("neighbour_bytes", c_int64), ("memory_fraction", c_double))
 
 
 class Counters(ctypes.Structure):
@@ -45,8 +43,9 @@ class Counters(ctypes.Structure):
         return f"Counters({as_dict(self)})"
 
 
-def as_dict(structure: ctypes.Structure) -> dict[str, int]:
-    return {name: getattr(structure, name) for name, _ in structure._fields_}
+def as_dict(structure: ctypes.Structure) -> dict[str, Any]:
+    values = {name: getattr(structure, name) for name, _ in structure._fields_}
+    return {name: as_dict(v) if isinstance(v, ctypes.Structure) else v for name, v in values.items()}
 
 
 def checked_index(index: int) -> int:
@@ -67,7 +66,22 @@ def controls() -> ctypes.CDLL:
         (library.simgpu_is_integrated, c_bool, ()),
         (library.simgpu_refuse_pinning, None, (c_bool,)),
         (library.simgpu_is_forked, c_bool, ()),
-        (library.simgpu_memory, Memory, (c_int,)),
+        (library.simgpu_set_pinning_budget, None, (c_int64,)),
+        (library.simgpu_set_allocator_scale, None, (c_int64,)),
+        (library.simgpu_make_hollow, None, ()),
+        (library.simgpu_limits, Limits, (c_int,)),
+        (library.simgpu_hold_pool, None, (c_int, c_int64, c_bool, c_bool)),
+        (library.simgpu_release_pool, None, (c_int, c_int64, c_bool)),
+        (library.simgpu_begin_route, None, (c_int, c_int64, c_bool)),
+        (library.simgpu_end_route, None, (c_int, c_int64)),
+        (library.simgpu_next_pool, c_int64, (c_int, c_int64, POINTER(ByPool))),
+        (library.simgpu_start_clock, None, (c_void_p,)),
+        (library.simgpu_now, c_double, ()),
+        (library.simgpu_stream_ends, c_double, (c_int, c_size_t)),
+        (library.simgpu_compute_on_host, None, (c_char_p, c_double)),
+        (library.simgpu_use_disk, c_double, (c_int, c_char_p, c_double, c_double)),
+        (library.simgpu_wait_until, None, (c_double, c_char_p)),
+        (library.simgpu_intervals, c_int64, (c_void_p, c_int64)),
         (library.simgpu_counters, Counters, ()),
         (library.simgpu_violations, c_char_p, ()),
     ):

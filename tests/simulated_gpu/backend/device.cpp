@@ -2,10 +2,10 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/alloc_cpu.h>
 
 #include <cstring>
 
@@ -50,7 +50,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::Stream exchangeStream(c10::Stream stream) const override {
     return torch_stream(stream.device(), std::exchange(current_handles[stream.device_index()], stream.id()));
   }
-  void synchronizeStream(const c10::Stream& stream) const override { synchronize(simgpu::record(id_of(stream))); }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    synchronize(simgpu::record(id_of(stream)), "stream");
+  }
   void synchronizeDevice(c10::DeviceIndex index) const override { synchronize_device(resolve(index)); }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex, c10::EventFlag) const override {
@@ -61,21 +63,25 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event) wait(id_of(stream), *static_cast<Clock*>(event));
   }
   void synchronizeEvent(void* event) const override {
-    if (event) synchronize(*static_cast<Clock*>(event));
+    if (event) synchronize(*static_cast<Clock*>(event), "event");
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override { delete static_cast<Clock*>(event); }
 
-  // torch's queries always find the work just finished.
-  bool queryEvent(void* event) const override { return synchronizeEvent(event), true; }
-  bool queryStream(const c10::Stream& stream) const override { return synchronizeStream(stream), true; }
+  bool queryEvent(void* event) const override { return !event || query(*static_cast<Clock*>(event)); }
+  bool queryStream(const c10::Stream& stream) const override { return query(simgpu::record(id_of(stream))); }
+  double elapsedTime(void* first, void* second, c10::DeviceIndex) const override {
+    return 1000 * (static_cast<Clock*>(second)->seconds - static_cast<Clock*>(first)->seconds);
+  }
 };
 
 void copy_bytes(const char* name, void* to, const void* from, size_t nbytes) {
   if (nbytes == 0) return;
+  const Emulation emulation;
   char* const target = static_cast<char*>(to);
   char* const source = static_cast<char*>(const_cast<void*>(from));
   launch(current_stream(device_at(-1)), name, {{{source, source + nbytes}, false}, {{target, target + nbytes}, true}});
-  std::memcpy(target, source, nbytes);
+  time_kernel(current_stream(device_at(-1)), name, {2.0 * nbytes});
+  if (has_contents(nbytes)) std::memcpy(target, source, nbytes);
 }
 
 struct Allocator final : c10::DeviceAllocator {
@@ -91,8 +97,8 @@ struct Allocator final : c10::DeviceAllocator {
   void copy_data(void* to, const void* from, size_t nbytes) const override { copy_bytes("clone", to, from, nbytes); }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override { empty_cache(); }
-  void recordStream(const c10::DataPtr&, c10::Stream) override {
-    TORCH_CHECK_NOT_IMPLEMENTED(false, "record_stream is not simulated");
+  void recordStream(const c10::DataPtr& memory, c10::Stream stream) override {
+    record_stream(memory.get(), id_of(stream));
   }
   void resetAccumulatedStats(c10::DeviceIndex index) override { reset_accumulated(resolve(index)); }
   void resetPeakStats(c10::DeviceIndex index) override { reset_peaks(resolve(index)); }
@@ -101,16 +107,44 @@ struct Allocator final : c10::DeviceAllocator {
     return {memory.free_bytes(), memory.capacity_bytes};
   }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-    const Memory memory = memory_of(resolve(index));
-    const auto convert = [](const Statistic& s) {
-      return c10::CachingAllocator::Stat{s.current, s.peak, s.allocated, s.freed};
+    const Statistics ours = memory_of(resolve(index)).statistics;
+    const auto convert = [](const ByPool& figure) {
+      const auto stat = [](const Statistic& s) {
+        return c10::CachingAllocator::Stat{s.current, s.peak, s.allocated, s.freed};
+      };
+      return c10::CachingAllocator::StatArray{stat(figure.all), stat(figure.small_pool), stat(figure.large_pool)};
     };
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0] = convert(memory.allocated);
-    stats.reserved_bytes[0] = convert(memory.reserved);
-    stats.num_ooms = memory.ooms;
+    stats.allocation = stats.active = convert(ours.allocation);
+    stats.segment = convert(ours.segment);
+    stats.inactive_split = convert(ours.inactive_split);
+    stats.allocated_bytes = convert(ours.allocated_bytes);
+    stats.reserved_bytes = convert(ours.reserved_bytes);
+    stats.active_bytes = convert(ours.active_bytes);
+    stats.inactive_split_bytes = convert(ours.inactive_split_bytes);
+    stats.requested_bytes = convert(ours.requested_bytes);
+    stats.num_alloc_retries = ours.num_alloc_retries;
+    stats.num_ooms = ours.num_ooms;
+    stats.num_device_alloc = ours.num_device_alloc;
+    stats.num_device_free = ours.num_device_free;
+    stats.max_split_size = -1;
     return stats;
   }
+};
+
+// Unlike torch's own, it neither rounds sizes up nor caches.
+struct PinnedAllocator final : c10::Allocator {
+  static void release(void* address) {
+    unpin_for_torch(address);
+    c10::free_cpu(address);
+  }
+  c10::DataPtr allocate(size_t nbytes) override {
+    void* const address = c10::alloc_cpu(nbytes);
+    c10::DataPtr memory(address, address, &release, c10::Device(c10::kCPU));
+    TORCH_CHECK(nbytes == 0 || pin_for_torch(address, nbytes), "CUDA error: out of memory");
+    return memory;
+  }
+  void copy_data(void* to, const void* from, size_t nbytes) const override { default_copy_data(to, from, nbytes); }
 };
 
 struct Generator final : c10::GeneratorImpl {
@@ -138,7 +172,10 @@ struct Hooks final : at::PrivateUse1HooksInterface {
   const at::Generator& getDefaultGenerator(c10::DeviceIndex index) const override { return default_generator(index); }
   at::Generator getNewGenerator(c10::DeviceIndex index) const override { return at::make_generator<Generator>(index); }
   bool isPinnedPtr(const void* address) const override { return is_pinned(address); }
-  c10::Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  c10::Allocator* getPinnedMemoryAllocator() const override {
+    static auto* const allocator = new PinnedAllocator;
+    return allocator;
+  }
   void resizePrivateUse1Bytes(const c10::Storage& storage, size_t nbytes) const override {
     resize_storage(storage, nbytes);
   }

@@ -16,15 +16,6 @@ size_t end_byte(const at::Tensor& tensor) {
   return at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize(), tensor.storage_offset());
 }
 
-template <typename Convert>
-c10::IValue map_tensors(const c10::IValue& value, const Convert& convert) {
-  if (value.isTensor()) return value.toTensor().defined() ? convert(value.toTensor()) : value;
-  if (!value.isTensorList() && !value.isOptionalTensorList()) return value;
-  c10::impl::GenericList converted(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) converted.push_back(map_tensors(item, convert));
-  return converted;
-}
-
 // CUDA makes the host wait for these, since it needs a value or a shape from the device.
 bool blocks_host(const c10::OperatorHandle& op) {
   return op.hasTag(at::Tag::data_dependent_output) ||
@@ -37,39 +28,57 @@ bool is_written(const c10::FunctionSchema& schema, const c10::Argument& argument
   return schema.name() == "aten::native_batch_norm" && argument.name().starts_with("running_");
 }
 
+// What a hollow machine gives for the norm or the loss of tensors that have no values.
+void make_up_values(const at::Tensor& alias) {
+  if (has_contents(alias.nbytes())) alias.fill_(alias.is_floating_point() ? 1 : 0);
+}
+
 class Kernel {
  public:
   explicit Kernel(const c10::OperatorHandle& op) : op_(op), schema_(op.schema()) {}
 
   void run(torch::jit::Stack& stack) {
+    const Emulation emulation;
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const size_t first = stack.size() - schema_.arguments().size();
     convert_arguments(&stack[first]);
     const StreamId stream = current_stream(*device_);
     launch(stream, schema_.name(), accesses_);
-    op_.redispatchBoxed(c10::DispatchKeySet(has_sparse_ ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU), &stack);
     accesses_.clear();
+    Work work = is_timed() ? work_of(schema_, torch::jit::last(stack, schema_.arguments().size())) : Work{};
+    if (has_values_) {
+      const auto key = has_sparse_ ? c10::DispatchKey::SparseCPU : c10::DispatchKey::CPU;
+      op_.redispatchBoxed(c10::DispatchKeySet(key), &stack);
+    } else {
+      foresee_results(op_, stack, [&](const at::Tensor& out, const at::Tensor& like) { resize_hollow(out, like); });
+    }
     for (auto& [impl, operand] : operands_) {
       if (!operand.is_written) continue;
       if (operand.tensor.is_sparse()) {
         operand.tensor.zero_().copy_(operand.alias, /*non_blocking=*/true);
-      } else {
+      } else if (has_values_) {
         adopt_resize(operand);
+      } else if (operand.is_out) {
+        make_up_values(host_alias(operand.tensor));
       }
     }
     for (size_t i = first; i < stack.size(); ++i) {
       stack[i] = map_tensors(stack[i], [&](const at::Tensor& result) { return to_device(result); });
     }
     if (!accesses_.empty()) launch(stream, schema_.name(), accesses_);
-    if (blocks_host(op_)) synchronize(record(stream));
+    if (is_timed()) {
+      add_results(work, schema_, torch::jit::last(stack, stack.size() - first));
+      charge(stream, schema_.name(), work);
+    }
+    if (blocks_host(op_)) synchronize(record(stream), schema_.name());
   }
 
  private:
   struct Operand {
     at::Tensor tensor;
     at::Tensor alias;
-    bool is_written = false;
+    bool is_written = false, is_out = false;
   };
 
   void convert_arguments(c10::IValue* values) {
@@ -98,17 +107,19 @@ class Kernel {
     if (tensor.is_cpu() && may_be_on_host) return tensor;
     use_device(tensor.device());
     has_sparse_ |= tensor.is_sparse();
+    has_values_ &= tensor.is_sparse() || has_contents(tensor.nbytes());
     note_access(accesses_, tensor, writes);
     // One alias a tensor, because kernels tell in-place calls by identity.
     Operand& operand = operands_[tensor.unsafeGetTensorImpl()];
     if (!operand.tensor.defined()) operand = {tensor, host_alias(tensor)};
     operand.is_written |= writes;
+    operand.is_out |= argument.is_out();
     return operand.alias;
   }
 
   // A kernel may resize its `out=` tensor, which moves the alias into host memory if it has to grow.
   void adopt_resize(const Operand& operand) {
-    const auto& [tensor, alias, is_written] = operand;
+    const auto& [tensor, alias, is_written, is_out] = operand;
     const bool moved = alias.storage().data() != tensor.storage().data();
     if (!moved && alias.sizes() == tensor.sizes() && alias.strides() == tensor.strides()) return;
     if (moved) {
@@ -119,13 +130,24 @@ class Kernel {
     note_access(accesses_, tensor, true);
   }
 
+  void resize_hollow(const at::Tensor& alias, const at::Tensor& like) {
+    const at::Tensor tensor = to_device(alias);
+    if (end_byte(like) > tensor.storage().nbytes()) resize_storage(tensor.storage(), end_byte(like));
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(), 0);
+    note_access(accesses_, tensor, true);
+  }
+
   at::Tensor to_device(const at::Tensor& result) {
     for (auto& [impl, operand] : operands_) {
       if (operand.alias.is_same(result)) return operand.tensor;
     }
     if (result.is_sparse()) return result.to(*device_, result.scalar_type(), /*non_blocking=*/true);
     at::Tensor tensor = at::empty_strided(result.sizes(), result.strides(), result.options().device(*device_));
-    if (tensor.numel() > 0) std::memcpy(tensor.mutable_data_ptr(), result.const_data_ptr(), end_byte(tensor));
+    if (result.is_meta()) {
+      make_up_values(host_alias(tensor));
+    } else if (tensor.numel() > 0) {
+      std::memcpy(tensor.mutable_data_ptr(), result.const_data_ptr(), end_byte(tensor));
+    }
     note_access(accesses_, tensor, true);
     return tensor;
   }
@@ -133,7 +155,7 @@ class Kernel {
   const c10::OperatorHandle& op_;
   const c10::FunctionSchema& schema_;
   std::optional<c10::Device> device_;
-  bool has_sparse_ = false;
+  bool has_sparse_ = false, has_values_ = true;
   std::unordered_map<c10::TensorImpl*, Operand> operands_;
   std::vector<Access> accesses_;
 };

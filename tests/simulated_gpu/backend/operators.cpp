@@ -4,6 +4,7 @@
 #include <ATen/ops/_fused_sdp_choice.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
@@ -70,7 +71,23 @@ void set_storage(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 Tensor& set_empty(Tensor& self) { return self.set_(at::empty({0}, self.options())); }
 
+void record_use(Tensor& self, c10::Stream stream) {
+  c10::getDeviceAllocator(kDeviceType)->recordStream(self.storage().data_ptr(), stream);
+}
+
+void time_copy(StreamId stream, const Tensor& source, const Tensor& target, bool has_temporary) {
+  const size_t both_bytes = distinct_bytes(source) + target.nbytes();
+  const bool involves_host = source.is_cpu() || target.is_cpu();
+  if (!involves_host || has_temporary) charge(stream, "aten::copy_", {static_cast<double>(both_bytes)});
+  if (!involves_host) return;
+  const auto& [on_host, on_device] = source.is_cpu() ? std::tie(source, target) : std::tie(target, source);
+  const size_t nbytes = target.numel() * (has_temporary ? on_host : on_device).itemsize();
+  const bool converts_on_host = !has_temporary && source.dtype() != target.dtype();
+  time_host_copy(stream, source.is_cpu(), nbytes, on_host.storage().data(), converts_on_host ? both_bytes : 0);
+}
+
 Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
+  const Emulation emulation;
   const Tensor& on_device = source.is_cpu() ? target : source;
   const StreamId stream = current_stream(on_device.device());
   const bool involves_host = source.is_cpu() || target.is_cpu();
@@ -88,11 +105,12 @@ Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) 
   note_access(accesses, target, true);
   if (crosses_devices) wait(stream, record(current_stream(target.device())));
   launch(stream, "aten::copy_", accesses);
+  if (is_timed()) time_copy(stream, source, target, temporary.defined());
   if (crosses_devices) wait(current_stream(target.device()), record(stream));
-  if (involves_host && !non_blocking) synchronize(record(stream));
+  if (involves_host && !non_blocking) synchronize(record(stream), "aten::copy_");
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  host_alias(target).copy_(host_alias(source));
+  if (has_contents(target.nbytes())) host_alias(target).copy_(host_alias(source));
   return target;
 }
 
@@ -132,6 +150,7 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   library.impl("set_.source_Storage_storage_offset", boxed<set_storage>());
   library.impl("set_", set_empty);
   library.impl("_copy_from", copy_from);
+  library.impl("record_stream", record_use);
   library.impl("native_dropout", native_dropout);
   for (const char* name : {"as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex",
                            "set_.source_Storage", "set_.source_Tensor", "is_set_to"}) {
@@ -141,6 +160,13 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
   for (const char* name : {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm",
                            "silu_backward", "mish_backward", "addr"}) {
     library.impl(name, boxed<run_on_cpu>());
+  }
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    const auto op = name.name.starts_with("aten::_foreach_") ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
+    if (op && op->hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) &&
+        !op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
+      library.impl(c10::toString(name).c_str(), boxed<run_as_one_kernel>());
+    }
   }
   at::native::_fused_sdp_choice_stub.set_privateuse1_dispatch_ptr(&choose_attention);
 }

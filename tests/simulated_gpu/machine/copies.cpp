@@ -10,9 +10,6 @@
 namespace simgpu {
 namespace {
 
-// A real launch queue is finite too: when it is full, the host blocks.
-constexpr size_t kMaxCopiesInFlight = 1024;
-
 const char* name_of(const Copy& copy) { return copy.is_upload ? "upload" : "download"; }
 
 uint64_t hash_of(Span span) { return std::hash<std::string_view>{}({span.begin, span.size()}); }
@@ -37,7 +34,7 @@ void apply_held_back_downloads(const Copy& upload) {
 }
 
 void finish(Copy& copy) {
-  if (!host_is_mapped(copy)) return;
+  if (!host_is_mapped(copy) || !has_contents(copy.host.size())) return;
   if (!copy.is_upload) {
     std::memcpy(copy.host.begin, copy.held_back ? copy.held_back->span.begin : copy.device.begin, copy.host.size());
     return;
@@ -63,14 +60,15 @@ void check_host_side(Copy& copy, const Clock& clock) {
 
 }  // namespace
 
-void enqueue_copy(Stream& stream, bool is_upload, Span host, Span device) {
+void enqueue_copy(Stream& stream, bool is_upload, Span host, Span device, bool is_pageable) {
   Machine& m = machine();
-  if (m.copies.size() == kMaxCopiesInFlight) host_waits_for(Clock(m.copies.front().clock));
+  if (m.copies.size() == kQueueLength) host_waits_for(Clock(m.copies.front().clock), kFullQueue);
 
   const Stamp stamp = advance(stream);
+  time_copy(stream, is_upload, host.size(), is_pageable);
   Copy copy{is_upload, host, device, stamp, stream.clock};
   if (!host_is_mapped(copy)) return;
-  if (is_upload) copy.source_hash = hash_of(host);
+  if (is_upload && has_contents(host.size())) copy.source_hash = hash_of(host);
   check_host_side(copy, stream.clock);
 
   Block& block = *block_holding(device);
@@ -87,6 +85,7 @@ void enqueue_copy(Stream& stream, bool is_upload, Span host, Span device) {
 void land(Copy& copy) {
   if (copy.landed) return;
   copy.landed = true;
+  if (!has_contents(copy.host.size())) return;
   if (!copy.is_upload) {
     copy.held_back = std::make_unique<Mapping>(copy.device.size());
     std::memcpy(copy.held_back->span.begin, copy.device.begin, copy.device.size());

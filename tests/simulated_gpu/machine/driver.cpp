@@ -30,7 +30,7 @@ enum Attribute : int {
 constexpr unsigned kStreamNonBlocking = 1, kRegisterPortable = 1;
 constexpr Handle kLegacyStream = 1, kFirstContext = 0x100;
 
-// An event that nobody waits for completes after this many queries, so that polling ends.
+// Without the virtual clock, an event that nobody waits for completes after this many queries, so that polling ends.
 constexpr int kPollsUntilReady = 8;
 
 thread_local std::vector<int> context_stack;
@@ -47,7 +47,7 @@ void require(bool holds, Result result, const char* reason) {
 template <typename Body>
 Result call(const char* function, Body body) {
   Machine& m = machine();
-  const std::lock_guard lock(m.mutex);
+  const Entry entry;
   try {
     require(!m.forked, kNotInitialized, "called after fork");
     require(m.initialised || function == std::string("cuInit"), kNotInitialized, "called before cuInit");
@@ -103,12 +103,29 @@ Result copy(bool is_upload, Span host, Span device, Handle stream_handle) {
   require(host.begin, kInvalidValue, "the host address is null");
   const Block* block = block_holding(device);
   require(block, kInvalidValue, "the device range is not inside one live allocation");
-  require(block->owner->device == stream.device, kInvalidValue, "the device range belongs to another context");
+  require(block->segment->device == stream.device, kInvalidValue, "the device range belongs to another context");
   const Registration* pinned = registration_overlapping(host);
   require(!pinned || pinned->span.contains(host), kInvalidValue, "the host range spans a registration's edge");
-  if (!pinned || (!pinned->portable && pinned->device != stream.device)) ++machine().totals.pageable_copies;
-  enqueue_copy(stream, is_upload, host, device);
+  const bool is_pageable = !pinned || (!pinned->portable && pinned->device != stream.device);
+  machine().totals.pageable_copies += is_pageable;
+  enqueue_copy(stream, is_upload, host, device, is_pageable);
   return kSuccess;
+}
+
+bool pin(const Registration& registration) {
+  Machine& m = machine();
+  const int64_t nbytes = registration.span.size();
+  if (nbytes > m.pinning_budget_bytes - m.pinned_bytes) return false;
+  m.pinned_bytes += nbytes;
+  m.registrations.emplace(registration.span.begin, registration);
+  return true;
+}
+
+std::optional<Span> unpin(char* address) {
+  const auto registration = machine().registrations.extract(address);
+  if (registration.empty()) return std::nullopt;
+  machine().pinned_bytes -= registration.mapped().span.size();
+  return registration.mapped().span;
 }
 
 }  // namespace
@@ -116,6 +133,16 @@ Result copy(bool is_upload, Span host, Span device, Handle stream_handle) {
 bool simgpu::is_pinned(const void* address) {
   const std::lock_guard lock(machine().mutex);
   return registration_overlapping(span_at(reinterpret_cast<uintptr_t>(address), 1));
+}
+
+bool simgpu::pin_for_torch(void* address, size_t nbytes) {
+  const std::lock_guard lock(machine().mutex);
+  return pin({span_at(reinterpret_cast<uintptr_t>(address), nbytes), 0, true, true});
+}
+
+void simgpu::unpin_for_torch(void* address) {
+  const std::lock_guard lock(machine().mutex);
+  unpin(static_cast<char*>(address));
 }
 
 extern "C" {
@@ -220,7 +247,7 @@ int cuStreamDestroy_v2(Handle handle) {
 
 int cuStreamSynchronize(Handle stream) {
   return call(__func__, [&](Machine&) {
-    host_waits_for(catch_up(checked_stream(stream)));
+    host_waits_for(catch_up(checked_stream(stream)), "stream");
     return kSuccess;
   });
 }
@@ -229,6 +256,7 @@ int cuStreamSynchronize(Handle stream) {
 int cuStreamWaitEvent(Handle stream, Handle event, unsigned flags) {
   return call(__func__, [&](Machine&) {
     require(flags == 0, kInvalidValue, "flags must be 0");
+    spend(machine().rates.call_seconds);
     checked_stream(stream).clock.join(checked_event(event).clock);
     return kSuccess;
   });
@@ -255,6 +283,7 @@ int cuEventRecord(Handle event_handle, Handle stream_handle) {
     Stream& stream = checked_stream(stream_handle);
     Event& event = checked_event(event_handle);
     require(event.device == stream.device, kInvalidHandle, "the event belongs to another context");
+    spend(machine().rates.call_seconds);
     event = {event.device, catch_up(stream)};
     return kSuccess;
   });
@@ -263,15 +292,18 @@ int cuEventRecord(Handle event_handle, Handle stream_handle) {
 int cuEventQuery(Handle handle) {
   return call(__func__, [&](Machine& m) {
     Event& event = checked_event(handle);
-    if (!m.host.covers(event.clock) && ++event.polls < kPollsUntilReady) return kNotReady;
-    host_waits_for(event.clock);
+    spend(m.rates.call_seconds);
+    const bool is_ready = is_timed() ? has_passed(event.clock)
+                                     : m.host.covers(event.clock) || ++event.polls >= kPollsUntilReady;
+    if (!is_ready) return kNotReady;
+    host_waits_for(event.clock, "query");
     return kSuccess;
   });
 }
 
 int cuEventSynchronize(Handle event) {
   return call(__func__, [&](Machine&) {
-    host_waits_for(checked_event(event).clock);
+    host_waits_for(checked_event(event).clock, "event");
     return kSuccess;
   });
 }
@@ -282,8 +314,8 @@ int cuMemHostRegister_v2(uintptr_t address, size_t nbytes, unsigned flags) {
     const Span span = span_at(address, nbytes);
     require(address && nbytes, kInvalidValue, "the range is empty");
     require(!registration_overlapping(span), kAlreadyRegistered, "the range is already registered");
-    if (m.refuses_pinning) return kOutOfMemory;
-    m.registrations.emplace(span.begin, Registration{span, device, (flags & kRegisterPortable) != 0});
+    if (m.refuses_pinning || !pin({span, device, (flags & kRegisterPortable) != 0})) return kOutOfMemory;
+    compute_on_host("pinning", nbytes / m.rates.pinning);
     return kSuccess;
   });
 }
@@ -291,15 +323,15 @@ int cuMemHostRegister_v2(uintptr_t address, size_t nbytes, unsigned flags) {
 int cuMemHostUnregister(char* address) {
   return call(__func__, [&](Machine& m) {
     current_device();
-    const auto registration = m.registrations.extract(address);
-    require(!registration.empty(), kNotRegistered, "the address is not the base of a registration");
+    const std::optional<Span> span = unpin(address);
+    require(span.has_value(), kNotRegistered, "the address is not the base of a registration");
     // The caller is about to unmap the range, so it is drained and forgotten even when the call fails.
     Clock in_flight;
     for (const Copy& copy : m.copies) {
-      if (copy.host.overlaps(registration.mapped().span)) in_flight.join(copy.clock);
+      if (copy.host.overlaps(*span)) in_flight.join(copy.clock);
     }
     const bool was_idle = m.host.covers(in_flight);
-    host_waits_for(in_flight);
+    host_waits_for(in_flight, "unpinning");
     require(was_idle, kIllegalState, "a copy on the range is in flight");
     return kSuccess;
   });

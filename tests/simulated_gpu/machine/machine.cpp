@@ -11,7 +11,7 @@ namespace simgpu {
 namespace {
 
 void* map_shared(size_t nbytes) {
-  void* address = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  void* address = mmap(nullptr, nbytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (address == MAP_FAILED) throw std::runtime_error("the host has no memory left for the simulated GPU");
   return address;
 }
@@ -51,10 +51,13 @@ Mapping::~Mapping() {
 
 Machine& machine() { return *the_machine; }
 
-std::unique_lock<std::mutex> lock_for_torch() {
+Entry enter_for_torch() {
   if (machine().forked) throw std::runtime_error("Cannot re-initialize simgpu in forked subprocess");
-  return std::unique_lock(machine().mutex);
+  return {};
 }
+
+// Counters, scalars and probes keep their values.
+bool has_contents(size_t nbytes) { return !machine().is_hollow || nbytes < (64 << 10); }
 
 void report_violation(const std::string& message) {
   const std::string line = message + "\n";

@@ -47,7 +47,16 @@ Stamp advance(Stream& stream) {
   return stamp;
 }
 
-void host_waits_for(const Clock& clock) {
+Clock all_work_on(int device) {
+  Clock everything = machine().devices[device].destroyed_streams;
+  for (auto& [handle, stream] : machine().streams) {
+    if (stream.device == device) everything.join(stream.clock);
+  }
+  return everything;
+}
+
+void host_waits_for(const Clock& clock, const std::string& reason) {
+  wait_until(clock.seconds, reason);
   machine().host.join(clock);
   finish_copies_before(machine().host);
 }
@@ -70,7 +79,7 @@ void check_and_remember(Block& block, const Clock& clock, Use use) {
 }
 
 void launch(StreamId id, const std::string& name, const std::vector<Access>& accesses) {
-  const auto lock = lock_for_torch();
+  const auto entry = enter_for_torch();
   Stream& stream = stream_of(id);
   const Stamp stamp = advance(stream);
   land_copies_before(stream.clock);
@@ -86,37 +95,42 @@ void launch(StreamId id, const std::string& name, const std::vector<Access>& acc
 }
 
 Handle create_torch_stream(int device) {
-  const auto lock = lock_for_torch();
+  const auto entry = enter_for_torch();
   const Handle handle = create_stream(device, false);
   stream_of({device, handle}).belongs_to_torch = true;
   return handle;
 }
 
 Clock record(StreamId id) {
-  const auto lock = lock_for_torch();
+  const auto entry = enter_for_torch();
+  spend(machine().rates.call_seconds);
   return catch_up(stream_of(id));
 }
 
 void wait(StreamId id, const Clock& event) {
-  const auto lock = lock_for_torch();
+  const auto entry = enter_for_torch();
+  spend(machine().rates.call_seconds);
   stream_of(id).clock.join(event);
 }
 
-void synchronize(const Clock& event) {
-  const auto lock = lock_for_torch();
-  host_waits_for(event);
+void synchronize(const Clock& event, const std::string& reason) {
+  const auto entry = enter_for_torch();
+  host_waits_for(event, reason);
+}
+
+// Without the virtual clock, torch's queries always find the work just finished.
+bool query(const Clock& event) {
+  const auto entry = enter_for_torch();
+  spend(machine().rates.call_seconds);
+  if (!has_passed(event)) return false;
+  host_waits_for(event, "query");
+  return true;
 }
 
 void synchronize_device(int device) {
-  const auto lock = lock_for_torch();
-  Machine& m = machine();
-  ++m.totals.device_syncs;
-  Clock everything;
-  for (auto& [handle, stream] : m.streams) {
-    if (stream.device == device) everything.join(stream.clock);
-  }
-  everything.join(m.devices[device].destroyed_streams);
-  host_waits_for(everything);
+  const auto entry = enter_for_torch();
+  ++machine().totals.device_syncs;
+  host_waits_for(all_work_on(device), "device");
 }
 
 }  // namespace simgpu
