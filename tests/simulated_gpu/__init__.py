@@ -25,6 +25,7 @@ def install() -> None:
     torch.utils.rename_privateuse1_backend(DEVICE_TYPE)
     torch.ops.load_library(backend)
     torch._register_device_module(DEVICE_TYPE, device_module)
+    device_module.add_bindings()
 
 
 def driver_path() -> str:

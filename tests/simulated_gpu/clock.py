@@ -66,7 +66,7 @@ def wait_until(seconds: float, reason: str) -> None:
 
 
 class Log:
-    """Intervals on the lanes. The host is running Python, or launching, whenever it is on neither of its own."""
+    """Intervals on the lanes. The host runs Python, or launches, whenever it is on neither of its own."""
 
     def __init__(self, intervals: Iterable[Interval]) -> None:
         self.intervals = list(intervals)

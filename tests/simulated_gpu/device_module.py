@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.types import Device
 
-from .library import DEVICE_COUNT, DEVICE_TYPE, ByPool, Limits, as_dict, checked_index, controls
+from .library import DEVICE_COUNT, DEVICE_TYPE, ByPool, Limits, SegmentInfo, as_dict, checked_index, controls
 
 # torch.utils.checkpoint replays the random state only of an initialised device.
 _initialized = True
@@ -89,11 +89,30 @@ def mem_get_info(device: Device = None) -> tuple[int, int]:
     return torch.accelerator.get_memory_info(_index(device))
 
 
-def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
-    index, pools, number, reserved = _index(device), {}, 0, ByPool()
+def _memory_stats(index: int) -> dict[str, Any]:
+    pools, number, reserved = {}, 0, ByPool()
     while number := controls().simgpu_next_pool(index, number, reserved):
         pools[0, number] = as_dict(reserved)
     return torch._C._accelerator_getDeviceStats(index) | {"reserved_bytes_by_private_pools": pools}
+
+
+def add_bindings() -> None:
+    """Like torch.cuda, this module reaches its statistics through `torch._C`."""
+    torch._C._simgpu_memoryStats = _memory_stats
+    torch._C._simgpu_resetPeakMemoryStats = torch._C._accelerator_resetPeakStats
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    return torch._C._simgpu_memoryStats(_index(device))
+
+
+def memory_snapshot() -> list[dict[str, Any]]:
+    """The segments of all devices, without their blocks."""
+    infos = (SegmentInfo * controls().simgpu_segments(None, 0))()
+    segments = [as_dict(info) for info in infos[: controls().simgpu_segments(infos, len(infos))]]
+    for segment in segments:
+        segment["segment_pool_id"] = 0, segment.pop("pool")
+    return segments
 
 
 def memory_allocated(device: Device = None) -> int:
@@ -113,7 +132,7 @@ def max_memory_reserved(device: Device = None) -> int:
 
 
 def reset_peak_memory_stats(device: Device = None) -> None:
-    torch.accelerator.reset_peak_memory_stats(_index(device))
+    torch._C._simgpu_resetPeakMemoryStats(_index(device))
 
 
 def get_per_process_memory_fraction(device: Device = None) -> float:
@@ -172,7 +191,9 @@ def _hold_pool(
 ) -> weakref.finalize:
     """A pool keeps its free blocks while it is held. A MemPool's end also gives them back."""
     controls().simgpu_hold_pool(index, pool[1], use_on_oom, no_split)
-    return weakref.finalize(holder, controls().simgpu_release_pool, index, pool[1], isinstance(holder, MemPool))
+    return weakref.finalize(
+        holder, controls().simgpu_release_pool, index, pool[1], isinstance(holder, MemPool)
+    )
 
 
 class MemPool:

@@ -23,6 +23,13 @@ class Limits(ctypes.Structure):
     _fields_ = (("capacity_bytes", c_int64), ("neighbour_bytes", c_int64), ("memory_fraction", c_double))
 
 
+class SegmentInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, c_int64)
+        for name in ("device", "address", "pool", "total_size", "allocated_size", "active_size")
+    )
+
+
 class Counters(ctypes.Structure):
     _fields_ = (
         # Totals since the last reset. Only the driver's copies count, not torch's own.
@@ -31,6 +38,7 @@ class Counters(ctypes.Structure):
         ("pageable_copies", c_int64),
         ("allocations", c_int64),
         ("device_syncs", c_int64),
+        ("registrations", c_int64),  # calls of cuMemHostRegister
         # What the driver's callers hold now.
         ("pinned_bytes", c_int64),
         ("copies_in_flight", c_int64),
@@ -75,6 +83,7 @@ def controls() -> ctypes.CDLL:
         (library.simgpu_begin_route, None, (c_int, c_int64, c_bool)),
         (library.simgpu_end_route, None, (c_int, c_int64)),
         (library.simgpu_next_pool, c_int64, (c_int, c_int64, POINTER(ByPool))),
+        (library.simgpu_segments, c_int64, (c_void_p, c_int64)),
         (library.simgpu_start_clock, None, (c_void_p,)),
         (library.simgpu_now, c_double, ()),
         (library.simgpu_stream_ends, c_double, (c_int, c_size_t)),

@@ -31,7 +31,7 @@ class Rates:
     launch_seconds: float = 4e-6
     """On the host, for each kernel and copy."""
     call_seconds: float = 1e-6
-    """On the host, for a cached allocation, an event's record, wait or query, or an entry of a tensor list."""
+    """On the host, for a cached allocation, an event's record, wait or query, or a tensor of a list."""
     segment_seconds: float = 200e-6
     """On the host, for cudaMalloc or cudaFree."""
     wake_seconds: float = 10e-6

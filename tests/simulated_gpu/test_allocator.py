@@ -25,7 +25,9 @@ def mib():
     before = gpu.memory_stats_as_nested_dict()
 
     def read(name, pool="all"):
-        return (gpu.memory_stats_as_nested_dict()[name][pool]["current"] - before[name][pool]["current"]) / MIB
+        return (
+            gpu.memory_stats_as_nested_dict()[name][pool]["current"] - before[name][pool]["current"]
+        ) / MIB
 
     return read
 
@@ -101,6 +103,8 @@ def test_a_graph_keeps_its_pool_until_it_ends(mib):
     pools = gpu.memory_stats_as_nested_dict()["reserved_bytes_by_private_pools"]
     assert pools[graph.pool()]["all"]["current"] == 100 * MIB
     assert (mib("allocated_bytes"), mib("inactive_split_bytes")) == (0, 0)
+    (segment,) = (each for each in gpu.memory_snapshot() if each["segment_pool_id"] == graph.pool())
+    assert (segment["total_size"], segment["active_size"]) == (100 * MIB, 0)
     with pytest.raises(torch.OutOfMemoryError):
         allocate(60)
     second = gpu.CUDAGraph()

@@ -9,6 +9,11 @@ struct Counters {
   int64_t pinned_bytes, copies_in_flight, live_streams, live_events, context_retains;
 };
 
+// So is this.
+struct SegmentInfo {
+  int64_t device, address, pool, total_size, allocated_size, active_size;
+};
+
 extern "C" {
 
 // Whatever is still alive (tensors, streams, registrations) stays so, since its owner will come to free it.
@@ -129,6 +134,24 @@ PoolId simgpu_next_pool(int index, PoolId id, ByPool* reserved_bytes) {
   if (next == pools.end()) return kDefaultPool;
   *reserved_bytes = next->second.reserved_bytes;
   return next->first;
+}
+
+// Describes up to `most` segments, and returns how many there are.
+int64_t simgpu_segments(SegmentInfo* infos, int64_t most) {
+  const std::lock_guard lock(machine().mutex);
+  int64_t count = 0;
+  for (const Device& device : machine().devices) {
+    for (const auto& [serial, segment] : device.segments) {
+      if (count++ >= most) continue;
+      const Span span = segment.memory.span;
+      int64_t active = span.size(), retired = 0;
+      for (const auto& [begin, end] : segment.gaps) active -= end - begin;
+      for (const Block& block : device.retired) retired += block.segment == &segment ? block.span.size() : 0;
+      const auto address = reinterpret_cast<int64_t>(span.begin);
+      infos[count - 1] = {segment.device, address, segment.pool, span.end - span.begin, active - retired, active};
+    }
+  }
+  return count;
 }
 
 void simgpu_start_clock(const Rates* rates) {

@@ -314,6 +314,7 @@ int cuMemHostRegister_v2(uintptr_t address, size_t nbytes, unsigned flags) {
     const Span span = span_at(address, nbytes);
     require(address && nbytes, kInvalidValue, "the range is empty");
     require(!registration_overlapping(span), kAlreadyRegistered, "the range is already registered");
+    ++m.totals.registrations;
     if (m.refuses_pinning || !pin({span, device, (flags & kRegisterPortable) != 0})) return kOutOfMemory;
     compute_on_host("pinning", nbytes / m.rates.pinning);
     return kSuccess;

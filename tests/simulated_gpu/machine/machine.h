@@ -136,6 +136,7 @@ struct Event {
 
 struct Totals {
   int64_t uploaded_bytes = 0, downloaded_bytes = 0, pageable_copies = 0, allocations = 0, device_syncs = 0;
+  int64_t registrations = 0;
 };
 
 // Mirrored field for field, and explained, in rates.py.

@@ -101,7 +101,8 @@ double book(Lane lane, int index, const std::string& name, double ready, double 
     begin = std::min(begin, next->second);
     at = next->first;
   }
-  if (const auto [same_end, is_new] = busy.emplace(at, begin); !is_new) same_end->second = std::min(same_end->second, begin);
+  double& known_begin = busy.try_emplace(at, begin).first->second;
+  known_begin = std::min(known_begin, begin);
   timing.latest = std::max(timing.latest, at);
   return at;
 }
