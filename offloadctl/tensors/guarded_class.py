@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.multiprocessing.reductions import reduce_tensor
 
-from offloadctl.errors import OffloadError
 from offloadctl.tensors import aliases, callers
-from offloadctl.tensors.predicates import plain_class
+from offloadctl.tensors.predicates import can_be_guarded, plain_class
 from offloadctl.tensors.registry import managed_storage, resident
 
 _EXPORT = "_offloadctl_export"
@@ -94,10 +93,8 @@ def _lending_or_exporting(method: Callable[..., Any], with_alias: bool) -> Calla
     def guarded(self: Tensor) -> Any:
         # The compiler asks for the storage of every tensor that it meets.
         if callers.is_compiler():
-            raise OffloadError(
-                "torch.compile cannot work on an offloaded tensor: its kernels would read the memory unseen. "
-                "Leave it out of compiled code, or leave its kind out of the policy's `offload`."
-            )
+            callers.require_no_use_by_compiler()
+            return aliases.storage_of(self)
         if (managed := managed_storage(self)) is None:
             return method(self)
         if managed.blocks and is_for_export(self) and callers.is_saver():
@@ -115,10 +112,9 @@ def _lending_or_exporting(method: Callable[..., Any], with_alias: bool) -> Calla
 def alias_as(cls: type[Tensor], source: Tensor, make: Callable[[type[Tensor]], Tensor]) -> Tensor:
     """An alias of the class `cls`, which torch can `make` only if the guard has not given it another."""
     cls, managed = plain_class(cls), managed_storage(source)
-    if cls in (Tensor, nn.Parameter):
+    if can_be_guarded(cls):
         with aliases.unguarded():
             return set_guard_class(make(cls))
-    # Other classes do with their memory what they like.
     with resident([source]), aliases.unguarded():
         if managed:
             managed.lose_track()
@@ -231,7 +227,9 @@ def guard_class(plain: type[Tensor]) -> type[Tensor]:
     members = {**vars(_Guarded), "_plain": plain}
     if plain is Tensor:
         members["__torch_function__"] = torch._C._disabled_torch_function_impl
-    cls = type(f"Offloaded{plain.__name__}", (plain,), members)
+    # PEFT and accelerate know a quantised weight by the name of its class.
+    name = f"Offloaded{plain.__name__}" if plain in (Tensor, nn.Parameter) else plain.__name__
+    cls = type(name, (plain,), members)
     ForkingPickler.register(cls, _reduce_for_another_process)
     return cls
 
