@@ -13,8 +13,8 @@ from offloadctl.errors import (
 )
 
 if TYPE_CHECKING:
-    from offloadctl.checkpoint.builder import offloaded_init
     from offloadctl.control.stats import Stats
+    from offloadctl.integrations.construction import offloaded_init
     from offloadctl.integrations.launcher.enabling import enable
     from offloadctl.optimizer import AdaptiveOffload
     from offloadctl.policy.loader import load_policy
@@ -44,7 +44,7 @@ _MODULES = {
     "Stats": "control.stats",
     "enable": "integrations.launcher.enabling",
     "load_policy": "policy.loader",
-    "offloaded_init": "checkpoint.builder",
+    "offloaded_init": "integrations.construction",
     "register_optimizer": "update.units",
 }
 

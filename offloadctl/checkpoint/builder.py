@@ -1,10 +1,12 @@
 """Builds a model that does not fit: each parameter may leave as soon as the next one exists."""
 
+import mmap
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,17 +18,21 @@ from offloadctl.control.controller import Reason
 from offloadctl.control.session import Session
 from offloadctl.control.stats import Reporter
 from offloadctl.memory.headroom import Gauge, Headroom
-from offloadctl.policy.loader import PolicySource, load_policy
+from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors.aliases import byte_view, storage_of, unobserved
 from offloadctl.tensors.eviction import start_guarding
 from offloadctl.tensors.guarded_class import copy_listeners
 from offloadctl.tensors.module_hooks import add_hooks
-from offloadctl.tensors.predicates import is_manageable
+from offloadctl.tensors.predicates import is_manageable, plain_class
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store_setup import new_store
+from offloadctl.update.inventory import is_paged
+
+_current: "ContextVar[Builder | None]" = ContextVar("builder", default=None)
 
 
 def _move(param: Tensor, device: torch.device) -> None:
@@ -34,11 +40,22 @@ def _move(param: Tensor, device: torch.device) -> None:
     if storage := managed_storage(param):
         # Torch does not swap a tensor that is managed. A guarded one takes data from any device.
         start_guarding(storage)
-        param.data = param.detach().to(device)
+    with torch.no_grad():
+        # The parameter's own method, since a quantised one takes its scales along.
+        data = param.to(device).detach()
+    if storage:
+        param.data = data
         return
-    moved = nn.Parameter(param.detach().to(device), param.requires_grad)
+    moved = Tensor._make_subclass(plain_class(type(param)), data, param.requires_grad)
     moved.__dict__.update(param.__dict__)
     torch.utils.swap_tensors(param, moved)
+
+
+def _touch_pages(param: Tensor) -> None:
+    """No reading shows the RAM of `torch.empty` until it is filled, which may be after the last layer."""
+    if param.is_cpu and not is_paged(param) and (storage := storage_of(param)).resizable():
+        with unobserved():
+            byte_view(storage)[:: mmap.PAGESIZE].bitwise_or_(0)
 
 
 class _Admitted(nn.Module):
@@ -60,6 +77,10 @@ class Builder:
         self._maybe_mapped: list[Tensor] = []
         self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._thread = threading.get_ident()
+        self._swing_bytes: Bytes = Counter()
+        """The most that making one parameter is known to take, with its temporaries."""
+        self._unplanned_bytes = 0
+        """Admitted since the last plan."""
         model = _Admitted()
         self._params = model.params
         self._store = new_store(policy, {device or torch.empty(0).device}, parameter_bytes)
@@ -86,6 +107,11 @@ class Builder:
     def on_copy(self, param: Tensor) -> None:
         self._admit([param])
 
+    def expect(self, nbytes: int) -> None:
+        """Keep room for a tensor of this size to be made from parts or cast, which takes as much again."""
+        for device in self._store.headroom.devices:
+            self._swing_bytes[device] = max(self._swing_bytes[device], 2 * nbytes)
+
     def _admit(self, params: Iterable[Tensor]) -> None:
         if threading.get_ident() != self._thread:
             return
@@ -94,34 +120,48 @@ class Builder:
                 continue
             device = self._device or param.device
             self._store.headroom.watch(device)
-            # Room for it to be filled, and for one more like it to be created before the next turn.
-            self._make_room(device, 2 * param.nbytes + self._store.tiers.geometry.ring_bytes(device))
+            self.expect(param.nbytes)
+            self._make_room(param.nbytes)
             if param.device != device:
                 self._mapped_weights.retire(param)
                 _move(param, device)
+            _touch_pages(param)
+            self._unplanned_bytes += param.nbytes
             # Not before the next turn, because the loader still has a tensor of its own on it.
             self._maybe_mapped.append(param)
             self._params[id(param)] = param
 
-    def _make_room(self, device: torch.device, nbytes: int) -> None:
-        headroom = self._store.headroom
-        with self._store.paging(), self._store.forecast.paused():
+    def _make_room(self, coming_bytes: int) -> None:
+        """For the next parameter, which is created before the builder has another turn."""
+        store, geometry = self._store, self._store.tiers.geometry
+        with store.paging(), store.forecast.paused():
             self._maybe_mapped = self._mapped_weights.take_out(self._maybe_mapped)
-        gauge = headroom.read(device)
-        if gauge.spare_bytes >= nbytes and self._controller.policy.is_adaptive:
-            return
-        with self._store.logging_errors(), self._store.exclusive():
-            headroom.release_caches()
-            survey, extra = self._inventory.survey(), Counter({device: nbytes + gauge.reserve_bytes // 2})
-            self._store.end_loans()
+        gauges = store.headroom.read_all()
+        for device, gauge in gauges.items():
+            self._swing_bytes[device] = max(self._swing_bytes[device], gauge.missed_bytes)
+        needed = {device: self._swing_bytes[device] + geometry.ring_bytes(device) for device in gauges}
+        if self._controller.policy.is_adaptive:
+            is_short = any(gauge.spare_bytes < needed[device] for device, gauge in gauges.items())
+            # A plan looks at every parameter, which is too slow for each of thousands of small ones.
+            if not is_short or self._unplanned_bytes + coming_bytes < geometry.slot_bytes:
+                return
+        with store.logging_errors(), store.exclusive():
+            store.headroom.release_caches()
+            survey = self._inventory.survey()
+            extra = Counter({d: needed[d] + gauge.reserve_bytes // 2 for d, gauge in gauges.items()})
+            store.end_loans()
             if (plan := self._controller.replan(Reason.PRESSURE, survey, extra=extra)).overfills_disk:
                 raise self._controller.planning.refusal(plan, extra)
+            store.headroom.read_all()  # Or the next reading would take what has left for a swing.
+            self._unplanned_bytes = 0
 
     def finish(self) -> None:
-        for device in self._store.headroom.devices:
-            self._make_room(device, 0)
+        """It leaves room to use any one parameter, since nothing evicts until there is an optimizer."""
+        self._make_room(0)
         with self._store.exclusive():
-            self._inventory.survey()
+            for storage in self._inventory.survey().storages:
+                if storage.device in self._controller.paged_devices:
+                    start_guarding(storage)  # Or the copies that a saver makes of it would go unseen.
             self._store.controller = lambda: None
             self._store.tiers.rest()
         if self._controller.paged_devices:
@@ -129,30 +169,25 @@ class Builder:
 
 
 @contextmanager
-def building(policy: Policy, device: torch.device | None, parameter_bytes: int | None) -> Iterator[Builder]:
-    builder = Builder(policy, device, parameter_bytes)
+def building(
+    policy: Policy, device: torch.device | str | None, parameter_bytes: int | None
+) -> Iterator[Builder]:
+    builder = Builder(policy, None if device is None else _indexed(device), parameter_bytes)
     with ExitStack() as log, ExitStack() as hooks:
         log.callback(builder.session.reporter.log_to, None)
         hooks.enter_context(modules.register_module_parameter_registration_hook(builder.on_parameter))
         hooks.enter_context(modules.register_module_module_registration_hook(builder.on_module))
         copy_listeners.append(builder.on_copy)
         hooks.callback(copy_listeners.remove, builder.on_copy)
+        hooks.callback(_current.reset, _current.set(builder))
         yield builder
         hooks.close()
         builder.finish()
 
 
-@contextmanager
-def offloaded_init(
-    policy: PolicySource = None, device: torch.device | str | None = None, parameter_bytes: int | None = None
-) -> Iterator[None]:
-    """Create or load a model in this block, and its parameters go to the tiers that have room for them.
-
-    `device` is where they will compute. Then pass the model to `AdaptiveOffload` as `model=`.
-    Knowing the model's `parameter_bytes` keeps the staging buffers small for a small model.
-    """
-    with building(load_policy(policy), None if device is None else _indexed(device), parameter_bytes):
-        yield
+def current_builder() -> Builder | None:
+    """Of the innermost block that this thread is in."""
+    return _current.get()
 
 
 def _indexed(device: torch.device | str) -> torch.device:
@@ -176,17 +211,18 @@ def _limits_of(policy: Policy) -> Policy:
 
 
 def building_if_short(
-    policy: Policy, parameter_bytes: int, allocated_bytes: int, mapped_bytes: int
+    policy: Policy, device: torch.device, parameter_bytes: int, allocated_bytes: int, mapped_bytes: int
 ) -> AbstractContextManager[Builder | None]:
-    """For a loader that would allocate these bytes of RAM, and map these. If they fit, it does nothing."""
-    if not _may_overflow(policy):
+    """For a loader that would allocate these bytes, and map these. If they fit, it does nothing."""
+    if not (_may_overflow(policy) and (device == HOST or device.type in DRIVER_LIBRARIES)):
         return nullcontext()
     gauge = _read(policy, HOST)
     # The kernel drops a file's pages when it needs them, and ranks share them. Only set limits count them.
     counts_files = gauge.binding.counts_address_space or any(policy.cpu.limits().values())
-    if allocated_bytes + mapped_bytes * counts_files <= max(gauge.spare_bytes, 0):
+    needed = Counter({HOST: mapped_bytes * counts_files}) + Counter({_indexed(device): allocated_bytes})
+    if all(nbytes <= _read(policy, each).spare_bytes for each, nbytes in needed.items()):
         return nullcontext()
-    return building(_limits_of(policy), None, parameter_bytes)
+    return building(_limits_of(policy), None if device == HOST else device, parameter_bytes)
 
 
 def move_if_short(policy: Policy, model: nn.Module, device: torch.device) -> None:

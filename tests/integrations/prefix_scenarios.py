@@ -391,7 +391,7 @@ def loading_what_others_place(model, folder):
             device_map=device_map,
             offload_folder=folder,
         ),
-        "quantised": load(quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu"),
+        "8-bit": load(quantization_config=BitsAndBytesConfig(load_in_8bit=True), device_map="cpu"),
     }
     for each in models.values():
         each(torch.arange(8)[None])

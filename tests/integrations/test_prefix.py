@@ -231,7 +231,7 @@ def test_from_pretrained_stays_within_the_limit_and_moves_nothing_that_fits(larg
 
 def test_from_pretrained_leaves_alone_what_others_place(small, tmp_path):
     [offloaded] = framework_ranks().run("loading_what_others_place", 1, model=small, folder=tmp_path)
-    assert offloaded == {"plain": True, "device_map": False, "quantised": False}
+    assert offloaded == {"plain": True, "device_map": False, "8-bit": False}
 
 
 def test_from_pretrained_leaves_weights_in_their_file_unless_a_limit_counts_it(small):
