@@ -58,8 +58,21 @@ def require_no_use_by_compiler() -> None:
         )
 
 
+def _caller() -> str:
+    return next((name for name in _modules() if not name.startswith(_GO_BETWEENS)), "")
+
+
 def is_saver() -> bool:
-    return next((name for name in _modules() if not name.startswith(_GO_BETWEENS)), "").startswith(_SAVERS)
+    return _caller().startswith(_SAVERS)
+
+
+def is_safetensors() -> bool:
+    return _caller().startswith("safetensors")
+
+
+def is_within_a_save() -> bool:
+    """Of a kind that converts weights, and keeps all the results until they are written."""
+    return is_safetensors() or any(frame.f_code.co_name == "save_pretrained" for frame in _frames())
 
 
 def loan_for(kind: Kind) -> Loan:

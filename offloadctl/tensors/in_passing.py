@@ -7,11 +7,16 @@ from torch import Tensor
 
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import aliases
+from offloadctl.tensors.guarded_class import is_for_export
 from offloadctl.tensors.predicates import plain_class
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import ManagedStorage
 
-CUTS = (torch.ops.aten.narrow.default, torch.ops.aten.slice.Tensor)
+_aten = torch.ops.aten
+CUTS = {
+    *(_aten.narrow.default, _aten.slice.Tensor, _aten.select.int, _aten.chunk.default),
+    *(_aten.squeeze.dim, _aten.view.default),
+}
 
 
 def _large_and_evicted(tensor: Tensor) -> ManagedStorage | None:
@@ -47,16 +52,30 @@ def _is_a_plain_copy(target: Tensor, source: Tensor) -> bool:
     )
 
 
-def cut(operator: Any, flat: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """ZeRO cuts a view for each parameter out of its flat state. That reads no byte, so it fetches none."""
-    managed = _large_and_evicted(flat)
-    is_plain = not (flat.requires_grad or flat.is_conj() or flat.is_neg() or aliases.tangents([flat]))
-    if not (managed and managed.kind == Kind.OPTIMIZER and flat.dim() == 1 and is_plain):
+def _may_be_viewed_in_place(tensor: Tensor) -> ManagedStorage | None:
+    """ZeRO cuts a view for each parameter out of its flat state, and a saver one for each fused expert."""
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or aliases.tangents([tensor]):
         return None
+    if is_for_export(tensor):
+        return managed if (managed := managed_storage(tensor)) and managed.evicted else None
+    managed = _large_and_evicted(tensor)
+    return managed if managed and managed.kind == Kind.OPTIMIZER and tensor.dim() == 1 else None
+
+
+def cut(operator: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The views, or None. Taking them reads no byte, so it fetches none."""
+    if (managed := _may_be_viewed_in_place(tensor)) is None:
+        return None
+
+    def view_like(like: Tensor) -> Tensor:
+        view = Tensor.detach(tensor)  # A checkpoint's shard would answer with itself.
+        with managed.unsealed() as storage:
+            aliases.add_guard_key(view, storage, like)
+        return view
+
     with aliases.unobserved():
-        like = torch.empty(managed.nbytes, dtype=flat.dtype, device="meta")
-        like = operator(like.as_strided(flat.shape, flat.stride(), flat.storage_offset()), *args, **kwargs)
-    view = Tensor.detach(flat)  # A checkpoint's shard would answer with itself.
-    with managed.unsealed() as storage:
-        aliases.add_guard_key(view, storage, like)
-    return view
+        whole = torch.empty(managed.nbytes // tensor.itemsize, dtype=tensor.dtype, device="meta")
+        likes = operator(
+            whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()), *args, **kwargs
+        )
+    return view_like(likes) if isinstance(likes, Tensor) else list(map(view_like, likes))

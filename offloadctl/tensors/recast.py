@@ -126,3 +126,6 @@ class Recast:
 
     def take_copy(self, copy: ManagedStorage, original: ManagedStorage) -> None:
         """It has none."""
+
+    def take_for_saver(self, copy: Tensor, original: ManagedStorage) -> None:
+        """No state dict has it."""

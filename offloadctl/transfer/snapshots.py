@@ -3,8 +3,10 @@
 import mmap
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -16,11 +18,14 @@ from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import in_use
 from offloadctl.tensors.aliases import as_buffer, byte_view
 from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tiers.background import BackgroundThread, is_exiting
 from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.units import format_bytes
+
+_SWEEP_SECONDS = 0.002
 
 
 class Snapshots:
@@ -30,6 +35,8 @@ class Snapshots:
         self._forecast = forecast
         self._scheduler = scheduler
         self._mapped: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._is_swept = False
+        self._lock = threading.RLock()
 
     def of(self, storage: ManagedStorage) -> UntypedStorage:
         """One copy for as long as the evicted storage is unchanged, so that tied tensors stay tied."""
@@ -67,13 +74,32 @@ class Snapshots:
                 f"({error}). {in_use({'swap files': swap_bytes})} Free some space, or raise nvme.reserve."
             ) from error
         assert isinstance(copy, UntypedStorage)
-        self._mapped.add(copy)
         self._forecast.overlook(copy)
+        with self._lock:
+            self._mapped.add(copy)
+            if not (self._is_swept or is_exiting()):
+                self._start_sweeping()
         return copy
+
+    def _start_sweeping(self) -> None:
+        """For as long as a copy is mapped. A model may be saved with no optimizer, and so with no monitor."""
+        is_over = threading.Event()
+
+        def sweep() -> None:
+            while not is_over.wait(_SWEEP_SECONDS):
+                with self._lock:
+                    self._is_swept = self.drop_pages()
+                    if not self._is_swept:
+                        return
+
+        with suppress(RuntimeError):  # No room for a stack. The kernel drops the pages when it needs them.
+            BackgroundThread("offloadctl-saving", sweep, is_over.set).start()
+            self._is_swept = True
 
     def drop_pages(self) -> bool:
         """Take what savers have read out of the resident size. Returns whether any copy is mapped."""
-        copies = list(self._mapped)
+        with self._lock:
+            copies = list(self._mapped)
         for copy in copies:
             _native.advise_pages(copy.data_ptr(), copy.nbytes(), mmap.MADV_DONTNEED)
         return bool(copies)

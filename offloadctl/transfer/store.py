@@ -21,7 +21,7 @@ from offloadctl.tensors import cuda_graphs
 from offloadctl.tensors.aliases import memory_order, unobserved
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.collectives import release_ended
-from offloadctl.tensors.eviction import empty_offloaded, manage
+from offloadctl.tensors.eviction import empty_offloaded, manage, start_guarding
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.recast import Recast
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident
@@ -136,12 +136,20 @@ class Store:
             self.adopt(copy)
             homes = [] if original.blocks else [copy.device]
             homes += [] if split_of(original).nvme or copy.device == HOST else [HOST]
-            home = next((d for d in homes if self.headroom.read(d).spare_bytes >= copy.nbytes), None)
+            # Nothing evicts it again, so it leaves room for the largest weight and the copy of that.
+            needed_bytes = copy.nbytes + 2 * self.forecast.largest_paged[copy.device]
+            home = next((d for d in homes if self.headroom.read(d).spare_bytes >= needed_bytes), None)
             split = Split(0, 0, copy.nbytes) if home is None else at_home(home, copy.nbytes)
             # Whoever next lacks the room that it keeps will say so.
             with suppress(CapacityError, DiskRefused):
                 self.mover.demote({copy: split})
             self.headroom.heap.trim_holes(self.batch_bytes)
+
+    def take_for_saver(self, copy: Tensor, original: ManagedStorage) -> None:
+        if not self.status.is_forked:
+            with self.paging():
+                if start_guarding(storage := manage(copy, self, Kind.PARAMETER)):
+                    self.take_copy(storage, original)
 
     def prepare_writes(self, storages: Iterable[ManagedStorage]) -> None:
         """Before transfers that change the storages are laid out. See `ManagedStorage.will_change`."""
