@@ -53,6 +53,8 @@ class Controller:
         """Changes with the placement and the policy. What a step has cached is valid for one generation."""
         self.paged_devices: set[torch.device] = set()
         """Those that some parameter or gradient is placed away from."""
+        self.is_asleep = False
+        """Meanwhile tensors only leave."""
         self.gradients = Gradients(inventory, store)
         self.planning = Planning(inventory, store, self.gradients)
         self.activations = Activations(inventory, store, self.planning)
@@ -124,7 +126,8 @@ class Controller:
         if plan.overfills_disk:
             self.plan = replace(self.plan, exhausted=plan.exhausted)
             return
-        store, promotes, splits = self._store, reason is not Reason.PRESSURE, survey.splits(plan.splits)
+        store, splits = self._store, survey.splits(plan.splits)
+        promotes = reason is not Reason.PRESSURE and not self.is_asleep
         # A storage that is in use goes back to the blocks that it has.
         targets = {storage: splits[storage] for storage in survey.storages if not storage.is_fetched}
         if plan.disk_bytes and not self._has_announced_disk:

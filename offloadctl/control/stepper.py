@@ -204,7 +204,8 @@ class Stepper:
         with store.exclusive():
             self._controller.invalidate()
             survey = self._inventory.survey(stepping := self._inventory.with_gradients())
-            frozen = {managed_storage(p) for p in self._inventory.model_params() if not p.requires_grad}
+            trainable = set(map(id, self._inventory.trainable()))
+            frozen = {managed_storage(p) for p in self._inventory.model_params() if id(p) not in trainable}
             storages = [storage for storage in survey.storages if storage not in frozen]
             needed: Bytes = Counter()
             for storage in storages:

@@ -113,7 +113,7 @@ class Forecast:
         self._extent_bytes = extent_bytes
         self._histories: dict[torch.device, _History] = {}
         self._pauses = 0
-        self._is_in_forward = False
+        self._is_in_forward = self._is_ignoring = False
         self._mapped_files: weakref.WeakSet[object] = weakref.WeakSet()
         self._had_mapped_files = False
         headroom.observer = weakref.WeakMethod(self._observe)
@@ -137,7 +137,7 @@ class Forecast:
         is_swollen = device == HOST and self._had_mapped_files
         if device == HOST:
             self._had_mapped_files = bool(self._mapped_files)
-        if not (self._pauses or is_swollen):
+        if not (self._pauses or is_swollen or self._is_ignoring):
             past, moment = self._history(device), self._moment(device, gauge, gauge.missed_bytes)
             if activation_bytes := self.activation_bytes(device):
                 past.activation_bytes = max(past.activation_bytes or 0, activation_bytes)
@@ -190,6 +190,15 @@ class Forecast:
         self._mapped_files.add(mapped_file)
         self._had_mapped_files = True
 
+    def ignore_until_next_pass(self) -> None:
+        """What the program takes while the wrapper sleeps says nothing of what training needs."""
+        self._is_ignoring = True
+
+    def stop_ignoring(self) -> None:
+        if self._is_ignoring:
+            self._headroom.read_all()  # A sensor still has the peaks that fell between samples.
+            self._is_ignoring = False
+
     def forget_peak(self) -> None:
         """Drop the peak so far, which came from setting up or loading, and will not come again."""
         for device in self._headroom.read_all():
@@ -225,6 +234,7 @@ class Forecast:
 
     def begin_iteration(self, device: torch.device, gradient_bytes: int) -> int | None:
         """At the first module, with these gradients resident. Returns what two recent ones took more."""
+        self.stop_ignoring()
         past, ledger = self._history(device), self._ledger
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
         past.start_room_bytes = self._headroom.read(device).spare_bytes + held_bytes + gradient_bytes
@@ -329,8 +339,9 @@ class Forecast:
 
     def cap(self, device: torch.device, room_bytes: int) -> None:
         """After an eviction in a pass: take this as the iteration's room, so nothing returns at once."""
-        past = self._history(device)
-        past.cap_bytes = min(past.cap_bytes, room_bytes)
+        if not self._is_ignoring:
+            past = self._history(device)
+            past.cap_bytes = min(past.cap_bytes, room_bytes)
 
     def peak_depth_bytes(self, device: torch.device) -> int:
         """How much more the program used at its latest peak than it does now."""
