@@ -75,6 +75,9 @@ class BackingStore(Protocol):
     def take_copy(self, copy: "ManagedStorage", original: "ManagedStorage") -> None:
         """Keep such a copy, which is resident, now that its original is about to change."""
 
+    def take_for_saver(self, copy: Tensor, original: "ManagedStorage") -> None:
+        """Keep a new tensor that a saver has made from the original."""
+
     def place_host_copy(self, copy: Tensor, storage: "ManagedStorage") -> Tensor:
         """Returns the copy that `.cpu()` made of a GPU's storage, or an offloaded one in its place."""
 
@@ -313,6 +316,7 @@ class ManagedStorage:
         with self.store.lock:
             if self._own_seal().stop_watching():
                 self.is_dirty = self.was_lent = True
+                self.snapshot = None
                 for copy in [copy for copy in self.copies if not copy.is_current()]:
                     copy.preserve()
             self.loan = Loan.NONE
