@@ -9,12 +9,13 @@ from typing import Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from offloadctl.errors import OffloadError
 from offloadctl.tensors.aliases import is_in_backward
+from offloadctl.tensors.compiler import untraced
+from offloadctl.tensors.global_hook import global_hook
 from offloadctl.tiers.background import BackgroundThread, is_exiting
 
 _logger = logging.getLogger("offloadctl")
@@ -40,7 +41,6 @@ class Watch:
         self._subject = weakref.ref(subject)
         self._pid = os.getpid()
         self._training_thread = threading.get_ident()
-        self._forward_hook: RemovableHandle | None = None
         self._backward_hooks: dict[int, RemovableHandle] = {}
         self._hooks_lock = threading.Lock()
         self._stopped = threading.Event()
@@ -66,8 +66,8 @@ class Watch:
     def arm(self) -> None:
         """Safe from any thread. Backward hooks follow at the next forward pass."""
         with self._hooks_lock:
-            if self._forward_hook is None and not self._stopped.is_set():
-                self._forward_hook = register_module_forward_pre_hook(self._before_module)
+            if not self._stopped.is_set():
+                global_hook.add(self._before_module)
 
     def after_step(self, is_near_limit: bool) -> None:
         self._training_thread = threading.get_ident()
@@ -87,16 +87,13 @@ class Watch:
 
     def _disarm(self) -> None:
         with self._hooks_lock:
-            if self._forward_hook is not None:
-                self._forward_hook.remove()
-                self._forward_hook = None
+            global_hook.remove(self._before_module)
         while self._backward_hooks:
             self._backward_hooks.popitem()[1].remove()
 
-    def _before_module(self, module: torch.nn.Module, inputs: tuple[object, ...]) -> None:
-        # The tracer would record every question that is put to a tensor.
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            return
+    def _before_module(
+        self, module: torch.nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
+    ) -> None:
         # On a GPU, a checkpoint is recomputed on autograd's own thread.
         if threading.get_ident() != self._training_thread and not is_in_backward():
             return
@@ -104,9 +101,10 @@ class Watch:
             self._hook_backward()
         if (subject := self._subject()) is not None:
             # The hook sees every module in the process, and must fail no other model than this one.
-            is_ours = any(id(param) in self._backward_hooks for param in module._parameters.values())
+            is_ours = any(id(param) in self._backward_hooks for param in weights)
             subject.before_module(module, inputs, is_ours)
 
+    @untraced
     def _after_gradient(self, param: Tensor) -> None:
         if not torch.compiler.is_compiling() and (subject := self._subject()) is not None:
             subject.after_gradient(param)

@@ -17,7 +17,16 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl.tensors import aliases, collectives, guarded_class, in_passing, operators, patches
+from offloadctl.tensors import (
+    aliases,
+    collectives,
+    guarded_class,
+    in_passing,
+    operators,
+    patches,
+    saver_copies,
+)
+from offloadctl.tensors.compiler import untraced
 from offloadctl.tensors.registry import managed_storage, managed_storages, resident, unsealed
 
 _aten = torch.ops.aten
@@ -71,6 +80,7 @@ def _paged_bytes(values: Iterable[object]) -> int:
     return sum(managed.nbytes for managed in managed_storages(values) if managed.blocks)
 
 
+@untraced
 def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if operator is _aten._has_compatible_shallow_copy_type.default:
         return _before_data_assignment(*args)
@@ -81,9 +91,12 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
         _before_copy(*args[:2])
         if in_passing.copy(*args[:2]):
             return args[0]
+    if (snapshot := saver_copies.download(operator, args, kwargs)) is not None:
+        return snapshot
     result = in_passing.cut(operator, *args, **kwargs) if operator in in_passing.CUTS else None
     if result is None:
         result = _call(operator, keys, *args, **kwargs)
+        saver_copies.place(operator, args, kwargs, result)
     is_download = operator is _aten._to_copy.default and result.is_cpu and not args[0].is_cpu
     if is_download and (managed := managed_storage(args[0])) and not managed_storage(result):
         result = managed.store.place_host_copy(result, managed)
@@ -95,6 +108,7 @@ def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
+@untraced
 def _intercept_by_name(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _intercept(keys, operators.by_name(name), *args, **kwargs)
 

@@ -4,6 +4,7 @@ They are plain functions, so that a copy of the model takes nothing else along.
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -47,6 +48,12 @@ def _lend_for_backward(module: nn.Module, _gradients: object) -> None:
     _lend([storage for storage in _own_storages(module) if storage.blocks], Loan.LAUNCH)
 
 
+def _end_backward(module: nn.Module, *_gradients: object) -> None:
+    # Frozen layers make no gradient, whose hook would end the loan.
+    for storage in _own_storages(module):
+        storage.end_loan(Loan.LAUNCH)
+
+
 def _custom_nodes(output: object, first_number: int) -> Iterator[Any]:
     """Those that led to the output, back to this sequence number. Only they can do without operators."""
     waiting = [leaf.grad_fn for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
@@ -68,6 +75,7 @@ def _after_forward(module: nn.Module, _inputs: object, output: object) -> None:
     if (first_number := _first_nodes.pop(id(module), None)) is not None:
         for node in _custom_nodes(output, first_number):
             node.register_prehook(partial(_lend_for_backward, module))
+            node.register_hook(partial(_end_backward, module))
 
 
 def add_hooks(modules: Iterable[nn.Module]) -> None:
@@ -81,6 +89,25 @@ def add_hooks(modules: Iterable[nn.Module]) -> None:
         if not type(module).__module__.startswith("torch."):
             module.register_forward_pre_hook(_lend_for_forward)
             module.register_forward_hook(_after_forward, always_call=True)
+
+
+@contextmanager
+def hidden(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """From the compiler, which would compile again as they come and go."""
+    ours = [
+        (hooks, key, hook)
+        for module in modules
+        for hooks in (module._forward_pre_hooks, module._forward_hooks)
+        for key, hook in hooks.items()
+        if hook in (_lend_for_forward, _after_forward)
+    ]
+    try:
+        for hooks, key, _ in ours:
+            hooks.pop(key, None)
+        yield
+    finally:
+        for hooks, key, hook in ours:
+            hooks[key] = hook
 
 
 def remove_hooks(modules: Iterable[nn.Module]) -> None:

@@ -21,14 +21,17 @@ INTERNALS = {
         _autograd.SavedTensor.data _autograd.SavedTensor.unpack_hook _functorch.peek_interpreter_stack
         _functorch.is_functorch_wrapped_tensor
         _should_allow_numbers_as_tensors _storage_Use_Count _storage_id _to_dlpack
+        _dynamo.eval_frame.set_code_exec_strategy _dynamo.eval_frame._FrameExecStrategy
     """,
     "torch": """
         UntypedStorage._cdata UntypedStorage._free_weak_ref UntypedStorage._weak_ref _foreach_add_
         _guards.CompileContext.try_get _lazy_clone _ops._OpNamespace.__getattr__ nn.Module._call_impl
         ops.aten._has_compatible_shallow_copy_type ops.aten._reshape_alias ops.aten._to_copy
         ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name _disable_dynamo
+        nn.modules.module._has_any_global_hook
     """,
-    "torch._dynamo": "reset_code_caches",
+    "torch._dynamo": "reset_code_caches eval_frame._maybe_set_eval_frame eval_frame.OptimizeContext",
+    "torch._functorch._aot_autograd.runtime_wrappers": "call_func_at_runtime_with_args",
     "torch._tensor": "Tensor",
     "torch.amp": "GradScaler._check_inf_per_device GradScaler._get_scale_async GradScaler._maybe_opt_step",
     "torch.autograd.forward_ad": "_current_level",

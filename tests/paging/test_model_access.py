@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from offloadctl import AdaptiveOffload, CapacityError, StorageError, offloaded_init
 from offloadctl.tensors import aliases
-from tests.training import ADAPTIVE, ON_DISK, Twins, assert_identical, mlp, mlp_loss
+from tests.training import ON_DISK, Twins, assert_identical, mlp, mlp_loss
 
 
 @pytest.fixture
@@ -114,23 +114,6 @@ class RawLayer(nn.Module):
 def test_a_layer_with_its_own_kernel_finds_its_weights():
     model = nn.Sequential(nn.Linear(33, 400), *(RawLayer() for _ in range(12)))
     Twins(model=model, pages=True).step(3).assert_identical()
-
-
-@pytest.mark.parametrize(
-    "first", [ADAPTIVE, ON_DISK], ids=["compiled while resident", "compiled while offloaded"]
-)
-@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
-def test_torch_compile_is_refused_while_weights_are_offloaded(first, backend):
-    torch.compiler.reset()
-    twins = Twins(policy=first, pages=True)
-    compiled = torch.compile(twins.model, backend=backend)
-    if first is ADAPTIVE:
-        mlp_loss(compiled, 0).backward()
-        twins.opt.set_policy(ON_DISK)
-        twins.step()
-    with pytest.raises(Exception, match=r"torch\.compile cannot"):
-        mlp_loss(compiled, 0)
-    twins.step().assert_identical()
 
 
 def test_weights_that_a_cast_has_made_resident_can_be_compiled():
