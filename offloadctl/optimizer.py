@@ -3,7 +3,7 @@
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial, wraps
 from pathlib import Path
@@ -15,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 
 from offloadctl import stock_engines
 from offloadctl.checkpoint.load import load_checkpoint
+from offloadctl.checkpoint.mapped_weights import MappedWeights
 from offloadctl.checkpoint.save import save_checkpoint
 from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.control.session import Session
@@ -23,6 +24,7 @@ from offloadctl.errors import CapacityError, OffloadError
 from offloadctl.inner_hooks import InnerHooks
 from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.schema import Policy
+from offloadctl.units import parse_size
 from offloadctl.update.engine import Tensors, drop_abandoned_state
 from offloadctl.update.inner import replaced
 
@@ -66,6 +68,20 @@ def _with_hooks(step: Callable[..., Any]) -> Callable[..., Any]:
     return whole
 
 
+def _require_module(name: str, value: object) -> None:
+    if not isinstance(value, torch.nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, not {type(value).__name__}")
+
+
+def _bytes_to_free(free: object) -> int:
+    if isinstance(free, bool) or not isinstance(free, str | int):
+        raise TypeError(f'free must be a size such as "20GiB", or an int of bytes, not {type(free).__name__}')
+    try:
+        return parse_size(free if isinstance(free, str) else f"{free}B")
+    except ValueError as error:
+        raise ValueError(f"free={free!r} {error}") from None
+
+
 class _WithInnersSignature:
     """A method that passes its arguments on. Accelerate inspects it to see which it may pass."""
 
@@ -82,7 +98,7 @@ class AdaptiveOffload(Optimizer):
     """Wraps an optimizer, and moves its state between GPU, RAM and disk as headroom changes.
 
     `policy` is the path of a YAML file, a mapping or a `Policy`. Results are the unwrapped optimizer's,
-    bit for bit.
+    bit for bit. The models in `manage` are treated as by that method, from the start.
     """
 
     # Were this forwarded, GradScaler would leave unscaling to a fused kernel that never sees the scale.
@@ -101,15 +117,24 @@ class AdaptiveOffload(Optimizer):
     register_load_state_dict_post_hook = _registers_on_inner("register_load_state_dict_post_hook")
 
     def __init__(
-        self, optimizer: Optimizer, policy: PolicySource = None, model: torch.nn.Module | None = None
+        self,
+        optimizer: Optimizer,
+        policy: PolicySource = None,
+        model: torch.nn.Module | None = None,
+        *,
+        manage: Sequence[torch.nn.Module] = (),
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(
                 "AdaptiveOffload wraps an optimizer instance, as in "
                 f"AdaptiveOffload(torch.optim.AdamW(model.parameters())), not {type(optimizer).__name__}"
             )
-        if not isinstance(model, torch.nn.Module | None):
-            raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+        if model is not None:
+            _require_module("model", model)
+        if not isinstance(manage, list | tuple):
+            raise TypeError(f"manage must be a list of models, not {type(manage).__name__}")
+        for other in manage:
+            _require_module("each of manage", other)
         if isinstance(optimizer, AdaptiveOffload):
             raise OffloadError("This optimizer is already wrapped. Change its policy with set_policy().")
         if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
@@ -124,11 +149,20 @@ class AdaptiveOffload(Optimizer):
             )
         InnerHooks.require_unwrapped(optimizer)
         self.optimizer = optimizer
-        self._session = Session(optimizer, load_policy(policy), model)
+        self._session = Session(optimizer, load_policy(policy), model, others=manage)
         self._loader = StateLoader(self._session)
-        self._session.start(self._loader.take_over)
+        self._session.start(self._take_over)
         self._hooks = InnerHooks(optimizer, self._loader)
         self._patch_step_function()
+
+    def _take_over(self) -> None:
+        self._take_others_out_of_files()
+        self._loader.take_over()
+
+    def _take_others_out_of_files(self) -> None:
+        session = self._session
+        mapped = MappedWeights(session.inventory, session.store, session.controller)
+        mapped.take_out(session.inventory.other_params())
 
     def __getattr__(self, name: str) -> Any:
         if name in ("optimizer", "_session") or name.startswith("__"):
@@ -206,6 +240,26 @@ class AdaptiveOffload(Optimizer):
     def set_policy(self, policy: PolicySource) -> None:
         """Replace the policy. It is in force by the end of the next step."""
         self._session.set_policy(load_policy(policy))
+
+    def manage(self, model: torch.nn.Module) -> None:
+        """Put the weights of a reference, teacher or averaged model under the same budget, while it lives.
+
+        They count in `stats()`, and move as parameters do. `save()` leaves them out.
+        """
+        _require_module("model", model)
+        self._session.manage(model, self._take_others_out_of_files)
+
+    def sleep(self, free: str | int | None = None) -> int:
+        """Free the compute device now, and bring nothing back until `wake()` or the next step.
+
+        `free`, such as "20GiB", frees only that much. Returns the bytes that were freed. Every tensor stays
+        usable meanwhile.
+        """
+        return self._session.sleep(None if free is None else _bytes_to_free(free))
+
+    def wake(self) -> None:
+        """Bring back what `sleep()` sent away, as far as there is room."""
+        self._session.wake()
 
     def flush(self) -> None:
         """Wait for the disk writes that the last step left running. Only timing needs this."""

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, TypeVar
@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 import torch
 from torch.optim import Optimizer
 
-from offloadctl.control import closing
+from offloadctl.control import closing, compiled
 from offloadctl.control.controller import Controller, Reason
 from offloadctl.control.planner import Plan
 from offloadctl.control.pressure import Pressure
 from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry
+from offloadctl.control.sleep import Sleep
 from offloadctl.control.stats import Reporter
 from offloadctl.control.stepper import Stepper
 from offloadctl.errors import CapacityError, OffloadError, PolicyError
+from offloadctl.policy.placement import PLACED, Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors import module_hooks
 from offloadctl.tensors.aliases import has_process_group
@@ -48,22 +50,30 @@ class Session:
     """The wrapper, checkpoints and integrations all come in through here."""
 
     def __init__(
-        self, optimizer: Optimizer, policy: Policy, model: torch.nn.Module | None, store: Store | None = None
+        self,
+        optimizer: Optimizer,
+        policy: Policy,
+        model: torch.nn.Module | None,
+        store: Store | None = None,
+        others: Sequence[torch.nn.Module] = (),
     ) -> None:
         fused_sgd.refuse_in_advance(optimizer, optimizer.param_groups, _config(policy))
         patch_grad_scaler()
         self.model = model
-        model_params = [] if model is None else list(model.parameters())
+        model_params = [param for each in (model, *others) if each is not None for param in each.parameters()]
         sizes = bytes_by_device(chain(model_params, *(group["params"] for group in optimizer.param_groups)))
         self.store = store or orphaned_store(model_params) or new_store(policy, sizes, sizes.total())
+        compiled.install()
         self.status = self.store.status
         self.inventory = Inventory(optimizer, model, self.store, _config(policy))
+        self._add_models(others, policy)
         self.controller = Controller(self.inventory, self.store, policy)
         self.stepper = Stepper(self.inventory, self.store, self.controller)
         self.rescuer = Rescuer(self.inventory, self.store, self.controller)
         self.reporter = Reporter(self.inventory, self.store, self.controller, self.stepper, self.rescuer)
         self.totals = self.reporter.totals
-        self._is_model_hooked: bool | None = None
+        self._sleep = Sleep(self.inventory, self.store, self.controller)
+        self._are_models_hooked: bool | None = None
 
     def start(self, prepare: Callable[[], None]) -> None:
         """Place what exists once `prepare` has run, or refuse a job whose first step is sure not to fit."""
@@ -105,9 +115,64 @@ class Session:
         self.store.forecast.restart_iteration()
 
     def _hook_model(self) -> None:
-        if self.model is not None and self.is_paging != self._is_model_hooked:
-            (module_hooks.add_hooks if self.is_paging else module_hooks.remove_hooks)(self.model.modules())
-            self._is_model_hooked = self.is_paging
+        are_needed = self.is_paging and Kind.PARAMETER in self.inventory.movable_kinds
+        if are_needed != self._are_models_hooked:
+            models = (model for model in (self.model, *self.inventory.other_models) if model is not None)
+            modules = chain.from_iterable(model.modules() for model in models)
+            (module_hooks.add_hooks if are_needed else module_hooks.remove_hooks)(modules)
+            self._are_models_hooked = are_needed
+
+    def _add_models(self, models: Sequence[torch.nn.Module], policy: Policy) -> None:
+        known = self.inventory.other_models
+        known.update(dict.fromkeys(models))
+        if models and Kind.PARAMETER not in self.inventory.kinds_of(policy):
+            for model in models:
+                known.pop(model, None)
+            raise PolicyError(
+                "A managed model's weights must be free to move: add parameters to the policy's `offload`, "
+                "or leave that key out. Beside a model that FSDP2 has sharded, no weights move."
+            )
+
+    def manage(self, model: torch.nn.Module, prepare: Callable[[], None]) -> None:
+        """Place another model's weights too, once `prepare` has run."""
+        self.status.require_usable()
+        self.status.require_own_process()
+        if model is self.model or model in self.inventory.other_models:
+            return
+        self._add_models([model], self.policy)
+        with self.store.logging_errors(), self.store.exclusive():
+            # What was forecast took these weights for the program's own.
+            self.controller.configure(self.policy)
+            adopt_orphans(self.store, model.parameters())
+            prepare()
+        self._are_models_hooked = None
+        self.place_arrivals()
+        self.reporter.note_moves("between steps")
+
+    def sleep(self, free_bytes: int | None, kinds: Collection[Kind] = PLACED) -> int:
+        with self._placing_anew("the program called sleep()"):
+            return self._sleep.begin(free_bytes, kinds)
+
+    def wake(self) -> None:
+        self.status.require_open()
+        if self.controller.is_asleep:
+            with self._placing_anew("the program called wake()"):
+                self._sleep.end(brings_back=True)
+
+    @contextmanager
+    def _placing_anew(self, reason: str) -> Iterator[None]:
+        self.status.require_usable()
+        self.status.require_own_process()
+        self.status.require_whole()
+        compiled.require_guard()
+        self.reporter.note_moves("between steps")
+        try:
+            with interrupts_deferred(), self.store.logging_errors(), self.store.exclusive():
+                yield
+        finally:
+            self._pressure.after_step()
+            self._hook_model()
+            self.reporter.note_moves("between steps", reason)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -162,6 +227,7 @@ class Session:
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
         self.status.require_usable()
         self.status.require_own_process()
+        compiled.require_guard()
         inventory, config = self.inventory, self.inventory.config
         if not self.stepper.steps:
             drop_abandoned_state(inventory.optimizer)
@@ -175,12 +241,19 @@ class Session:
             replaced(inventory, config=scaled),
         ):
             self.reporter.begin_step()
+            self._wake_for_step()
             with self.rescuer.explaining(IN_THE_STEP, unless=lambda: self.status.has_step_begun):
                 result = self.stepper.step(None if is_divisible else closure, kwargs, is_divisible)
             self._pressure.after_step()
             self._hook_model()
             self.reporter.record_step()
         return result if loss is None else loss
+
+    def _wake_for_step(self) -> None:
+        """The step's own plan brings back what has room."""
+        if self.controller.is_asleep:
+            with self.store.exclusive():
+                self._sleep.end(brings_back=False)
 
     def run(self, function: Callable[[], T]) -> T:
         self.status.require_usable()
@@ -220,6 +293,7 @@ class Session:
                 "With master_weights or update_on: cpu, step the wrapper and not its optimizer."
             )
         fused_sgd.refuse_at_step(self.inventory.optimizer, self.inventory.config)
+        self._wake_for_step()
         self.stepper.fetch_everything()
 
     def set_policy(self, policy: Policy) -> None:
@@ -253,8 +327,10 @@ class Session:
             self.store.headroom.release_caches()
             with suppress(CapacityError, DiskRefused):  # The next step raises it, if it lasts.
                 self.controller.replan(Reason.PRESSURE, self.inventory.survey())
+            self._sleep.resume()
             self.store.forecast.restart_iteration()
         self._pressure.after_step()
+        self._hook_model()
 
     def close(self, discard: bool) -> None:
         if self.status.is_closed or self.status.is_forked:

@@ -3,6 +3,7 @@
 import torch
 
 from offloadctl.control.planner import Plan
+from offloadctl.control.strangers import unmanaged_models
 from offloadctl.errors import CapacityError
 from offloadctl.memory.disk_budget import DiskGauge
 from offloadctl.memory.headroom import Gauge
@@ -24,14 +25,22 @@ class Usage:
     def __init__(self, device: torch.device, inventory: Inventory, store: Store) -> None:
         params = inventory.all_params()
         self.device, self.gauge = device, store.headroom.read(device)
-        self.parameter_bytes = bytes_by_device(params, resident_only=True)[device]
+        self.parameter_bytes = bytes_by_device([*params, *inventory.other_params()], resident_only=True)[
+            device
+        ]
+        # A small one would distract from the cause.
+        self.unmanaged = [
+            (n, name) for n, name in unmanaged_models(inventory, device) if n > self.gauge.reserve_bytes // 4
+        ]
+        self.unmanaged_bytes = sum(nbytes for nbytes, _ in self.unmanaged)
         self.gradient_bytes = bytes_by_device((param.grad for param in params), resident_only=True)[device]
         self.model_bytes = self.parameter_bytes + self.gradient_bytes
         self.held_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER, "staging"])
-        self.other_bytes = max(self.gauge.binding.used_bytes - self.model_bytes - self.held_bytes, 0)
+        known_bytes = self.model_bytes + self.held_bytes + self.unmanaged_bytes
+        self.other_bytes = max(self.gauge.binding.used_bytes - known_bytes, 0)
         self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
         self.outside_bytes = store.headroom.others_bytes(device)
-        self.moves_the_model = Kind.PARAMETER in inventory.movable_kinds
+        self.moves_the_model = inventory.has_model and Kind.PARAMETER in inventory.movable_kinds
         self.activations_are_stuck = False
         self.in_one_operator, self.for_activations = "", "use a smaller batch or activation checkpointing"
         nbytes, what = inventory.largest_activation
@@ -46,11 +55,20 @@ class Usage:
             self.activations_are_stuck = True
             self.for_activations += "; or let activations leave, with nvme on and more space for it"
 
+    @property
+    def for_unmanaged(self) -> str:
+        names = ", ".join(dict.fromkeys(name for _, name in self.unmanaged))
+        return (
+            f"let the other model ({names}, {format_bytes(self.unmanaged_bytes)}) move too, with "
+            "opt.manage(model), or manage=[model] when wrapping"
+        )
+
     def __str__(self) -> str:
         rows = {
             "parameters": self.parameter_bytes,
             "gradients": self.gradient_bytes,
             "optimizer state and staging": self.held_bytes,
+            "models that are not managed": self.unmanaged_bytes,
             "activations, data and libraries": self.other_bytes,
             "more activations at the peak": self.peak_depth_bytes,
             "other processes and the CUDA context": self.outside_bytes,
@@ -77,6 +95,8 @@ def of_memory(
     ]
     each = " for each rank" if binding.ranks > 1 else ""
     remedies = [f"{raise_the_limit(usage.gauge)} by at least {with_reserve}{each} {_LOWER_BOUND}"]
+    if usage.unmanaged:
+        remedies.insert(0, usage.for_unmanaged)
     if gradient_bytes:
         lines.append(f"The first backward pass adds {format_bytes(gradient_bytes)} of gradients.")
         remedies.append("freeze parameters that need no gradient")
@@ -86,7 +106,8 @@ def of_memory(
     else:
         what = "more" if usage.moves_the_model else "optimizer state"
         verdict = f"Offloading {what} cannot make up the difference."
-        lines.append((_STUCK if usage.activations_are_stuck else verdict) + usage.in_one_operator)
+        if usage.unmanaged_bytes < missing_bytes:
+            lines.append((_STUCK if usage.activations_are_stuck else verdict) + usage.in_one_operator)
         if not usage.moves_the_model and usage.model_bytes + gradient_bytes > missing_bytes:
             remedies.append("pass model=, so that parameters and gradients can move too")
         remedies += [usage.for_activations, "use 16-bit weights"]
@@ -104,6 +125,7 @@ def out_of_memory(usage: Usage) -> str:
         f"Activations are the main cause.{for_activations}": activation_bytes,
         f"{not_activations} parameters and gradients: {for_weights}.": usage.model_bytes,
         f"{not_activations} optimizer state: raise the reserve, or place less there.": usage.held_bytes,
+        f"{not_activations} weights that are not managed: {usage.for_unmanaged}.": usage.unmanaged_bytes,
         f"{not_activations} other processes.": usage.outside_bytes,
         f"The main cause is one allocation, larger than all that is free.{for_activations}": unused_bytes,
     }
@@ -123,14 +145,31 @@ def _free_the_state(policy: Policy) -> str:
     return "give nvme more space, and drop any views, arrays or CUDA graphs that hold tensors in place"
 
 
-def of_disk(plan: Plan, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:
-    reserve = f" after a reserve of {format_bytes(disk.reserve_bytes)}" if disk.reserve_bytes else ""
+def _for_more_disk(disk: DiskGauge, policy: Policy) -> list[str]:
     source = disk.source.removesuffix(divided("", disk.ranks))
     remedies = [f"raise {source}" if source.startswith("nvme.") else "name a folder with room in nvme.path"]
     if not policy.nvme.enabled:
         remedies = ["switch nvme on"]
     if disk.reserve_bytes:
         remedies.append("lower nvme.reserve")
+    return remedies
+
+
+def of_sleep(coming_bytes: int, missing_bytes: int, disk: DiskGauge, policy: Policy) -> CapacityError:
+    remedies = [
+        *_for_more_disk(disk, policy),
+        f"free {format_bytes(missing_bytes)} less, with sleep(free=...)",
+    ]
+    return CapacityError(
+        f"nvme: sleeping would put {format_bytes(coming_bytes)} on disk, which is "
+        f"{format_bytes(missing_bytes)} more than fits ({disk.source}). Nothing was moved. "
+        f"To fit: {'; or '.join(remedies)}."
+    )
+
+
+def of_disk(plan: Plan, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:
+    reserve = f" after a reserve of {format_bytes(disk.reserve_bytes)}" if disk.reserve_bytes else ""
+    remedies = _for_more_disk(disk, policy)
     if policy.is_adaptive:
         cause = (
             f"does not fit in RAM, where {ram.binding.source} allows {format_bytes(ram.binding.limit_bytes)}"

@@ -75,6 +75,8 @@ class Wrapping:
     own_policy: Policy | None = None
     is_explicit: bool = False
     """Whether the program itself asks for offloading. Then what cannot be wrapped is an error."""
+    others: Sequence[nn.Module] = ()
+    """Models that are not trained, and join the budget if weights may move."""
 
     @property
     def policy(self) -> Policy:
@@ -88,7 +90,9 @@ class Wrapping:
         require_covered(accelerator, model)
         _require_steps(optimizer)
         model = model if model is not None and self.moves_weights_of(model) else None
-        opt = AdaptiveOffload(optimizer, _suited(self.policy, accelerator, model), model)
+        policy = _suited(self.policy, accelerator, model)
+        others = self.others if policy.offload is None or "parameters" in policy.offload else ()
+        opt = AdaptiveOffload(optimizer, policy, model, manage=others)
         if self.launch:
             engine = engine_of(accelerator)
             self.launch.wrapped(opt, f"{self.name} under {engine}" if engine else self.name)
@@ -138,6 +142,19 @@ class Wrapping:
             # With a scaler it keeps the optimizer's `step`. This has it take the wrapper's.
             prepared.__setstate__({})
 
+    def prepare_model(
+        self,
+        prepare: Callable[..., Any],
+        accelerator: Any,
+        model: nn.Module,
+        device_placement: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if accelerator.device_placement if device_placement is None else device_placement:
+            self.make_room_for(model, accelerator, accelerator.device)
+        return prepare(model, device_placement, *args, **kwargs)
+
     def make_room_for(self, model: nn.Module, accelerator: Any, device: torch.device) -> None:
         """Ahead of the framework's `model.to(device)`. Engines need the weights in place."""
         is_placed = getattr(model, "hf_device_map", None) or getattr(model, "is_quantized", False)
@@ -152,7 +169,9 @@ def _trained_by(optimizer: Optimizer, models: Sequence[nn.Module]) -> nn.Module 
 
 
 def _suited(policy: Policy, accelerator: Any, model: nn.Module | None) -> Policy:
-    return suited(policy, model, accelerator.state.dynamo_plugin.backend.value != "NO")
+    dynamo = accelerator.state.dynamo_plugin
+    compiles_whole = dynamo.backend.value != "NO" and not getattr(dynamo, "use_regional_compilation", False)
+    return suited(policy, model, compiles_whole)
 
 
 @contextmanager
@@ -171,23 +190,11 @@ def _unwrapped_for_schedulers(accelerator: Any, arguments: Sequence[Any]) -> Ite
 def hook(launch: Launch) -> None:
     wrapping = Wrapping("accelerate", launch)
 
-    def prepare_model(
-        prepare: Callable[..., Any],
-        accelerator: Any,
-        model: nn.Module,
-        device_placement: bool | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if accelerator.device_placement if device_placement is None else device_placement:
-            wrapping.make_room_for(model, accelerator, accelerator.device)
-        return prepare(model, device_placement, *args, **kwargs)
-
     def once_wrapped(method: Callable[..., Any], accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         wrapping.wrap_prepared(accelerator, None, can_wait=False)
         return method(*args, **kwargs)
 
-    surround(Accelerator, "prepare_model", prepare_model)
+    surround(Accelerator, "prepare_model", wrapping.prepare_model)
     surround(Accelerator, "save_state", _save_state)
     surround(Accelerator, "load_state", _load_state)
     for name in ("prepare", "prepare_model", "prepare_optimizer", "prepare_scheduler"):

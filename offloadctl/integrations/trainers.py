@@ -18,7 +18,7 @@ from offloadctl.policy.loader import load_policy
 from offloadctl.policy.schema import Policy
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.tensors.aliases import storage_id, storage_of
-from offloadctl.update.inventory import is_paged
+from offloadctl.update.inventory import bytes_by_device, is_paged
 
 # Trainers print whatever is logged, and all of the statistics would fill the screen.
 _LOGGED = ("/bytes/", "/offload_fraction", "/headroom_bytes", "/step_seconds", "/moved_bytes")
@@ -38,13 +38,22 @@ def wrapper_in(optimizer: Any) -> AdaptiveOffload | None:
     return optimizer
 
 
-def _reads_unseen(module: nn.Module) -> bool:
-    """Compiled kernels and DataParallel's copies read the weights past the guard."""
-    if isinstance(module, nn.DataParallel) or hasattr(module, "_orig_mod") or module._compiled_call_impl:
+def _is_compiled(module: nn.Module) -> bool:
+    if "_orig_mod" in module._modules or module._compiled_call_impl:
         return True
     # Accelerate's autocast may be around a `forward` that the program has compiled.
     forward = getattr(module, "_original_forward", None) or getattr(module, "forward", None)
     return hasattr(forward, "_torchdynamo_orig_callable") and not hasattr(forward, "_torchdynamo_disable")
+
+
+def needs_all_weights(model: nn.Module) -> bool:
+    """DataParallel copies them past the guard. Paging gains nothing if most are compiled as one."""
+    half_bytes = bytes_by_device(model.parameters()).total() // 2
+    return any(
+        isinstance(module, nn.DataParallel)
+        or (_is_compiled(module) and bytes_by_device(module.parameters()).total() > half_bytes)
+        for module in model.modules()
+    )
 
 
 def suited(policy: Policy, model: nn.Module | None, is_compiled: bool) -> Policy:
@@ -52,8 +61,8 @@ def suited(policy: Policy, model: nn.Module | None, is_compiled: bool) -> Policy
     if model is None:
         fixed = {"gradients", "parameters", "activations"}
     else:
-        is_read_unseen = is_compiled or any(map(_reads_unseen, model.modules()))
-        fixed = {"parameters"} if is_read_unseen and not has_offloaded_weights(model) else set()
+        stays_whole = is_compiled or needs_all_weights(model)
+        fixed = {"parameters"} if stays_whole and not has_offloaded_weights(model) else set()
     if not fixed or (policy.offload is None and model is None):
         return policy
     kinds = (

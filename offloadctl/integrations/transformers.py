@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,8 @@ from offloadctl.errors import OffloadError
 from offloadctl.integrations import trainer_checkpoints as checkpoints
 from offloadctl.integrations.accelerate import Wrapping, engine_of, require_covered
 from offloadctl.integrations.launcher.launch import Launch, warn
+from offloadctl.integrations.other_models import manage_other_models, other_models
+from offloadctl.integrations.pretrained import within_limits
 from offloadctl.integrations.trainer_passes import run_pass
 from offloadctl.integrations.trainers import logged_scalars, surround, wrapper_in
 from offloadctl.optimizer import AdaptiveOffload
@@ -69,10 +72,14 @@ def _loop(
     **kwargs: Any,
 ) -> Any:
     """By now the trial has its model and its accelerator."""
-    accelerator = trainer.accelerator
-    prepare = partial(
-        wrapping.prepare, [_as_it_will_run(trainer, trainer.model)], accelerator.prepare, accelerator
-    )
+    accelerator, models = trainer.accelerator, [_as_it_will_run(trainer, trainer.model)]
+    wrapping, stock_prepare = replace(wrapping, others=other_models(trainer)), accelerator.prepare
+
+    def prepare(*args: Any, **kwargs: Any) -> Any:
+        prepared = wrapping.prepare(models, stock_prepare, accelerator, *args, **kwargs)
+        manage_other_models(trainer)
+        return prepared
+
     with replaced(accelerator, prepare=prepare), ExitStack() as engine:
         if wrapping.is_explicit and engine_of(accelerator) == "DeepSpeed":
             from offloadctl.integrations.deepspeed import taken_over
@@ -154,8 +161,18 @@ class OffloadTrainer(Trainer):
         policy = None if offload_policy is None else load_policy(offload_policy)
         self._wrapping = Wrapping(type(self).__name__, self._launch, policy, is_explicit=True)
         self._optimizer: Any = None
-        super().__init__(*args, **kwargs)
+        # A subclass loads its reference model here, and moves it to the device.
+        with within_limits(self._wrapping.policy), ExitStack() as self._while_setting_up:
+            super().__init__(*args, **kwargs)
+        del self._while_setting_up
         require_covered(self.accelerator, self.model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()  # type: ignore[no-untyped-call]
+        if patches := getattr(self, "_while_setting_up", None):
+            accelerator, wrapping = self.accelerator, replace(self._wrapping, is_explicit=False)
+            prepare = partial(wrapping.prepare_model, accelerator.prepare_model, accelerator)
+            patches.enter_context(replaced(accelerator, prepare_model=prepare))
 
     @property
     def optimizer(self) -> Any:
@@ -170,7 +187,8 @@ class OffloadTrainer(Trainer):
             if policy is not None and optimizer is not self.offload:
                 optimizer.set_policy(policy)
         elif is_plain and engine_of(self.accelerator) in (None, "DDP"):
-            optimizer = self._wrapping.wrap(optimizer, self.accelerator, _as_it_will_run(self, self.model))
+            wrapping = replace(self._wrapping, others=other_models(self))
+            optimizer = wrapping.wrap(optimizer, self.accelerator, _as_it_will_run(self, self.model))
         self._optimizer = optimizer
 
     @property

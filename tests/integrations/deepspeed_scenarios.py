@@ -25,6 +25,7 @@ import pytest
 import torch
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.runtime.zero import stage3
+from deepspeed.runtime.zero.offload_config import OffloadStateTypeEnum
 from deepspeed.utils import safe_get_full_fp32_param
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from torch import nn
@@ -391,7 +392,6 @@ def refusals():
         "no optimizer": lambda: start(config=make_config(3)),
         "two configs": lambda: start(args=argparse.Namespace(deepspeed_config="ds.json")),
         "Muon": lambda: start(config=make_config(3, reduce_scatter=False) | muon),
-        "offload_states": lambda: start().offload_states(),
         "no room": lambda: start(policy=ON_DISK | {"nvme": {"limit": "100KiB"}}),
     }
     messages = {}
@@ -414,6 +414,25 @@ def tours_from_a_gpu(stage, precision, **policy):
     train(stock, pairs)
     used = [{tier for tier, nbytes in tiers.items() if nbytes} for tiers in train(ours, pairs)]
     return snapshot(stock), snapshot(ours), used, simulated_gpu.violations()
+
+
+def offloads_states(stage):
+    """The outcomes, the GPU's bytes after each call, the share of them that the driver got, and the races."""
+    deepspeed_accelerator.install()
+    stock, ours = (make_engine(way, stage, "bf16") for way in ("stock", "initialize"))
+    for engine in (stock, ours):
+        train(engine, [(ADAPTIVE,) * 2])
+    opt, allocated = ours.basic_optimizer, torch.simgpu.memory_allocated()
+    on_gpu = [opt.stats().bytes["gpu"]]
+    for include in ([OffloadStateTypeEnum.optim_states, OffloadStateTypeEnum.hp_params], None):
+        ours.offload_states(include=include)
+        on_gpu.append(opt.stats().bytes["gpu"])
+    share = (allocated - torch.simgpu.memory_allocated()) / on_gpu[0]
+    ours.reload_states()
+    on_gpu.append(opt.stats().bytes["gpu"])
+    for engine in (stock, ours):
+        iterate(engine)
+    return snapshot(stock), snapshot(ours), on_gpu, share, simulated_gpu.violations()
 
 
 class Hungry(nn.Tanh):

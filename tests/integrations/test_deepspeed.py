@@ -130,6 +130,17 @@ def test_a_gpu_changes_no_result_and_no_stream_races_a_move(ranks, world_size, s
 
 
 @pytest.mark.simulated_gpu
+@pytest.mark.parametrize("stage", [pytest.param(1, marks=long), pytest.param(2, marks=long), 3])
+def test_offload_states_empties_the_gpu_and_reload_states_fills_it_again(ranks, stage):
+    ((stock, ours, on_gpu, share, races),) = ranks.run("offloads_states", 1, stage=stage)
+    at_first, without_state, asleep, awake = on_gpu
+    assert (ours, races) == (stock, [])
+    assert 0 < without_state == pytest.approx(at_first - 12 * PARAMETERS, abs=100)  # ZeRO pads.
+    assert (asleep, awake) == (0, at_first)
+    assert share >= 0.9
+
+
+@pytest.mark.simulated_gpu
 def test_masters_leave_a_gpu_when_the_first_pass_needs_their_room(ranks):
     ((at_first, after_a_step),) = ranks.run("starts_on_a_full_gpu", 1, stage=3)
     assert at_first["cpu"] == 0 < after_a_step["cpu"]
@@ -158,7 +169,6 @@ def test_refusals_name_their_cause(ranks):
         "no optimizer": "needs an optimizer",
         "two configs": "needs one ds_config",
         "Muon": "MuonWithAuxAdam",
-        "offload_states": "set_policy",
         "no room": "nvme.limit",
     }.items():
         assert words in messages[name]

@@ -33,6 +33,26 @@ def test_the_results_are_the_same_and_resume_both_ways(run, model, tmp_path, kin
     assert min(disk_bytes for _, disk_bytes in outcomes) > 2 * (model / "model.safetensors").stat().st_size
 
 
+@pytest.mark.parametrize("kind", ["dpo", "grpo"])
+def test_the_reference_model_is_managed(run, model, tmp_path, kind):
+    managed_bytes, weight_bytes = run("with_a_reference", kind=kind, model=model, output=tmp_path)
+    assert managed_bytes == 3 * weight_bytes
+
+
+@long
+def test_a_default_reference_that_has_no_room_stays_within_the_limit(run, model, tmp_path):
+    run("create_model", folder=(large := tmp_path / "large"), width=256, layers=64)
+    weight_bytes = (large / "model.safetensors").stat().st_size
+    arguments = {"tiny": model, "model": large, "output": tmp_path, "room_bytes": weight_bytes * 9 // 10}
+    expected, _, over_bytes = run("with_the_default_reference", way="bare", **arguments)
+    assert over_bytes > 0
+    for way in ("mixin", "run"):
+        results, managed_bytes, over_bytes = run("with_the_default_reference", way=way, **arguments)
+        assert results == expected
+        assert managed_bytes > 3.9 * weight_bytes
+        assert over_bytes <= 0
+
+
 @pytest.mark.parametrize("kind", [pytest.param("sft", marks=long), pytest.param("dpo", marks=long), "grpo"])
 def test_a_repeated_pass_leaves_no_trace_in_the_metrics(run, model, tmp_path, kind):
     undisturbed, repeated = run("with_a_failure_in_backward", kind=kind, model=model, output=tmp_path)

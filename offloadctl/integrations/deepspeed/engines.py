@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.optim import Adagrad
 
 from offloadctl.checkpoint.masters import adopt_weights, create_masters
-from offloadctl.errors import OffloadError
 from offloadctl.integrations.deepspeed import (
     checkpoints,
     cpu_optimizers,
     optimizers,
     partitions,
+    sleep,
     streams,
     zero_init,
 )
@@ -99,7 +99,7 @@ def take_over(engine: Any, policy: Policy, has_masters_apart: bool = False) -> N
     engine.basic_optimizer = holder.optimizer = opt
     if holder is zero:
         optimizers.slice_if_fused(opt.optimizer)
-        zero.offload_states = _refuse_offload_states
+        sleep.take_over(engine, opt)
     checkpoints.take_over(engine, opt)
     opt._session.place_arrivals()
 
@@ -222,9 +222,3 @@ def _step_masters(opt: AdaptiveOffload, step: Callable[..., Any], *args: Any, **
     result = step(*args, **kwargs)
     opt.flush()
     return result
-
-
-def _refuse_offload_states(*_: object, **__: object) -> None:
-    raise OffloadError(
-        "offload_states cannot move what offloadctl places. Use engine.basic_optimizer.set_policy()."
-    )
