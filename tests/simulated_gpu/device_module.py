@@ -15,6 +15,8 @@ from .library import DEVICE_COUNT, DEVICE_TYPE, ByPool, Limits, SegmentInfo, as_
 
 # torch.utils.checkpoint replays the random state only of an initialised device.
 _initialized = True
+# Bound now: torch.cuda does not go through this name, which a program may wrap.
+_device_stats = torch._C._accelerator_getDeviceStats
 _pool_numbers = itertools.count(1)
 
 PoolId = tuple[int, int]
@@ -93,7 +95,7 @@ def _memory_stats(index: int) -> dict[str, Any]:
     pools, number, reserved = {}, 0, ByPool()
     while number := controls().simgpu_next_pool(index, number, reserved):
         pools[0, number] = as_dict(reserved)
-    return torch._C._accelerator_getDeviceStats(index) | {"reserved_bytes_by_private_pools": pools}
+    return _device_stats(index) | {"reserved_bytes_by_private_pools": pools}
 
 
 def add_bindings() -> None:

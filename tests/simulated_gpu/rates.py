@@ -41,7 +41,7 @@ class Rates:
 
 
 H100 = Rates(
-    flops_16_bit=650e12, flops_32_bit=50e12, device_memory=2800e9, processors=132, upload=50e9, download=50e9
+    flops_16_bit=480e12, flops_32_bit=50e12, device_memory=2800e9, processors=132, upload=50e9, download=50e9
 )
 RTX_4090 = replace(
     H100,

@@ -1,0 +1,170 @@
+"""Trains a decoder on the simulated GPU's virtual clock: bf16 weights, fp32 masters and AdamW."""
+
+import gc
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.optim import AdamW
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from offloadctl import AdaptiveOffload
+from offloadctl.analysis.decoder import Decoder, Shape, Style
+from offloadctl.units import GiB, MiB
+from tests.simulated_gpu import clock, hollow_host, rates
+from tests.simulated_gpu.clock import Lane, Log
+from tests.simulated_gpu.hollow_host import Machine
+
+H100 = Machine(rates.H100, 81_559 * MiB)
+RTX_4090 = Machine(rates.RTX_4090, 24_564 * MiB)
+LLAMA_3_8B = Shape(width=4096, layers=32, heads=32, feed_forward=14_336, vocabulary=128_256)
+LLAMA_3 = Style(key_heads=8, checkpointing=True)
+_BOUNDLESS_BYTES = 16_384 * GiB
+
+
+@dataclass(frozen=True)
+class Job:
+    machine: Machine
+    policy: Mapping[str, object] | None
+    """None is plain torch, on a GPU of the same speed that is large enough."""
+    batch: int
+    micro_batches: int = 1
+    sequence: int = 2048
+    names_model: bool = False
+    clips: bool = True
+    is_fused: bool = True
+    shape: Shape = LLAMA_3_8B
+    style: Style = LLAMA_3
+
+
+@dataclass(frozen=True)
+class Phase:
+    """By the host's time, which may be ahead of the GPU's."""
+
+    name: str
+    begin: float
+    end: float
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Of the iterations after the warm-up. Its figures are for one of them."""
+
+    all_seconds: list[float]
+    """Each iteration's on the GPU, from the first."""
+    iterations: int
+    phases: list[Phase]
+    log: Log
+    placed_bytes: dict[str, int]
+    real_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.all_seconds[-self.iterations :]) / self.iterations
+
+    def busy_seconds(self, *lanes: Lane) -> float:
+        return self.log.on(*lanes).seconds() / self.iterations
+
+    def host_seconds(self, phase: str | None = None) -> float:
+        """In Python and launches: neither waiting, nor in a CPU kernel."""
+        away = self.log.on(Lane.HOST_WAITS, Lane.CPU_KERNELS)
+        spans = [(each.begin, each.end) for each in self.phases if phase in (None, each.name)]
+        return sum(end - begin - away.between(begin, end).seconds() for begin, end in spans) / self.iterations
+
+    def waits(self) -> Log:
+        """Those that the program asked for. A full queue only says that the host is well ahead."""
+        return Log(each for each in self.log.on(Lane.HOST_WAITS).intervals if each.name != "full queue")
+
+    def link_alone_seconds(self) -> float:
+        """While either direction is busy and no kernel runs."""
+        return self.busy_seconds(Lane.KERNELS, Lane.UPLOAD, Lane.DOWNLOAD) - self.busy_seconds(Lane.KERNELS)
+
+
+class _PlainMasters:
+    """What mixed precision takes without offloadctl."""
+
+    def __init__(self, model: Decoder, make: partial[AdamW]) -> None:
+        self._weights = list(model.parameters())
+        self._masters = [weight.detach().float() for weight in self._weights]
+        for master in self._masters:
+            master.grad = torch.empty_like(master)
+        self._optimizer = make(self._masters)
+        self.zero_grad = model.zero_grad
+
+    @torch.no_grad()
+    def step(self) -> None:
+        torch._foreach_copy_([each.grad for each in self._masters], [each.grad for each in self._weights])
+        self._optimizer.step()
+        torch._foreach_copy_(self._weights, self._masters)
+
+
+@contextmanager
+def _optimizer(job: Job, model: Decoder) -> Iterator[AdaptiveOffload | _PlainMasters]:
+    make = partial(AdamW, lr=1e-4, fused=job.is_fused or None)
+    if job.policy is None:
+        yield _PlainMasters(model, make)
+        return
+    policy = {"master_weights": True, **job.policy}
+    opt = AdaptiveOffload(make(model.parameters()), policy, model if job.names_model else None)
+    try:
+        yield opt
+    finally:
+        opt.close(discard=True)
+
+
+def _train(job: Job, warm_ups: int, iterations: int) -> Measurement:
+    with torch.device("meta"):
+        model = Decoder(job.shape, job.style).bfloat16()
+    model.to_empty(device="simgpu")
+    if job.style.is_tied:
+        model.head.weight = model.embedding.weight
+    tokens: Tensor = torch.zeros(job.batch, job.sequence + 1, dtype=torch.long, device="simgpu")
+    phases: list[Phase] = []
+
+    @contextmanager
+    def phase(name: str) -> Iterator[None]:
+        begin = clock.now()
+        yield
+        phases.append(Phase(name, begin, clock.now()))
+
+    with _optimizer(job, model) as opt:
+        marks, began = [clock.stream_ends()], time.process_time()
+        for iteration in range(warm_ups + iterations):
+            if iteration == warm_ups:
+                phases.clear()
+            for _ in range(job.micro_batches):
+                with phase("forward"):
+                    loss = model(tokens)
+                with phase("backward"):
+                    loss.backward()
+            if job.clips:
+                with phase("clip"):
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            with phase("step"):
+                opt.step()
+                opt.zero_grad()
+            marks.append(clock.stream_ends())
+        real_seconds = (time.process_time() - began) / (warm_ups + iterations)
+        return Measurement(
+            all_seconds=[end - begin for begin, end in pairwise(marks)],
+            iterations=iterations,
+            phases=phases,
+            log=Log.read().between(phases[0].begin, phases[-1].end),
+            placed_bytes=opt.stats().bytes if isinstance(opt, AdaptiveOffload) else {},
+            real_seconds=real_seconds,
+        )
+
+
+def measure(job: Job, warm_ups: int = 6, iterations: int = 2) -> Measurement:
+    machine = job.machine if job.policy is not None else replace(job.machine, gpu_bytes=_BOUNDLESS_BYTES)
+    gc.collect()
+    with hollow_host.running(machine):
+        return _train(job, warm_ups, iterations)
