@@ -44,6 +44,8 @@ class Pressure:
         self._on_eviction = on_eviction
         self._hook_calls = self._calls_at_sample = 0
         self._is_setting_up = True
+        self.on_sample: Callable[[], None] = lambda: None
+        """Called on the monitor's thread, under the lock."""
         self._watch = Watch(self, weakref.WeakMethod(store.cancel_transfers))
         weakref.finalize(self, self._watch.stop, wait=False).atexit = False
         self.after_step()
@@ -116,6 +118,7 @@ class Pressure:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):
             return _USUAL_SECONDS / 2
         try:
+            self.on_sample()
             is_saving = self._store.snapshots.drop_pages()
             gauge = self._headroom.read(HOST)
             self._controller.tune_malloc()

@@ -18,6 +18,9 @@ from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.scheduler import Scheduler
 
+BlocksFor = Callable[[ManagedStorage, Split], Iterable[Block]]
+"""Gives the blocks of a storage that leaves whole. They are asked for as its turn comes."""
+
 
 def at_home(device: torch.device, nbytes: int) -> Split:
     return Split(0, nbytes, 0) if device == HOST else Split(nbytes, 0, 0)
@@ -109,11 +112,14 @@ class Mover:
         leaving = (copies(s, list(blocks)) for s, blocks in homes.items() if start_guarding(s))
         self._copy(chain.from_iterable(leaving), may_use_ram)
 
-    def _evict_to(self, splits: Mapping[ManagedStorage, Split]) -> None:
+    def blocks_for(self, storage: ManagedStorage, split: Split) -> Iterator[Block]:
+        return self.new_blocks(storage.device, split, storage.itemsize, storage.kind)
+
+    def _evict_to(self, splits: Mapping[ManagedStorage, Split], blocks_for: BlocksFor) -> None:
         # Another stream may still be using them, as ZeRO-3's does to gather its partitions.
         for gpu in {storage.device for storage in splits} - {HOST}:
             torch.get_device_module(gpu).synchronize(gpu)
-        self.evict({s: self.new_blocks(s.device, split, s.itemsize, s.kind) for s, split in splits.items()})
+        self.evict({storage: blocks_for(storage, split) for storage, split in splits.items()})
         for storage in splits:
             for block in storage.blocks:
                 self.traffic[home_tier(storage.device), block.tier] += block.nbytes
@@ -162,15 +168,16 @@ class Mover:
             or any(map(self.is_misplaced, storage.blocks))
         }
 
-    def demote(self, targets: Mapping[ManagedStorage, Split]) -> None:
+    def demote(self, targets: Mapping[ManagedStorage, Split], blocks_for: BlocksFor | None = None) -> None:
         """Move down whatever lies above its target, starting with RAM, which makes way for the GPU."""
         self._shift(targets, "nvme", lambda block: block.tier != "nvme" or self.is_misplaced(block))
         self._shift(targets, "cpu", lambda block: block.tier == "gpu")
         leaving = {s: split for s, split in targets.items() if not s.blocks and split != split_of(s)}
-        self._evict_to({s: split for s, split in leaving.items() if not getattr(split, home_tier(s.device))})
+        whole = {s: split for s, split in leaving.items() if not getattr(split, home_tier(s.device))}
+        self._evict_to(whole, blocks_for or self.blocks_for)
         for storage, split in leaving.items():
             if not storage.evicted:
-                self._evict_to({storage: self._stopover(split)})
+                self._evict_to({storage: self._stopover(split)}, self.blocks_for)
 
     def _stopover(self, split: Split) -> Split:
         """Where a storage goes first, when the share that stays cannot be copied beside it."""
