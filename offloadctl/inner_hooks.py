@@ -1,6 +1,8 @@
 """Hooks on the user's own optimizer, so that calling it directly works or raises, as the wrapper does."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.optim import Optimizer
@@ -8,6 +10,9 @@ from torch.optim import Optimizer
 from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.errors import OffloadError
 from offloadctl.tensors.patches import patch_async_save
+from offloadctl.transfer.status import interrupts_deferred
+from offloadctl.update.libraries import library_of
+from offloadctl.update.whole import switch_mode
 
 
 class InnerHooks:
@@ -21,6 +26,12 @@ class InnerHooks:
         self._inner = weakref.ref(optimizer)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_state_dict_pre_hook(self._before_state_dict)
+        self._library = library = library_of(optimizer)
+        if library.uses_step_hooks:
+            optimizer.register_step_pre_hook(partial(self._tell, library.before_step))
+            optimizer.register_step_post_hook(partial(self._tell, library.after_step))
+        for name in library.modes:
+            setattr(optimizer, name, partial(self._switch_mode, name))
 
     @staticmethod
     def require_unwrapped(optimizer: Optimizer) -> None:
@@ -33,6 +44,14 @@ class InnerHooks:
                         "This optimizer is already wrapped. Change its policy with set_policy()."
                     )
 
+    def load_state_dict(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+        if self._library.skips_load_hooks:
+            optimizer.load_state_dict(self._before_load(optimizer, state_dict) or state_dict)
+            self._after_load(optimizer)
+        else:
+            self.surround_torchs_loader()
+            optimizer.load_state_dict(state_dict)
+
     def surround_torchs_loader(self) -> None:
         """The user's hooks must see the state dict that they passed, and the state as it ends up."""
         self._pre_load.hooks_dict_ref().move_to_end(self._pre_load.id)  # type: ignore[union-attr]
@@ -43,6 +62,24 @@ class InnerHooks:
         # The wrapper shares these hooks.
         if optimizer is self._inner() and (loader := self._loader()) is not None:
             loader.session.before_inner_step()
+
+    def _tell(self, method: Callable[[Optimizer], None], *_: Any) -> None:
+        if (optimizer := self._inner()) is not None:
+            method(optimizer)
+
+    def _switch_mode(self, name: str) -> None:
+        optimizer, loader, is_training = self._inner(), self._loader(), name == "train"
+        if optimizer is None or all(group["train_mode"] == is_training for group in optimizer.param_groups):
+            return
+        self._status.require_usable()
+        method = getattr(type(optimizer), name)
+        try:
+            with interrupts_deferred():
+                switch_mode(loader.session.inventory, method, is_training) if loader else method(optimizer)
+        except BaseException as error:
+            if any(group["train_mode"] != is_training for group in optimizer.param_groups):
+                self._status.damage = f"{name}() stopped halfway ({type(error).__name__}: {error})"
+            raise
 
     def _before_state_dict(self, _optimizer: Optimizer) -> None:
         self._status.require_whole()

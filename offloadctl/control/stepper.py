@@ -27,8 +27,8 @@ from offloadctl.tensors.shards import local
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
-from offloadctl.update.inner import own_step
 from offloadctl.update.inventory import Inventory, Placed, Survey
+from offloadctl.update.parts import step_undivided
 from offloadctl.update.plan import StepCache, UpdatePlan
 from offloadctl.update.units import may_communicate
 from offloadctl.update.whole import step_everything
@@ -58,7 +58,7 @@ class Stepper:
         if not self.continues_iteration:
             self._caches.appendleft({})
         self.last_path = "own"
-        own, cache = partial(own_step, self._inventory.optimizer, **kwargs), self._cached()
+        own, cache = partial(step_undivided, self._inventory.optimizer, **kwargs), self._cached()
         if not is_divisible or may_communicate(self._inventory.optimizer):
             with self._store.forecast.paused():
                 result = self._step_whole(closure, cache, kwargs)

@@ -3,9 +3,9 @@
 import gc
 from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from offloadctl.tensors.predicates import plain_class
+from offloadctl.tensors.predicates import is_ordinary
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import ManagedStorage
 
@@ -16,6 +16,11 @@ def _can_be_guarded(view: Tensor) -> bool:
     return not (is_tracked or view.is_conj() or view.is_neg() or view.is_nested)
 
 
+def add_view(storage: ManagedStorage, view: Tensor) -> None:
+    if is_ordinary(view) and _can_be_guarded(view):
+        storage.add_view(view)
+
+
 def find_views(storages: Iterable[ManagedStorage]) -> bool:
     """Returns whether it looked, which walks every object, and is done again only once the users change."""
     wanted = {
@@ -24,10 +29,10 @@ def find_views(storages: Iterable[ManagedStorage]) -> bool:
     if not wanted:
         return False
     for found in gc.get_objects():
-        if issubclass(type(found), Tensor) and plain_class(type(found)) in (Tensor, nn.Parameter):
+        if issubclass(type(found), Tensor) and is_ordinary(found):
             storage = managed_storage(found)
-            if storage in wanted and _can_be_guarded(found):
-                storage.add_view(found)
+            if storage in wanted:
+                add_view(storage, found)
     for storage in wanted:
         storage.references_not_found = None if storage.can_move() else storage.unknown_references()
     return True

@@ -7,6 +7,8 @@ Note [Eviction is safe only under a complete guard]
     the storage then stays in place until its users are all known again.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import cast
 
 import torch
@@ -74,6 +76,33 @@ def stop_guarding(managed: ManagedStorage, for_good: bool = False) -> None:
     managed.guarded = False  # First, or an interrupt could leave it to be evicted unguarded.
     for user in managed.known_users():
         guard.detach(user)
+
+
+@contextmanager
+def without_guard(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Meanwhile these are resident and ordinary, and count as changed."""
+    guarded = {id(t): t for t in tensors if aliases.has_guard_key(t) and registry.managed_storage(t)}.values()
+    storages = dict.fromkeys(registry.managed_storages(guarded))
+
+    def strangers(managed: ManagedStorage) -> int:
+        return managed.unknown_references() if managed.known_users() else 0
+
+    with registry.leased(storages):
+        before = {managed: strangers(managed) for managed in storages}
+        for managed in storages:
+            managed.will_change()
+        try:
+            for tensor in guarded:
+                guard.detach(tensor)
+            yield
+        finally:
+            for tensor in guarded:
+                if (present := registry.managed_storage(tensor)) and present.guarded:
+                    guard.attach(tensor, present.storage)
+            # A view that was made meanwhile, and kept, has no guard.
+            for managed in storages:
+                if strangers(managed) > before[managed] or not managed.known_users():
+                    managed.lose_track()
 
 
 def vacate(managed: ManagedStorage, blocks: list[Block], spare: SpareMemory | None = None) -> None:

@@ -13,6 +13,7 @@ from offloadctl.tiers.tiers import HOST
 
 MASTER = "master_weight"
 """The key of the fp32 master in a parameter's state."""
+_ORIGINAL = "_offloadctl_original"
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,13 @@ def proxy(values: Tensor, grad: Tensor | None, divisor: float = 1.0) -> Tensor:
     leaf = values.detach().requires_grad_()
     give_gradient(leaf, grad, divisor)
     return leaf
+
+
+def standing_for(param: Tensor, leaf: Tensor) -> Tensor:
+    """`leaf`, marked so that it gets the options that an optimizer keeps for `param` alone."""
+    vars(leaf)[_ORIGINAL] = param
+    return leaf
+
+
+def original(leaf: Tensor) -> Tensor:
+    return getattr(leaf, _ORIGINAL, leaf)

@@ -1,11 +1,10 @@
-"""Runs the user's optimizer: on everything, or on some tensors alone."""
+"""Runs the user's optimizer, and swaps its attributes meanwhile."""
 
-from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from offloadctl.update.units import has_patched_step, without_hooks
@@ -51,14 +50,3 @@ def own_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if has_patched_step(optimizer):
             return optimizer.step(*args, **kwargs)
         return without_hooks(type(optimizer).step)(optimizer, *args, **kwargs)  # type: ignore[operator]
-
-
-def step_part(
-    optimizer: Optimizer, options: Group, tensors: Sequence[tuple[Tensor, State]], kwargs: dict[str, Any]
-) -> tuple[Group, list[State]]:
-    """Step the tensors as a group of their own. Returns that group and their states as they end up."""
-    group = {**options, "params": [tensor for tensor, _ in tensors]}
-    state: defaultdict[Tensor, State] = defaultdict(dict, tensors)
-    with replaced(optimizer, param_groups=[group], state=state):
-        own_step(optimizer, **kwargs)
-    return group, [state[tensor] for tensor, _ in tensors]

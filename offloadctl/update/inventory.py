@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from offloadctl.errors import PolicyError
+from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.policy.placement import Item, Kind, Split
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors.census import add_view
 from offloadctl.tensors.eviction import manage
 from offloadctl.tensors.predicates import is_dense_and_real, is_manageable
 from offloadctl.tensors.registry import managed_storage
@@ -28,9 +29,9 @@ from offloadctl.update.config import MASTER, UpdateConfig
 from offloadctl.update.engine import EngineAdapter
 from offloadctl.update.inner import Group, State
 from offloadctl.update.state_probe import StateProbe, StepMemoryProfile, meta_like
+from offloadctl.update.state_tensors import leaves as leaves
 from offloadctl.update.units import unit_of
 
-Path = tuple[Hashable, ...]
 # Autograd holds both gradients of a tied weight, and their sum.
 TIED_GRADIENTS = 3
 # Logits, their softmax and the gradients of both are alive at once. So it is with attention's scores.
@@ -85,17 +86,6 @@ class Survey:
     def splits(self, of_items: Sequence[Split]) -> dict[Placed, Split]:
         subjects: list[Placed] = [*self.storages, *self.planned]
         return dict(zip(subjects, of_items, strict=True))
-
-
-def leaves(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
-    """The tensors in a state that can be offloaded, however deep they lie."""
-    if isinstance(value, dict | list | tuple):
-        for key, child in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            # Fused steps read `step` by address, and some optimizers give it a dimension.
-            if key != "step":
-                yield from leaves(child, (*path, key))
-    elif isinstance(value, Tensor) and is_manageable(local(value)) and not value.requires_grad:
-        yield path, local(value)
 
 
 def is_paged(tensor: Tensor | None) -> bool:
@@ -203,6 +193,9 @@ class Inventory:
 
     def storage(self, tensor: Tensor, kind: Kind = Kind.OPTIMIZER) -> ManagedStorage:
         storage = manage(tensor, self._store, kind)
+        # GaLore's projection is a view of a larger matrix, which only that view keeps alive.
+        if kind == Kind.OPTIMIZER and not storage.guarded and tensor._base is not None:
+            add_view(storage, tensor._base)
         if storage.store is not self._store and storage.kind == Kind.OPTIMIZER:
             storage.store.release(storage)
             self._store.adopt(storage)
@@ -287,8 +280,10 @@ class Inventory:
         """As if every trainable parameter had a gradient."""
         try:
             return self.survey((group, param) for group, param in self.params() if param.requires_grad)
-        except (TypeError, RuntimeError, AssertionError):
-            # The step wants arguments, or a model that is yet to be moved. If that lasts, it will say so.
+        except OffloadError:
+            raise
+        except Exception:
+            # The step wants arguments, `train()`, or a model yet to be moved. If that lasts, it will say so.
             return self.survey()
 
     def profile(self, group: Group, param: Tensor, kwargs: dict[str, Any]) -> StepMemoryProfile:
@@ -308,7 +303,7 @@ class Inventory:
             return []
         likes = {}
         if is_new and unit_of(self.optimizer) != "everything":
-            likes = self.profile(group, param, kwargs).state_of(local(param))
+            likes = self._probe.state_of(group, param, self.config, kwargs)
         if wants_master:
             likes[MASTER] = meta_like(local(param), torch.float32)
         return [PlannedTensor(param, key, like, self.config.device(param)) for key, like in likes.items()]

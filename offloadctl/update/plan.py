@@ -23,11 +23,12 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home
 from offloadctl.transfer.store import Store
 from offloadctl.update.foreach import KernelChoice
-from offloadctl.update.inner import Group, State, replace_contents, replaced, step_part
+from offloadctl.update.inner import Group, State, replace_contents, replaced
 from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
+from offloadctl.update.parts import step_idle_groups, step_part
 from offloadctl.update.resident_adam import resident_step, step_whole
 from offloadctl.update.slices import SlicedParam, sliced_jobs
-from offloadctl.update.ties import find_ties
+from offloadctl.update.ties import ties_of
 from offloadctl.update.whole import ProxyParam, state_resident
 from offloadctl.update.work_items import WorkItem, work_items
 
@@ -88,7 +89,7 @@ class UpdatePlan:
         self._has_begun = False
         self._creates_state = bool(planned)
         self._writes_gradient = partial(inventory.writes_gradient, kwargs=kwargs)
-        self._ties = find_ties(stepping, states, self._writes_gradient)
+        self._ties = ties_of(inventory, stepping, kwargs)
         self._kernels = KernelChoice(stepping, states, inventory.config)
         self._stateless = [param for _, param in stepping if not states.get(param)] if planned else []
         cache = cache if cache and not self._ties else StepCache({}, False)
@@ -187,6 +188,7 @@ class UpdatePlan:
                 # Some optimizers count steps in the group. Each call began from the same count.
                 for group, final in self._final_groups.values():
                     group.update(final)
+                step_idle_groups(self._optimizer, self._final_groups, self._kwargs)
                 # New state is listed in the parameters' order, as torch does, and not in that of the step.
                 for param in filter(self._optimizer.state.__contains__, self._stateless):
                     self._optimizer.state[param] = self._optimizer.state.pop(param)
@@ -253,7 +255,7 @@ class UpdatePlan:
         changes = {
             key: value for key, value in final.items() if key != "params" and value is not options.get(key)
         }
-        self._final_groups[id(group)] = (group, changes)
+        self._final_groups.setdefault(id(group), (group, {}))[1].update(changes)
         # A fused kernel allocates nothing, once its state exists.
         if self._creates_state or not group.get("fused"):
             self._store.headroom.trim_holes(2 * self._geometry.slot_bytes)

@@ -1,8 +1,10 @@
 """Finds out what an optimizer's step allocates, by stepping a tiny parameter."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +13,16 @@ from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from offloadctl.tensors.operators import tensors_in
-from offloadctl.tensors.predicates import is_manageable
+from offloadctl.tensors.predicates import is_ordinary
+from offloadctl.tensors.shards import local
 from offloadctl.tiers.tiers import HOST
-from offloadctl.update.config import MASTER, UpdateConfig, proxy
-from offloadctl.update.inner import Group, State, step_part
+from offloadctl.update.config import MASTER, UpdateConfig, proxy, standing_for
+from offloadctl.update.inner import Group, State
+from offloadctl.update.libraries import library_of
+from offloadctl.update.parts import step_part
+from offloadctl.update.state_tensors import key_of, leaves
+from offloadctl.update.trial import isolated, rehearsing, require_divisible
+from offloadctl.update.units import is_torchs, state_depends_on_size, unit_of
 
 # Each size tells which of a parameter's dimensions a dimension of its state follows.
 _PROBE_SIZES = (2, 3, 5, 7, 11, 13)
@@ -27,10 +35,12 @@ class StepMemoryProfile:
     temporaries: float
     """What a later step allocates at its peak, in sizes of the parameter."""
     writes_gradient: bool = False
+    draws_random_numbers: bool = False
+    tiny_shape: tuple[int, ...] = ()
 
     def state_of(self, param: Tensor) -> dict[Hashable, Tensor]:
         """The parameter's state tensors, on the meta device."""
-        return {key: _scaled(small, param) for key, small in self.state.items()}
+        return {key: _scaled(small, self.tiny_shape, param) for key, small in self.state.items()}
 
 
 class _PeakMeter(TorchDispatchMode):
@@ -57,59 +67,104 @@ class StateProbe:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._profiles: dict[Hashable, StepMemoryProfile] = {}
+        self._states: dict[Hashable, dict[Hashable, Tensor]] = {}
 
     def profile(
         self, group: Group, param: Tensor, config: UpdateConfig, kwargs: dict[str, Any]
     ) -> StepMemoryProfile:
         dtype, device, grad = config.dtype(param), config.device(param), param.grad
         sparse = isinstance(self._optimizer, torch.optim.SparseAdam) if grad is None else grad.is_sparse
-        switches = tuple((k, bool(v)) for k, v in group.items() if isinstance(v, bool | int | float | None))
-        kind = (switches, dtype, device, param.dim(), sparse)
+        # A low-rank projection takes the shorter side.
+        is_tall = param.dim() == 2 and param.size(0) > param.size(1) and not is_torchs(self._optimizer)
+        kind = (_switches(group), dtype, device, param.dim(), is_tall, sparse)
         if kind not in self._profiles:
             shape = (*[1] * (param.dim() - len(_PROBE_SIZES)), *_PROBE_SIZES[: param.dim()])
-            gpus = [] if device == HOST else [device]
-            with (
-                torch.random.fork_rng(gpus, device_type=device.type if gpus else "cuda"),
-                torch.inference_mode(False),
-            ):
-                values = torch.ones(shape, dtype=dtype, device=device)
+            with torch.inference_mode(False):
+                values = torch.ones(shape[::-1] if is_tall else shape, dtype=dtype, device=device)
                 tiny = proxy(values, values.to_sparse(1) if sparse else values.clone())
-                try:
-                    self._profiles[kind] = self._try(group, tiny, {}, kwargs)
-                except KeyError:
-                    # It creates state only in its constructor, as Adagrad does in torch 2.11.
-                    state = self._optimizer.state.get(param, {})
-                    seed = {key: _shrunk(value, values) for key, value in state.items() if key != MASTER}
-                    self._profiles[kind] = self._try(group, tiny, seed, kwargs)
+                self._profiles[kind] = self._learn(group, param, tiny, kwargs)
         return self._profiles[kind]
 
-    def _try(self, group: Group, tiny: Tensor, seed: State, kwargs: dict[str, Any]) -> StepMemoryProfile:
-        grad = tiny.grad
+    def state_of(
+        self, group: Group, param: Tensor, config: UpdateConfig, kwargs: dict[str, Any]
+    ) -> dict[Hashable, Tensor]:
+        """The tensors that the parameter's first step creates, on the meta device."""
+        optimizer, shard = self._optimizer, local(param)
+        profile = self.profile(group, param, config, kwargs)
+        if not state_depends_on_size(type(optimizer)):
+            return profile.state_of(shard)
+        overrides = repr(library_of(optimizer).overrides(optimizer, [param]))
+        kind = (id(group), id(profile), shard.shape, shard.stride(), overrides)
+        if kind not in self._states:
+            state: State = {}
+            # The state exists by the time a kernel finds that there are no values.
+            with rehearsing(optimizer, HOST), suppress(Exception):
+                like = meta_like(shard, config.dtype(param))
+                leaf = standing_for(param, proxy(like, torch.empty_like(like)))
+                step_part(optimizer, isolated(group), [(leaf, state)], kwargs)
+            found = leaves(state, is_wanted=lambda t: is_ordinary(t) and t.is_meta and t.dim() > 0)
+            self._states[kind] = {key_of(path): _with_its_storage(tensor) for path, tensor in found}
+        return dict(self._states[kind] or profile.state_of(shard))
+
+    def _learn(self, group: Group, param: Tensor, tiny: Tensor, kwargs: dict[str, Any]) -> StepMemoryProfile:
+        state = {key: value for key, value in self._optimizer.state.get(param, {}).items() if key != MASTER}
+        # Some state is made only by a constructor: APOLLO's seed, and Adagrad's sums in torch 2.11.
+        for kinds in ((), (int, float)):
+            with suppress(KeyError):
+                return self._try(group, tiny, partial(_shrunk, state, kinds, tiny), kwargs)
+        return self._try(group, tiny, partial(_shrunk, state, (int, float, str, Tensor), tiny), kwargs)
+
+    def _try(
+        self, group: Group, tiny: Tensor, new_state: Callable[[], State], kwargs: dict[str, Any]
+    ) -> StepMemoryProfile:
+        optimizer, grad, meter = self._optimizer, tiny.grad, _PeakMeter(tiny.numel())
         assert grad is not None
         version = grad._version
-        _, (state,) = step_part(self._optimizer, group, [(tiny, seed)], kwargs)
-        created = {key: value for key, value in state.items() if key != "step" and is_manageable(value)}
-        if grad.is_sparse:
-            return StepMemoryProfile(created, 0)  # Its temporaries follow the rows that were touched.
-        with _PeakMeter(tiny.numel()) as meter:
-            step_part(self._optimizer, group, [(tiny, state)], kwargs)
+        with rehearsing(optimizer, tiny.device):
+            _, (state,) = step_part(optimizer, isolated(group), [(tiny, new_state())], kwargs)
+            created = {key_of(path): tensor for path, tensor in leaves(state)}
+            if not grad.is_sparse:  # Or its temporaries follow the rows that were touched.
+                options = isolated(group)
+                with meter:
+                    step_part(optimizer, options, [(tiny, state)], kwargs)
         # Under a dispatch mode, multi-tensor operators leave the version as it is.
-        writes_gradient = grad._version != version or not bool((grad == 1).all())
-        return StepMemoryProfile(created, meter.peak_bytes / tiny.nbytes, writes_gradient)
+        writes_gradient = not grad.is_sparse and (grad._version != version or not bool((grad == 1).all()))
+        known = library_of(optimizer).temporaries(optimizer, tiny.device)
+        peak_bytes = meter.peak_bytes if known is None else known * tiny.numel() * torch.float32.itemsize
+        is_on_trial = not is_torchs(optimizer) and unit_of(optimizer) != "everything"
+        draws_numbers = is_on_trial and require_divisible(optimizer, group, tiny, new_state, kwargs)
+        return StepMemoryProfile(
+            created, peak_bytes / tiny.nbytes, writes_gradient, draws_numbers, tiny.shape
+        )
 
 
-def _shrunk(value: object, tiny: Tensor) -> object:
-    if not isinstance(value, Tensor):
-        return value
-    return torch.ones_like(tiny, dtype=value.dtype) if value.dim() else value.clone()
+def _switches(group: Group) -> Hashable:
+    return tuple((key, bool(v)) for key, v in group.items() if isinstance(v, bool | int | float | None))
+
+
+def _shrunk(state: State, kinds: tuple[type, ...], tiny: Tensor) -> State:
+    """The entries of these kinds, for the tiny parameter."""
+
+    def shrunk(value: object) -> object:
+        if not isinstance(value, Tensor):
+            return value
+        return torch.ones_like(tiny, dtype=value.dtype) if value.dim() else value.clone()
+
+    return {key: shrunk(value) for key, value in state.items() if isinstance(value, kinds)}
+
+
+def _with_its_storage(like: Tensor) -> Tensor:
+    """A view takes the room of all that it is a view of."""
+    elements = like.untyped_storage().nbytes() // like.itemsize
+    return like if elements == like.numel() else like.new_empty(elements)
 
 
 def meta_like(param: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty_like(param.detach(), dtype=dtype, device="meta")
 
 
-def _scaled(small: Tensor, param: Tensor) -> Tensor:
-    sizes = dict(zip(_PROBE_SIZES, param.shape[-len(_PROBE_SIZES) :], strict=False))
-    if small.dim() == param.dim() and small.shape[-len(sizes) :] == tuple(sizes):
+def _scaled(small: Tensor, tiny_shape: tuple[int, ...], param: Tensor) -> Tensor:
+    if small.shape == tiny_shape:
         return meta_like(param, small.dtype)
+    sizes = {tiny: real for tiny, real in zip(tiny_shape, param.shape, strict=True) if tiny > 1}
     return torch.empty([sizes.get(size, size) for size in small.shape], dtype=small.dtype, device="meta")

@@ -5,6 +5,7 @@ Slices are stepped out of order and on copies, which is right only for memory th
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,6 +15,8 @@ from offloadctl.tensors.predicates import is_in_plain_memory
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, sharded_among
 from offloadctl.update.inner import Group
+from offloadctl.update.inventory import Inventory
+from offloadctl.update.units import is_torchs, unit_of
 
 Stepping = Sequence[tuple[Group, Tensor]]
 
@@ -68,10 +71,22 @@ def _overlaps(stepping: Stepping, states: Mapping[Tensor, Any]) -> Iterator[list
         yield from (run for run in runs if len(run) > 1)
 
 
+def ties_of(inventory: Inventory, stepping: Stepping, kwargs: dict[str, Any]) -> dict[int, int]:
+    """By the id of each tied parameter, the position of the first one in its web of ties."""
+    optimizer = inventory.optimizer
+    # Others' whole parameters keep their order and tensors, so they may share tables, as 8-bit ones do.
+    states = {} if not is_torchs(optimizer) and unit_of(optimizer) == "parameter" else optimizer.state
+    ties = find_ties(stepping, states, partial(inventory.writes_gradient, kwargs=kwargs))
+    if ties and any(inventory.profile(*pair, kwargs).draws_random_numbers for pair in stepping):
+        # Bringing tied parameters together would change the order of the draws.
+        first, last = min(ties.values()), max(at for at, (_, p) in enumerate(stepping) if id(p) in ties)
+        return {id(param): first for _, param in stepping[first : last + 1]}
+    return ties
+
+
 def find_ties(
     stepping: Stepping, states: Mapping[Tensor, Any], writes_gradient: Callable[[Group, Tensor], bool]
 ) -> dict[int, int]:
-    """By the id of each tied parameter, the position of the first one in its web of ties."""
     if are_apart(_tensors_of([param for _, param in stepping], states)):
         return {}
     earlier: dict[int, int] = {}

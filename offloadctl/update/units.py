@@ -15,6 +15,34 @@ _ELEMENTWISE = (
 _NO_PART_OF_A_STEP = ("zero_grad", "add_param_group", "state_dict", "load_state_dict")
 _units: dict[type, Unit] = dict.fromkeys(_ELEMENTWISE, "slice")
 _units |= dict.fromkeys((optim.Adafactor, optim.Muon, optim.SparseAdam), "parameter")
+_TORCHS = frozenset(_units)
+# By name, since importing their libraries takes seconds.
+_BY_PARAMETER = {
+    "apollo_torch.apollo.AdamW",
+    "bitsandbytes.optim.ademamix.AdEMAMix",
+    "bitsandbytes.optim.optimizer.Optimizer1State",
+    "bitsandbytes.optim.optimizer.Optimizer2State",
+    "galore_torch.adafactor.Adafactor",
+    "galore_torch.adamw.AdamW",
+    "grokadamw.grokadamw.GrokAdamW",
+    "optimi.stableadamw.StableAdamW",
+    "schedulefree.adamw_schedulefree.AdamWScheduleFree",
+    "schedulefree.radam_schedulefree.RAdamScheduleFree",
+    "schedulefree.sgd_schedulefree.SGDScheduleFree",
+    *(f"torchao.optim.adam.{name}{bits}" for name in ("Adam", "AdamW") for bits in ("4bit", "8bit", "Fp8")),
+    "torchao.optim.adam._AdamW",
+    "transformers.optimization.Adafactor",
+}
+_SIZE_DEPENDENT = ("bitsandbytes.", "galore_torch.", "torchao.")
+
+
+def full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def state_depends_on_size(cls: type) -> bool:
+    """Whether a parameter's size decides which state it gets, as where only large ones are quantised."""
+    return any(base.__module__.startswith(_SIZE_DEPENDENT) for base in cls.__mro__)
 
 
 def register_optimizer(cls: type[optim.Optimizer], unit: Unit) -> None:
@@ -27,7 +55,7 @@ def register_optimizer(cls: type[optim.Optimizer], unit: Unit) -> None:
         raise TypeError(f"register_optimizer takes a subclass of torch.optim.Optimizer, not {cls!r}")
     if unit not in get_args(Unit):
         raise ValueError(f"unit must be one of {', '.join(map(repr, get_args(Unit)))}, not {unit!r}")
-    _units[cls] = unit
+    _units[cls] = "parameter" if unit == "slice" and state_depends_on_size(cls) else unit
 
 
 def has_patched_step(optimizer: optim.Optimizer) -> bool:
@@ -38,16 +66,27 @@ def has_patched_step(optimizer: optim.Optimizer) -> bool:
     return step is not None
 
 
+def _known_base(cls: type) -> type | None:
+    """The class with a unit whose step this one inherits unchanged."""
+    lineage = cls.__mro__
+    for depth, base in enumerate(lineage):
+        if base in _units or full_name(base) in _BY_PARAMETER:
+            return base
+        if any(_overrides(base, name, lineage[depth + 1 :]) for name in vars(base)):
+            break
+    return None
+
+
 def unit_of(optimizer: optim.Optimizer) -> Unit:
     if has_patched_step(optimizer) or optimizer.defaults.get("differentiable"):
         return "everything"
-    lineage = type(optimizer).__mro__
-    for depth, cls in enumerate(lineage):
-        if cls in _units:
-            return _units[cls]
-        if any(_overrides(cls, name, lineage[depth + 1 :]) for name in vars(cls)):
-            break
-    return "everything"
+    base = _known_base(type(optimizer))
+    return "everything" if base is None else _units.get(base, "parameter")
+
+
+def is_torchs(optimizer: optim.Optimizer) -> bool:
+    """Whether its step is torch's own, which only calls operators, and counts in its state alone."""
+    return _known_base(type(optimizer)) in _TORCHS
 
 
 def may_communicate(optimizer: optim.Optimizer) -> bool:

@@ -1,18 +1,24 @@
 """Steps whole parameters: their state is fetched for the step, and goes back to where it was."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from offloadctl.errors import CapacityError
+from offloadctl.policy.placement import Split
+from offloadctl.tensors.aliases import storage_id
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
-from offloadctl.transfer.mover import Mover
-from offloadctl.update.config import MASTER, UpdateConfig, give_gradient, proxy, refresh_master
-from offloadctl.update.inner import State, own_step, replace_contents
-from offloadctl.update.inventory import Inventory, Path, leaves
+from offloadctl.tiers.disk import DiskRefused
+from offloadctl.transfer.mover import Mover, at_home, split_of_blocks
+from offloadctl.update.config import MASTER, UpdateConfig, give_gradient, proxy, refresh_master, standing_for
+from offloadctl.update.inner import State, own_step, replace_contents, replaced
+from offloadctl.update.inventory import Inventory
+from offloadctl.update.state_tensors import Path, key_of, leaves
 
 
 @contextmanager
@@ -35,11 +41,26 @@ def state_resident(
     yield
     leaving = {}
     for param, path, storage in storages():
-        blocks = homes.get((id(param), *path)) or reserved.pop((id(param), path[0]), [])
-        if sum(block.nbytes for block in blocks) == storage.nbytes and storage.can_move():
+        blocks = homes.pop((id(param), *path), None) or reserved.pop((id(param), key_of(path)), [])
+        if not blocks or storage in leaving or storage.blocks or not storage.can_move():
+            continue
+        is_foreseen = storage.device == inventory.config.device(param)
+        if is_foreseen and sum(block.nbytes for block in blocks) == storage.nbytes:
             leaving[storage] = blocks
+        elif others := _blocks_as_far_down(storage, blocks, mover):
+            leaving[storage] = others
     # Tensors that shared a storage may have parted, and only one of them can have its blocks.
     mover.evict(dict({id(blocks): (s, blocks) for s, blocks in leaving.items()}.values()), may_use_ram=True)
+
+
+def _blocks_as_far_down(storage: ManagedStorage, planned: list[Block], mover: Mover) -> list[Block]:
+    """For state that is not as foreseen. Left in place, that of all parameters would pile up."""
+    is_on_disk = split_of_blocks(planned).nvme
+    split = Split(0, 0, storage.nbytes) if is_on_disk else Split(0, storage.nbytes, 0)
+    if split != at_home(storage.device, storage.nbytes):
+        with suppress(CapacityError, DiskRefused):  # The plan after the step finds it a place.
+            return list(mover.new_blocks(storage.device, split, storage.itemsize, storage.kind))
+    return []
 
 
 class ProxyParam:
@@ -55,7 +76,7 @@ class ProxyParam:
                 refresh_master(state[MASTER], values)
             values = self._extra[MASTER] = state[MASTER] if MASTER in state else values.float()
         self._divisor = config.divisor(param)
-        self.leaf = proxy(values, param.grad, self._divisor)
+        self.leaf = standing_for(param, proxy(values, param.grad, self._divisor))
 
     def write_weight(self) -> None:
         # Rounding first keeps a GPU from allocating for the cast.
@@ -65,7 +86,29 @@ class ProxyParam:
         give_gradient(self.leaf, self.param.grad, self._divisor)
 
     def final_state(self, state: State) -> State:
+        # Bitsandbytes gives a weight that is not row-major new memory.
+        if MASTER in self._extra and storage_id(self._extra[MASTER]) != storage_id(self.leaf):
+            return state | {MASTER: self.leaf.detach()}
         return state | self._extra
+
+
+def switch_mode(inventory: Inventory, method: Callable[[Any], None], is_training: bool) -> None:
+    """A schedule-free `train` or `eval`. It moves each weight, so a master has to move too."""
+    optimizer, config = inventory.optimizer, inventory.config
+    if not config.master_weights:
+        return method(optimizer)
+    for group in optimizer.param_groups:
+        for param in group["params"] if group["train_mode"] != is_training else ():
+            state = optimizer.state[param]
+            master = ProxyParam(param, state, config) if MASTER in state else None
+            leaf = master.leaf if master else param
+            part, states = group | {"params": [leaf]}, defaultdict(dict, {leaf: state})
+            with replaced(optimizer, param_groups=[part], state=states):
+                method(optimizer)
+            if master:
+                master.write_weight()
+        group["train_mode"] = is_training
+    return None
 
 
 def step_everything(inventory: Inventory, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:

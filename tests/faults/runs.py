@@ -10,7 +10,7 @@ from torch import optim
 
 from offloadctl import StorageError
 from offloadctl.update import plan as update
-from offloadctl.update.inner import step_part
+from offloadctl.update.parts import step_part
 from tests.faults.simulation import small_model
 from tests.training import ON_DISK, Twins
 

@@ -45,7 +45,7 @@ def incomplete():
 
 
 PATHS = {
-    "own": (optim.AdamW, ADAPTIVE, stepper, "own_step"),
+    "own": (optim.AdamW, ADAPTIVE, stepper, "step_undivided"),
     "slices": (optim.AdamW, ON_DISK, update, "step_part"),
     "whole parameters": (optim.Adafactor, ON_DISK, update, "step_part"),
     "undivided": (Undivided, ON_DISK, stepper, "step_everything"),
