@@ -11,12 +11,14 @@ from torch import Tensor
 from offloadctl.checkpoint import values, weights
 from offloadctl.checkpoint.manifest import Placement, TensorRecord, View
 from offloadctl.errors import CheckpointError
-from offloadctl.tensors.aliases import extent_of, storage_id
+from offloadctl.tensors.aliases import extent_of, is_dense, storage_id
+from offloadctl.tensors.composites import members
 from offloadctl.tensors.places import box_of, ranks_sharing, sharded_dims
 from offloadctl.tensors.shards import is_sharded
 from offloadctl.tensors.views import whole_storage
 from offloadctl.tiers.tiers import HOST
-from offloadctl.update.inventory import Inventory, leaves
+from offloadctl.update.inventory import Inventory
+from offloadctl.update.state_tensors import leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,11 +61,15 @@ class Catalogue:
         self._sharers: dict[Hashable, list[_Entry]] = defaultdict(list)
         self._params = set(map(id, inventory.all_params()))
         self._owners: dict[int, tuple[int, Placement]] = {}
+        self._with_gaps: set[int] = set()
+        """Projections, whose strides decide how a product with them rounds."""
         for index, (_, param) in enumerate(inventory.params()):
             state = inventory.optimizer.state.get(param)
             is_on_host = inventory.config.device(param) == HOST
             movable = {id(tensor) for _, tensor in leaves(state)}
             step = state.get("step") if isinstance(state, dict) else None
+            for value in state.values() if isinstance(state, dict) else ():
+                self._with_gaps.update(id(tensor) for tensor in members(value) if not is_dense(tensor))
             for tensor in values.tensors_within(state):
                 stays = tensor.is_cpu and (tensor is step or not is_on_host)
                 # A shard that is empty here may not be on the rank that loads it.
@@ -128,7 +134,7 @@ class Catalogue:
         for entries in self._sharers.values():
             if any(entry.kind is self.pieces for entry in entries):
                 _require_apart(entries)
-            elif len(entries) > 1:
+            elif len(entries) > 1 or id(entries[0].tensor) in self._with_gaps:
                 entries = [self._as_views(entries)]
             for entry in entries:
                 entry.kind.append(entry.record)

@@ -16,6 +16,7 @@ from offloadctl.checkpoint.manifest import DTYPES, Layout, TensorRecord
 from offloadctl.checkpoint.resharding import SavedTensors
 from offloadctl.checkpoint.roll_call import whoever_comes
 from offloadctl.checkpoint.shard_io import Channel, open_channel, verify
+from offloadctl.checkpoint.state_classes import state_classes
 from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.checkpoint.suitability import require_loadable, require_same_optimizer
 from offloadctl.checkpoint.weights import Weights
@@ -69,7 +70,8 @@ class _Restoration:
         self._spreads: dict[str, Spread] = {}
         self._weights: Weights | None = None
         require_same_optimizer(manifest, session.inventory)
-        require_loadable(values.decode(manifest.state_dict, self._like), session.inventory.optimizer)
+        likes = values.decode(manifest.state_dict, self._like, state_classes())
+        require_loadable(likes, session.inventory.optimizer)
         if with_weights and manifest.model is not None:
             if session.model is None:
                 raise CheckpointError(
@@ -168,7 +170,7 @@ class _Restoration:
         if self._weights is not None:
             self._weights.load_others(tensors)
         with self._loader.leaving_alone(state):
-            load(values.decode(self._manifest.state_dict, tensors.__getitem__))
+            load(values.decode(self._manifest.state_dict, tensors.__getitem__, state_classes()))
         # An optimizer with a loader of its own may have run no hooks.
         self._loader.after_load()
         self._loader.earlier_steps = self._manifest.steps - session.stepper.steps

@@ -13,7 +13,7 @@ from offloadctl.errors import CheckpointError
 from offloadctl.units import MiB, format_bytes
 
 FORMAT = "offloadctl-checkpoint"
-VERSION = 3
+VERSION = 4
 CHUNK_BYTES = 2 * MiB
 """A shard has a checksum for each run of this many bytes."""
 MOST_SHARDS = 16

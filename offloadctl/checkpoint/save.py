@@ -17,6 +17,7 @@ from offloadctl.checkpoint.manifest import Layout, Manifest, Shard, Stamp
 from offloadctl.checkpoint.publishing import publishing
 from offloadctl.checkpoint.shard_io import Channel, OpenShard, ShardWriter, open_channel
 from offloadctl.checkpoint.shard_layout import header, lay_out
+from offloadctl.checkpoint.state_classes import state_classes
 from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.control.session import Session
 from offloadctl.errors import CheckpointError
@@ -38,7 +39,7 @@ def _describe(
     )
     catalogue = Catalogue(inventory)
     model = entries and {key: values.encode(v, f"model.{key}", catalogue.name) for key, v in entries.items()}
-    encoded = values.encode(state_dict, "optimizer", catalogue.name)
+    encoded = values.encode(state_dict, "optimizer", catalogue.name, state_classes())
     catalogue.finish()
     manifest = Manifest(
         **stamp.model_dump(),

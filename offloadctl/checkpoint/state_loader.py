@@ -18,11 +18,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl.checkpoint.job_store import job_id
 from offloadctl.checkpoint.mapped_weights import MappedWeights
+from offloadctl.checkpoint.saveable import require_saveable
 from offloadctl.control.session import Session
 from offloadctl.errors import CapacityError
 from offloadctl.policy.placement import Kind
 from offloadctl.sensors.process import mapped_files
 from offloadctl.tensors import aliases
+from offloadctl.tensors.composites import members, with_tensors_replaced
 from offloadctl.tensors.predicates import is_in_plain_memory, is_manageable
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
@@ -30,7 +32,10 @@ from offloadctl.tensors.views import meta_view, view_on, whole_storage
 from offloadctl.tiers.pipeline import batched
 from offloadctl.update.config import MASTER
 from offloadctl.update.inner import State
-from offloadctl.update.inventory import PlannedTensor, leaves
+from offloadctl.update.inventory import PlannedTensor
+from offloadctl.update.libraries import library_of
+from offloadctl.update.state_tensors import leaves
+from offloadctl.update.units import is_torchs
 
 
 @dataclass(eq=False)
@@ -58,6 +63,10 @@ class _Copy:
             state[key] = tree_map_only(Tensor, lambda tensor: new.get(id(tensor), tensor), state[key])
 
 
+class _Members(dict[Hashable, Tensor]):
+    """A composite's, by id. They are staged as a state is, but torch's loader would not cast them."""
+
+
 def _storage_key(tensor: Tensor) -> Hashable:
     """A DTensor is tied only to itself."""
     is_plain = is_in_plain_memory(tensor) and tensor.numel() and not tensor.requires_grad
@@ -74,6 +83,8 @@ class StateLoader:
         self._inventory, self._store, self._controller = session.inventory, session.store, session.controller
         self._withheld: list[tuple[Tensor, State]] = []
         self._final: set[int] | None = None
+        self._library = library_of(self._inventory.optimizer)
+        self._steps_to_check = set() if is_torchs(self._inventory.optimizer) else {0, 1}
 
     def take_over(self) -> None:
         """At wrapping: conform existing state, and give weights in a mapped file their own memory."""
@@ -83,7 +94,11 @@ class StateLoader:
         mapped.unshare(mapped.take_out(self._inventory.all_params()))
 
     def before_step(self) -> None:
-        """Lightning moves loaded state to the model's device."""
+        # Before the first step there may be only options, and before the second there is state.
+        if (steps := self.session.stepper.steps) in self._steps_to_check:
+            is_saveable = require_saveable(self._inventory.optimizer)
+            self._steps_to_check = self._steps_to_check - {steps} if is_saveable else set()
+        # Lightning moves loaded state to the model's device.
         may_be_on_a_gpu = self._inventory.config.on_cpu and len(self._store.headroom.devices) > 1
         states = self._inventory.optimizer.state.values() if may_be_on_a_gpu else ()
         if not all(tensor.is_cpu for state in states for _, tensor in leaves(state)):
@@ -134,7 +149,9 @@ class StateLoader:
         ids = chain.from_iterable(group["params"] for group in saved_groups)
         params = dict(zip(ids, (param for _, param in self._inventory.params()), strict=True))
         states = {
-            key: dict(s) for key, s in state_dict["state"].items() if key in params and isinstance(s, dict)
+            key: dict(self._library.unpacked(state))
+            for key, state in state_dict["state"].items()
+            if key in params and isinstance(state, dict)
         }
         for key, state in states.items():
             if not self._inventory.config.has_master(params[key]) and state.pop(MASTER, None) is not None:
@@ -147,12 +164,12 @@ class StateLoader:
             self._restage([(params[key], state) for key, state in states.items()], copy=True)
         for key, state in states.items():
             has_proxy = self._inventory.config.needs_proxy(params[key])
-            # Torch would cast these to the parameter's dtype and device.
+            # The loader would cast these to the parameter's dtype and device, or copy them.
             kept = {
                 name: value
                 for name, value in state.items()
                 if name != "step" and not isinstance(value, int | float)
-                if has_proxy or self._torch_would_spoil(params[key], value)
+                if has_proxy or self._library.skips_load_hooks or self._torch_would_spoil(params[key], value)
             }
             if has_proxy or kept:
                 self._withheld.append((params[key], kept))
@@ -177,19 +194,23 @@ class StateLoader:
             [(p, s) for p, s in states if isinstance(p, Tensor) and config.needs_proxy(p)], copy=False
         )
 
-    def _dtype(self, param: Tensor, key: Hashable, value: Tensor) -> torch.dtype:
-        config, optimizer = self._inventory.config, self._inventory.optimizer
+    def _dtype(self, param: Tensor, state: State, key: Hashable) -> torch.dtype:
+        config, optimizer, value = self._inventory.config, self._inventory.optimizer, state[key]
+        # An optimizer with its own loader may keep other dtypes, such as 8-bit moments and their scales.
+        casts = type(optimizer).load_state_dict is Optimizer.load_state_dict and type(state) is not _Members
+        dtype: torch.dtype = value.dtype
         if config.needs_proxy(param):
             is_counter = key == "step" or (value.dim() == 0 and param.dim() > 0)
-            return config.dtype(param) if value.is_floating_point() and not is_counter else value.dtype
-        # An optimizer with its own loader may keep other dtypes, such as 8-bit moments.
-        casts = type(optimizer).load_state_dict is Optimizer.load_state_dict and param.is_floating_point()
-        return param.dtype if casts and key != "step" else value.dtype
+            follows = dtype.is_floating_point if casts or key == MASTER else dtype == param.dtype
+            return config.dtype(param) if follows and not is_counter else dtype
+        return param.dtype if casts and param.is_floating_point() and key != "step" else dtype
 
     def _is_unfit_to_keep(self, tensor: Tensor, files: Sequence[range]) -> bool:
         """Another optimizer's is not ours to move, and readings miss one that lies in a mapped file."""
         if not is_manageable(tensor):
             return False
+        if self._library.skips_load_hooks:
+            return True  # That loader leaves the state dict as it is, whatever later steps do.
         if (storage := managed_storage(tensor)) and storage.blocks:
             return storage.store is not self._store
         return tensor.is_cpu and any(aliases.storage_of(tensor).data_ptr() in file for file in files)
@@ -206,7 +227,9 @@ class StateLoader:
                     users[_storage_key(tensor)].append((state, key, tensor))
                 if not isinstance(value, Tensor) or value.requires_grad or self._is_final(value):
                     continue
-                dtype = self._dtype(param, key, value)
+                if members(value):
+                    continue
+                dtype = self._dtype(param, state, key)
                 home = value.device if value.is_cpu and value.dim() == 0 else device
                 fits = (value.dtype, value.device) == (dtype, home)
                 # As in torch, a tensor that is right as it is becomes the state, and needs no room twice.
@@ -228,7 +251,9 @@ class StateLoader:
                 sharers = [(s, key, t) for s, key, t in on_it if own.get((id(s), key), each) is each]
                 each.replaces = [(state, key) for state, key, _ in sharers]
                 each.views = {id(tensor): tensor for *_, tensor in sharers}
-            if len(each.views) == 1:
+            # A projection's strides decide how a product with it rounds.
+            has_gaps = type(each.replaces[0][0]) is _Members and not aliases.is_dense(each.source)
+            if len(each.views) == 1 and not has_gaps:
                 each.views = {}
                 continue
             is_cast, each.source = each.dtype != each.source.dtype, whole_storage([*each.views.values()])
@@ -237,6 +262,18 @@ class StateLoader:
 
     def _restage(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> None:
         """Replace tensors in `states` by copies that are placed by the policy."""
+        composites = [
+            (param, state, key, _Members({id(tensor): tensor for tensor in within}))
+            for param, state in states
+            for key, value in state.items()
+            if (within := members(value))
+        ]
+        self._restage_plain([*states, *((param, within) for param, *_, within in composites)], copy)
+        staged = {old: new for *_, within in composites for old, new in within.items()}
+        for _, state, key, _ in composites:
+            state[key] = with_tensors_replaced(state[key], lambda tensor: staged[id(tensor)])
+
+    def _restage_plain(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> None:
         homes = {}
         for each in self._copies(states, copy):
             shard, has_counter = local(each.source), any(key == "step" for _, key in each.replaces)

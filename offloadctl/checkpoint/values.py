@@ -2,21 +2,28 @@
 
 import math
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from offloadctl.checkpoint.manifest import DTYPES
-from offloadctl.errors import CheckpointError
+from offloadctl.errors import CheckpointError, OffloadError
+from offloadctl.tensors.composites import is_composite, members, put_together, taken_apart
 from offloadctl.tensors.predicates import plain_class
 from offloadctl.tensors.shards import is_sharded, local
+from offloadctl.update.units import full_name
 
 NameTensor = Callable[[Tensor, str, Tensor], str]
 """Gets a dense tensor, where it lies, and the value that it is or is part of. Returns its name."""
 
+Classes = Mapping[str, type]
+"""By name, those whose objects are stored attribute by attribute."""
+
+_NO_CLASSES: Classes = MappingProxyType({})
 _DEEPEST = 32
 _COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _NUMPY_SCALARS = {"bool", "bool_", "float16", "float32", "float64"} | {
@@ -30,7 +37,9 @@ def tensors_within(value: object) -> Iterator[Tensor]:
         if id(value := waiting.pop()) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, Tensor):
+        if is_composite(value):
+            waiting += members(value)
+        elif isinstance(value, Tensor):
             yield value
         elif isinstance(value, dict | list | tuple | deque):
             waiting += value.values() if isinstance(value, dict) else value
@@ -72,9 +81,12 @@ def _encode_tensor(tensor: Tensor, where: str, name: NameTensor) -> dict[str, An
     return {"sparse": [indices, values, list(tensor.shape), tensor.is_coalesced()]}
 
 
-def encode(value: Any, where: str, name: NameTensor, depth: int = 0) -> Any:
+def encode(value: Any, where: str, name: NameTensor, classes: Classes = _NO_CLASSES, depth: int = 0) -> Any:
+    def inner(item: Any, at: str) -> Any:
+        return encode(item, at, name, classes, depth + 1)
+
     def each(items: Any) -> list[Any]:
-        return [encode(item, f"{where}.{at}", name, depth + 1) for at, item in enumerate(items)]
+        return [inner(item, f"{where}.{at}") for at, item in enumerate(items)]
 
     cls = type(value)
     if depth > _DEEPEST:
@@ -83,12 +95,14 @@ def encode(value: Any, where: str, name: NameTensor, depth: int = 0) -> Any:
         return value
     if cls is int:
         return value if value.bit_length() < 64 else {"int": hex(value)}
+    if classes and classes.get(full_name(cls)) is cls:
+        return {"object": [full_name(cls), *(inner(part, where) for part in taken_apart(value))]}
     if isinstance(value, Tensor):
         return _encode_tensor(value, where, name)
     if cls is list:
         return each(value)
     if cls in (dict, defaultdict, OrderedDict):
-        entries = [encode(item, f"{where}.{key}", name, depth + 1) for key, item in value.items()]
+        entries = [inner(item, f"{where}.{key}") for key, item in value.items()]
         pairs = [list(pair) for pair in zip(each(value), entries, strict=True)]
         return {"OrderedDict" if cls is OrderedDict else "dict": pairs}
     if cls in _COLLECTIONS.values():
@@ -103,7 +117,8 @@ def encode(value: Any, where: str, name: NameTensor, depth: int = 0) -> Any:
         return {"numpy": [cls.__name__, encode(value.item(), where, name)]}
     raise CheckpointError(
         f"{where} cannot be stored: it is a {cls.__name__}, and a checkpoint uses no pickle. Replace it with "
-        "numbers, text, tensors or plain containers, for example in a state_dict hook."
+        "numbers, text, tensors or plain containers, for example in a state_dict hook; or, if it is an "
+        "optimizer's and consists of such attributes, pass its class to torch.serialization.add_safe_globals."
     )
 
 
@@ -115,9 +130,9 @@ def _sparse(indices: Tensor, values: Tensor, shape: list[int], is_coalesced: boo
     return torch.sparse_coo_tensor(indices, values, shape, is_coalesced=is_coalesced, check_invariants=True)
 
 
-def _decode(value: Any, tensor: Callable[[str], Tensor], depth: int) -> Any:
+def _decode(value: Any, tensor: Callable[[str], Tensor], classes: Classes, depth: int) -> Any:
     def inner(item: Any) -> Any:
-        return _decode(item, tensor, depth + 1)
+        return _decode(item, tensor, classes, depth + 1)
 
     if depth > _DEEPEST:
         raise ValueError("it is nested too deeply")
@@ -132,6 +147,13 @@ def _decode(value: Any, tensor: Callable[[str], Tensor], depth: int) -> Any:
             return (dict if tag == "dict" else OrderedDict)((inner(k), inner(v)) for k, v in pairs)
         case [(tag, list(items))] if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](list(map(inner, items)))
+        case [("object", [str(name), attributes, rest])]:
+            if name not in classes:
+                raise CheckpointError(
+                    f"It holds a {name:.200}. Import that class, and if you trust it, pass it to "
+                    "torch.serialization.add_safe_globals."
+                )
+            return put_together(classes[name], inner(attributes), inner(rest))
         case [("deque", [list(items), maxlen])]:
             return deque(map(inner, items), maxlen)
         case [("numpy", [str(kind), number])] if kind in _NUMPY_SCALARS:
@@ -151,9 +173,11 @@ _FROM_TEXT: dict[str, Callable[[str], object]] = {
 }
 
 
-def decode(value: Any, tensor: Callable[[str], Tensor]) -> Any:
+def decode(value: Any, tensor: Callable[[str], Tensor], classes: Classes = _NO_CLASSES) -> Any:
     """With tensors on the meta device, this only checks the value."""
     try:
-        return _decode(value, tensor, 0)
-    except (ValueError, TypeError, KeyError, OverflowError, RuntimeError, ImportError) as error:
+        return _decode(value, tensor, classes, 0)
+    except OffloadError:
+        raise
+    except Exception as error:  # A tensor subclass checks its parts in its own way.
         raise CheckpointError(f"Its manifest has an invalid value ({error!r:.200}).") from error

@@ -79,7 +79,7 @@ def test_a_damaged_shard(damage, cause, twins, folder):
         (lambda path: path.write_bytes(b"\xff\xff\xff"), "not readable JSON"),
         (lambda path: path.write_text("[]"), "not written by offloadctl"),
         (partial(replace_text, "0.001", "0.003"), "manifest was altered"),
-        (partial(replace_text, '"version":3', '"version":4'), "version 4.*upgrade"),
+        (partial(replace_text, '"version":4', '"version":5'), "version 5.*upgrade"),
         (move_outside, "outside the folder"),
         (make_pipe, "not a regular file"),
     ],
