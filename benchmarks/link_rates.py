@@ -1,5 +1,6 @@
-"""What the PCIe link and the disk carry when nothing else is going on, in bytes a second."""
+"""What the PCIe link, the disk and the kernels reach when nothing else is going on, in bytes a second."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -30,6 +31,17 @@ class DiskRate:
     """Each way, while it reads and writes."""
 
 
+@dataclass(frozen=True)
+class KernelRates:
+    flops_16_bit: float
+    flops_32_bit: float
+    device_memory: float
+    host_memory: float
+    """Both read and written."""
+    processors: int
+    gpu_bytes: int
+
+
 def _rate(transfer: Callable[[], None], nbytes: int, rounds: int) -> float:
     seconds = []
     for _ in range(rounds):
@@ -57,6 +69,30 @@ def measure_pcie(device: torch.device, nbytes: int) -> PcieRates:
     cases = [(upload,), (download,), (upload, download)]
     rates = [_rate(partial(transfer, *copies), nbytes, rounds=7) for copies in cases]
     return PcieRates(module.get_device_properties(device).name, *rates)
+
+
+def measure_kernels(device: torch.device, nbytes: int) -> KernelRates:
+    module, side = torch.get_device_module(device), math.isqrt(nbytes // 16)
+
+    def rate(kernel: Callable[[], object], amount: int) -> float:
+        return _rate(lambda: (kernel(), module.synchronize(device)), amount, rounds=7)
+
+    def product(dtype: torch.dtype) -> float:
+        matrix = torch.randn(side, side, dtype=dtype, device=device)
+        return rate(lambda: matrix @ matrix, 2 * side**3)
+
+    def memory(where: torch.device | str) -> float:
+        return rate(torch.ones(nbytes // 4, device=where).neg_, 2 * nbytes)
+
+    properties = module.get_device_properties(device)
+    return KernelRates(
+        product(torch.bfloat16),
+        product(torch.float32),
+        memory(device),
+        memory("cpu"),
+        properties.multi_processor_count,
+        properties.total_memory,
+    )
 
 
 def measure_disk(nbytes: int) -> DiskRate:

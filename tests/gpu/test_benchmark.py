@@ -1,4 +1,4 @@
-"""The GPU benchmark's own code. Its figures mean nothing on the simulated device, so no time is checked."""
+"""The GPU benchmark's own code. No time that it measures is checked, only those that it simulates."""
 
 import importlib
 import math
@@ -13,6 +13,7 @@ import torch
 
 from offloadctl.analysis.decoder import Decoder
 from offloadctl.units import format_bytes
+from tests.long import long
 
 TINY = ["--width=64", "--layers=2", "--heads=2", "--feed-forward=512", "--vocabulary=600"]
 TINY += ["--batch=1", "--sequence=8", "--steps=2", "--probe-mib=1"]
@@ -32,7 +33,7 @@ def benchmark_module(monkeypatch):
 def run(benchmark_module, gpu, capsys):
     """In this process, which alone has the simulated device. `tamper` may change a mode's result."""
 
-    def run(*options, tamper=lambda _title, result: result):
+    def run(*options, tamper=lambda _title, result: result, predicts=False):
         runs = {}
 
         def runner(function, _timeout_seconds):
@@ -42,9 +43,10 @@ def run(benchmark_module, gpu, capsys):
                 result = runs[title] = tamper(title, result)
             return result
 
+        options = options if predicts else (*options, "--no-prediction")
         status = benchmark_module.main([f"--device={gpu}", *TINY, *options], runner)
         lines = capsys.readouterr().out.splitlines()
-        return status, runs, lambda start: next(line for line in lines if line.startswith(start))
+        return status, runs, lambda start: [line for line in lines if line.startswith(start)][-1]
 
     return run
 
@@ -95,6 +97,64 @@ def test_a_failed_mode_is_a_row_and_the_others_go_on(run, benchmark_module, fail
 def test_without_time_one_step_is_still_measured(run):
     _, runs, _ = run("--modes", "ram", "--seconds=0")
     assert [len(result.step_seconds) for result in runs.values()] == [1, 1]
+
+
+@on_the_simulated_gpu
+def test_a_prediction_stands_beside_each_measurement(run):
+    status, _, line = run("--modes", "ram", "nvme", "cpu", predicts=True)
+    assert (status, line("At these rates").split()[-2:]) == (0, ["step", "simulated"])
+    for title in ("no offload", "all in RAM", "all on NVMe", "update_on: cpu"):
+        _, iteration, _, step = map(float, line(title).removeprefix(title).split()[::2])
+        assert iteration > 0
+        assert iteration >= step
+
+
+@on_the_simulated_gpu
+def test_the_prediction_follows_the_measured_link(benchmark_module, gpu):
+    module = benchmark_module
+    workload = module.Workload(gpu, module.Shape(256, 1, 4, 1024, 1024), batch=1, sequence=8, steps=2)
+    pcie, kernels = module.PcieRates("", 2e3, 2e3, both=1e3), module.KernelRates(*[1e15] * 4, 1, 1 << 32)
+    run = module.predict({"ram": module.MODES["ram"]}, workload, pcie, kernels, None)["ram"]
+    assert 0.9 < sum(run.iteration_seconds) / 2 / (8 * run.parameters / pcie.both) < 2
+
+
+@on_the_simulated_gpu
+def test_a_peer_that_fails_is_shown_and_fails_nothing(run, benchmark_module, monkeypatch):
+    real = benchmark_module.train
+    failure = benchmark_module.Failure("no compiler")
+    monkeypatch.setattr(
+        benchmark_module, "train", lambda mode, *rest: failure if mode.peer else real(mode, *rest)
+    )
+    status, _, line = run("--modes", "zero")
+    assert status == 0
+    assert line("ZeRO-Offload").endswith("FAILED: no compiler")
+
+
+@on_the_simulated_gpu
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_zero_offload_takes_part_where_it_is_installed(benchmark_module, gpu, monkeypatch, is_installed):
+    monkeypatch.setattr(benchmark_module, "find_spec", lambda _name: is_installed)
+    assert ("zero" in benchmark_module.parse([f"--device={gpu}"]).modes) == is_installed
+
+
+def losses_under_deepspeed():
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    import deepspeed
+    import gpu_step
+
+    from tests.integrations import deepspeed_accelerator
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed_accelerator.install()
+    workload = gpu_step.Workload(torch.device("simgpu:0"), gpu_step.Shape(64, 2, 2, 512, 600), 1, 8, 3)
+    return [gpu_step.train(gpu_step.MODES[name], workload, math.inf).losses for name in ("none", "zero")]
+
+
+@long
+@pytest.mark.simulated_gpu
+def test_zero_offload_trains_the_same_model(benchmark_module):
+    plain, zero = benchmark_module.in_fresh_process(losses_under_deepspeed)
+    assert zero == pytest.approx(plain, abs=1e-3)
 
 
 def test_the_default_model_has_about_a_billion_parameters(benchmark_module):

@@ -2,7 +2,7 @@
 
 `backend/` makes it a torch device, whose kernels are the CPU's, run at once. `machine/` is the driver and the
 memory behind both: its copies land as late as CUDA allows, and it reports every broken rule and every access
-that no event orders in `violations()`.
+that no event orders in `violations()`. docs/simulator.md says what is modelled.
 
 Once installed it is the process's accelerator, so keep it out of processes that use a real GPU. As with
 CUDA, a forked child cannot use the device, nor call `backward()` if its parent has. Unlike CUDA's, its memory

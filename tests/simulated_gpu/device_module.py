@@ -77,6 +77,7 @@ def device(device: Device) -> Iterator[None]:
 def get_device_properties(device: Device = None) -> SimpleNamespace:
     return SimpleNamespace(
         name="Simulated GPU",
+        multi_processor_count=132,
         total_memory=_limits(device).capacity_bytes,
         uuid=uuid.uuid5(uuid.NAMESPACE_OID, f"{DEVICE_TYPE}:{_index(device)}"),
         is_integrated=int(controls().simgpu_is_integrated()),

@@ -161,8 +161,9 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, library) {
                            "silu_backward", "mish_backward", "addr"}) {
     library.impl(name, boxed<run_on_cpu>());
   }
-  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
-    const auto op = name.name.starts_with("aten::_foreach_") ? c10::Dispatcher::singleton().findSchema(name) : std::nullopt;
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = name.name.starts_with("aten::_foreach_") ? dispatcher.findSchema(name) : std::nullopt;
     if (op && op->hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd) &&
         !op->hasKernelForDispatchKey(c10::DispatchKey::CPU)) {
       library.impl(c10::toString(name).c_str(), boxed<run_as_one_kernel>());
