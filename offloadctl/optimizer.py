@@ -216,8 +216,7 @@ class AdaptiveOffload(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._session.status.require_open()
-        self._hooks.surround_torchs_loader()
-        self.optimizer.load_state_dict(state_dict)
+        self._hooks.load_state_dict(self.optimizer, state_dict)
 
     def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
         """Stream the state, and any model given when wrapping, to a folder. The save is atomic.

@@ -14,6 +14,7 @@ import torch
 
 from offloadctl.checkpoint.gathering import gathering_to_disk
 from offloadctl.checkpoint.mapped_loading import MappedLoading
+from offloadctl.checkpoint.state_classes import trusting_projectors
 from offloadctl.integrations.trainers import taken_by
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.tensors.shards import is_sharded
@@ -38,7 +39,8 @@ def reading_state(wrappers: Mapping[int, AdaptiveOffload]) -> Iterator[None]:
     def read(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not (isinstance(f, str | os.PathLike) and Path(f).stem in stems and zipfile.is_zipfile(f)):
             return read_whole(f, map_location, *args, **kwargs)
-        return taken_by(mapped, read_whole(f, "cpu", *args, **kwargs | {"mmap": True}))
+        with trusting_projectors():
+            return taken_by(mapped, read_whole(f, "cpu", *args, **kwargs | {"mmap": True}))
 
     with MappedLoading(next(iter(wrappers.values()))._session) as mapped, replaced(torch, load=read):
         yield

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import wrapt
 from torch import Tensor, UntypedStorage, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from offloadctl import _native
 from offloadctl.checkpoint.mapped_loading import MappedLoading, outside_the_data_limit
@@ -18,6 +17,7 @@ from offloadctl.policy.loader import load_policy
 from offloadctl.policy.schema import Policy
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.tensors.aliases import storage_id, storage_of
+from offloadctl.tensors.composites import tensors_among, with_tensors_replaced
 from offloadctl.update.inventory import bytes_by_device, is_paged
 
 # Trainers print whatever is logged, and all of the statistics would fill the screen.
@@ -84,13 +84,13 @@ def has_offloaded_weights(model: nn.Module) -> bool:
 def taken_by(mapped: MappedLoading, contents: Any) -> Any:
     """`contents`, with its large tensors left in their mapped files, and the others copied out."""
     files = unchanged_files()
-    in_file = [leaf for leaf in tree_leaves(contents) if isinstance(leaf, Tensor) and lies_in(files, leaf)]
+    in_file = [tensor for tensor in tensors_among(contents) if lies_in(files, tensor)]
     large = {storage_id(tensor): tensor for tensor in in_file if tensor.numel() > 1}
     # The optimizer keeps its counters as they come. One deep copy of all leaves those that were tied so.
     counters = copy.deepcopy({id(tensor): tensor for tensor in in_file if storage_id(tensor) not in large})
     for tensor in large.values():
         mapped.take(tensor)
-    return tree_map_only(Tensor, lambda tensor: counters.get(id(tensor), tensor), contents)
+    return with_tensors_replaced(contents, lambda tensor: counters.get(id(tensor), tensor))
 
 
 def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
