@@ -102,7 +102,9 @@ def main() -> None:
         for name, alone in bare(nbytes).items():
             ratios.setdefault(name, []).append(seconds[-1] / alone)
     where = "a simulated H100" if args.device == "simgpu" else device
-    print(f"{format_bytes(nbytes)} on {where}: {spread(shares[1:], 0)}% given back in {spread(seconds[1:])} s")
+    print(
+        f"{format_bytes(nbytes)} on {where}: {spread(shares[1:], 0)}% given back in {spread(seconds[1:])} s"
+    )
     for name, values in ratios.items():
         print(f"times the time of {name}: {spread(values[1:])}, and {values[0]:.2f} at the first call")
 

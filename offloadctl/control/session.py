@@ -89,6 +89,7 @@ class Session:
             raise
         self.reporter.note_moves("when wrapping")
         self._pressure = Pressure(self.inventory, self.store, self.controller, self.reporter.record_eviction)
+        self._pressure.on_sample = self._sleep.drop_pinned_ram_if_short
         self._hook_model()
         weakref.finalize(self, stop_threads).atexit = False
 
@@ -307,6 +308,7 @@ class Session:
             )
         log = Reporter.open_log(policy.log)
         with self.store.exclusive():
+            self._sleep.drop_pinned_ram()
             self.controller.configure(policy)
             self.inventory.config = _config(policy)
             self.inventory.survey()
@@ -343,6 +345,7 @@ class Session:
         self._hook_model()
         self.reporter.log_to(None)
         with self.store.exclusive():
+            self._sleep.drop_pinned_ram()
             self.controller.gradients.place({}, {})
             self.controller.activations.sender.make_way(Plan(), has_moves=True)
             closing.release(self.inventory, self.store, discard)

@@ -1,7 +1,13 @@
-"""Empties the compute device on request, and keeps it so until the wrapper wakes."""
+"""Empties the compute device on request, and keeps it so until the wrapper wakes.
 
+Note [Pinned RAM is kept for the next sleep]
+    Pinning takes several times as long as the copy from a GPU, and programs sleep again and again. So the
+    blocks outlast waking, in the ledger, for as long as RAM has as much again to spare.
+"""
+
+import weakref
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
 from offloadctl.control import shortfall
@@ -9,14 +15,16 @@ from offloadctl.control.controller import Controller, Reason
 from offloadctl.errors import CapacityError
 from offloadctl.memory.ledger import Bytes, home_tier
 from offloadctl.policy.placement import PLACED, Item, Kind, Split, keep_within
-from offloadctl.tensors.aliases import forget_unguarded_graphs
 from offloadctl.tensors.census import find_views
 from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import bytes_on, split_of
+from offloadctl.transfer.mover import bytes_on, split_of, split_of_blocks
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory, Survey
+
+_TRIMS = 256
 
 
 def _lowered(
@@ -52,6 +60,10 @@ class Sleep:
         self._kinds: Collection[Kind] = ()
         self._kept_bytes: Bytes = Counter()
         """The most that may lie on each compute device until it wakes."""
+        self._old_blocks: weakref.WeakKeyDictionary[ManagedStorage, list[Block]] = weakref.WeakKeyDictionary()
+        self._old_bytes = 0
+        """See Note [Pinned RAM is kept for the next sleep]."""
+        self._sent: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
 
     def begin(self, free_bytes: int | None, kinds: Collection[Kind]) -> int:
         """Free this much of these kinds on each compute device, or all. Returns how much has left."""
@@ -79,11 +91,48 @@ class Sleep:
         self._controller.is_asleep = False
         self._controller.invalidate()
         self._store.forecast.stop_ignoring()
+        self._keep_pinned_ram()
         if brings_back:
             self._store.headroom.release_caches()
             extra = self._inventory.unplanned_gradient_bytes()
             self._controller.replan(Reason.WRAPPING, self._inventory.survey(), extra=extra)
             self._controller.free_staging()
+
+    def _keep_pinned_ram(self) -> None:
+        # A gradient's blocks may be the next gradient's too.
+        lasting = (s for s in self._sent if s.device != HOST and s.kind != Kind.GRADIENT)
+        self._old_blocks.update({s: list(s.blocks) for s in lasting if split_of(s).cpu == s.nbytes})
+        self._old_bytes = sum(storage.nbytes for storage in self._old_blocks)
+        self._sent.clear()
+        self._store.headroom.read(HOST)
+        self.drop_pinned_ram_if_short()
+
+    def drop_pinned_ram_if_short(self) -> None:
+        """By the latest reading. The store's lock is enough."""
+        if self._old_bytes and self._store.headroom.latest[HOST].spare_bytes < self._old_bytes:
+            self.drop_pinned_ram()
+
+    def drop_pinned_ram(self) -> None:
+        self._old_blocks.clear()
+        self._old_bytes = 0
+
+    def _demote(self, targets: Mapping[ManagedStorage, Split]) -> None:
+        store, untrimmed_bytes = self._store, 0
+        trim_bytes = max(sum(storage.nbytes for storage in targets) // _TRIMS, store.batch_bytes)
+
+        def blocks_for(storage: ManagedStorage, split: Split) -> Iterator[Block]:
+            nonlocal untrimmed_bytes
+            untrimmed_bytes += storage.nbytes * (storage.device == HOST)
+            if untrimmed_bytes > trim_bytes:
+                store.headroom.heap.trim()  # While the disk works, and not after it.
+                untrimmed_bytes = 0
+            old = self._old_blocks.pop(storage, [])
+            yield from old if split_of_blocks(old) == split else store.mover.blocks_for(storage, split)
+
+        self._sent.update(targets)
+        store.mover.demote(targets, blocks_for)
+        self._old_bytes = sum(storage.nbytes for storage in self._old_blocks)
+        store.mover.promote(targets)  # Of one that is cut, the share that stays has left with the rest.
 
     def _lower(self, survey: Survey, kept_bytes: Bytes, kinds: Collection[Kind]) -> None:
         store, controller = self._store, self._controller
@@ -91,12 +140,10 @@ class Sleep:
         targets = self._targets(survey, kept_bytes, self._inventory.movable_kinds.intersection(kinds))
         paged = {storage.device for storage in targets if storage.kind != Kind.OPTIMIZER}
         if paged and not controller.paged_devices:
-            forget_unguarded_graphs()
             store.pager.fit_window(min(store.headroom.latest[device].reserve_bytes for device in paged))
         controller.paged_devices |= paged
         with store.tiers.stopwatch.timing("moving"):
-            store.mover.demote(targets)
-            store.mover.promote(targets)  # The share that stays of one that is cut has left with the rest.
+            self._demote(targets)
         for device in kept_bytes:
             store.tiers.drop_ring(device)
             store.headroom.release_caches(device)

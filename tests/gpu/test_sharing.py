@@ -1,10 +1,17 @@
 """One GPU for the trained model and for another: a generator, or a reference model."""
 
+import time
+
 import pytest
 import torch
 
 from offloadctl import AdaptiveOffload, CapacityError
+from offloadctl.policy.placement import PLACED
+from offloadctl.tiers.tiers import HOST
+from tests import simulated_gpu
+from tests.children import MiB, status_bytes
 from tests.gpu.job import Job, weight_bytes
+from tests.limits.processes import ballast
 from tests.training import assert_identical
 
 
@@ -36,6 +43,30 @@ def test_a_generator_gets_the_memory_and_training_gets_it_back(machine):
     assert job.fractions == [0, 0, 0]
     assert job.opt.stats().disk_written_bytes == 0
     assert_identical(job.result(), expected)
+
+
+@pytest.mark.simulated_gpu
+def test_ram_is_pinned_once_for_many_sleeps_and_given_up_when_it_is_short(machine):
+    job = Job(machine, {}, names_model=True).step()
+    ledger, pinned = job.opt._session.store.ledger, []
+    for _ in range(3):
+        before = simulated_gpu.counters().registrations
+        job.opt.sleep()
+        pinned.append(simulated_gpu.counters().registrations - before)
+        job.step()
+    assert pinned[2] <= pinned[0] // 3  # Gradients are new each time.
+    assert ledger.held_bytes(HOST, PLACED) == 3 * job.weight_bytes
+    job.opt.set_policy({"cpu": {"limit": status_bytes("VmRSS") + 200 * MiB, "reserve": "100MiB"}})
+    assert ledger.held_bytes(HOST, PLACED) == 0
+    job.opt.sleep()
+    job.opt.wake()
+    assert ledger.held_bytes(HOST, PLACED) > 0
+    taken, deadline = ballast(110 * MiB), time.monotonic() + 60
+    while ledger.held_bytes(HOST, PLACED) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert ledger.held_bytes(HOST, PLACED) == 0
+    del taken
+    assert_identical(job.result(), Job(machine).step(count=4).result())
 
 
 def distil(machine, policy="plain", manages=False):
