@@ -26,7 +26,7 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, blocks=3, width=33, inner=700, recomputes=False, block=Block):
+    def __init__(self, blocks=3, width=33, inner=1100, recomputes=False, block=Block):
         super().__init__()
         torch.manual_seed(0)
         self.first, self.recomputes = nn.Linear(33, width), recomputes

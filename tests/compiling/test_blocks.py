@@ -15,7 +15,7 @@ from tests.compiling.blocks import Block, Stack
 from tests.long import long
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp_loss
 
-ALL_ON_DISK = ON_DISK | {"offload": "all"}
+ALL_ON_DISK = ON_DISK | {"offload": ["optimizer", "gradients", "parameters", "activations"]}
 ONE_GRAPH = {"backend": "aot_eager", "fullgraph": True}
 
 
@@ -54,11 +54,10 @@ def accumulating(model, seed):
 @pytest.mark.parametrize(
     ("compile_", "backend"),
     [
-        (blocks.in_place, "aot_eager"),
+        (blocks.in_place, "inductor"),
         (blocks.wrapped, "aot_eager"),
         (blocks.forward_only, "eager"),
         (blocks.whole, "eager"),
-        pytest.param(blocks.in_place, "inductor", marks=long),
         pytest.param(blocks.wrapped, "inductor", marks=long),
         pytest.param(blocks.whole, "inductor", marks=long),
     ],
@@ -105,6 +104,7 @@ def test_only_the_running_block_is_resident(backend, recomputes):
     twins.opt._session.store.pager.prefetches = False
     with nothing_compiled_or_said():
         twins.step(2).assert_identical()
+    assert twins.opt.stats().activation_bytes["nvme"] or recomputes
     assert len(most) == 26
     assert max(most) <= 3
 
@@ -135,6 +135,35 @@ def test_frozen_weights_are_not_written_again_under_autocast(backend):
     twins.step().opt.flush()
     assert twins.opt.stats().disk_written_bytes - before < model.blocks[0].up.weight.nbytes
     twins.assert_identical()
+
+
+def test_on_a_gpu(gpu):
+    twins = compiled_twins(blocks.in_place, Stack().to(gpu), ALL_ON_DISK)
+    with nothing_compiled_or_said():
+        twins.step(2).assert_identical()
+    assert all(offloaded_weights(twins.model))
+
+
+@long
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+def test_llama_that_recomputes_inside_its_graphs():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def loss(model, seed):
+        tokens = torch.randint(256, (2, 16), generator=torch.Generator().manual_seed(seed))
+        return model(tokens, labels=tokens).loss
+
+    def compile_(model, **options):
+        model.activation_checkpointing_enable()
+        for layer in model.model.layers:
+            layer.compile(**options)
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=256, use_cache=False, tie_word_embeddings=True, **sizes))
+    twins = compiled_twins(compile_, model, ALL_ON_DISK, loss, backend="inductor")
+    with nothing_compiled_or_said():
+        twins.step(2).assert_identical()
+    assert all(offloaded_weights(twins.model))
 
 
 class BrokenBlock(Block):
@@ -175,6 +204,7 @@ def test_a_function_that_finds_its_model_by_itself_runs_until_the_weights_leave(
     assert_identical(*([param.grad for param in model.parameters()] for model, _ in twins.runs))
     twins.opt.set_policy(ON_DISK)
     twins.step()
+    torch.compiler.reset()  # Before 2.13, torch would keep the graph, whose operators the guard serves.
     with pytest.raises(Exception, match=r"torch\.compile cannot reach.*block\.compile\(\)"):
         one_pass()
     twins.step().assert_identical()

@@ -60,6 +60,7 @@ def with_and_without():
     return outcomes
 
 
+@long
 def test_compiled_blocks_train_within_the_limit_from_the_plain_runs_graphs():
     (digest, over_bytes), (plain_digest, plain_over_bytes) = run_child(with_and_without)
     assert digest == plain_digest
