@@ -14,11 +14,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_map_only
 
 from offloadctl import _native
 from offloadctl.control.session import Session
 from offloadctl.errors import CapacityError
+from offloadctl.tensors.composites import with_tensors_replaced
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.update.inner import replaced
 
@@ -77,7 +77,7 @@ class MappedLoading:
 
     def load(self, path: str) -> Any:
         contents = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
-        return tree_map_only(Tensor, self.take, contents)
+        return with_tensors_replaced(contents, self.take)
 
     def take(self, tensor: Tensor) -> Tensor:
         # An optimizer keeps its counters as they come, and the file may be rewritten while it lives.
