@@ -210,8 +210,8 @@ class _Guarded:
                 alias = _resident_alias(self)
                 if self.grad is not None:
                     alias.grad_dtype, alias.grad = None, self.grad
-                alias.__deepcopy__(memo)
-            memo[id(self)] = memo.pop(id(alias))
+                memo[id(self)] = alias.__deepcopy__(memo)
+            memo.pop(id(alias), None)
             for listener in copy_listeners if isinstance(self, nn.Parameter) else ():
                 listener(memo[id(self)])
         return memo[id(self)]  # type: ignore[no-any-return]
