@@ -22,8 +22,8 @@ def create(folder, width, layers):
     return folder
 
 
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False).train()
+def load(folder, **options):
+    return AutoModelForCausalLM.from_pretrained(folder, use_kernels=False, **options).train()
 
 
 def train(model, opt, steps=2):

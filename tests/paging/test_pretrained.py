@@ -1,5 +1,7 @@
 """Hugging Face models, from a folder into the tiers and back."""
 
+import copy
+
 import pytest
 import torch
 from torch import optim
@@ -10,6 +12,8 @@ from tests.long import IS_LONG
 from tests.training import ON_DISK, assert_identical
 
 pytest.importorskip("transformers")
+
+from transformers import BitsAndBytesConfig, MixtralConfig, MixtralForCausalLM
 
 from tests.paging.pretrained_scenarios import TOKENS, create, fine_tune, generate_at_length, load, train
 
@@ -39,17 +43,28 @@ def test_training_generating_and_saving(small, checkpointing, device, tmp_path):
     assert_identical(load(tmp_path).state_dict(), plain.cpu().state_dict())
 
 
-def test_lora_on_a_frozen_base_writes_no_base_weight_twice(small):
+def adapted(base):
     peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
 
-    def adapted(base):
-        torch.manual_seed(0)
-        return peft.get_peft_model(base, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
 
-    plain = adapted(load(small))
+@pytest.fixture
+def four_bits(monkeypatch):
+    # At its import, bitsandbytes would look for a kernel on the Hub.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    pytest.importorskip("bitsandbytes")
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    return {"quantization_config": config, "device_map": "cpu"}
+
+
+@pytest.mark.parametrize("is_quantised", [False, True])
+def test_lora_on_a_frozen_base_writes_no_base_weight_twice(small, is_quantised, request):
+    options = request.getfixturevalue("four_bits") if is_quantised else {}
+    plain = adapted(load(small, **options))
     expected = train(plain, optim.AdamW(p for p in plain.parameters() if p.requires_grad), steps=3)
     with offloaded_init(ON_DISK):
-        base = load(small)
+        base = load(small, **options)
     model = adapted(base)
     adapters = [param for param in model.parameters() if param.requires_grad]
     opt = AdaptiveOffload(optim.AdamW(adapters), ON_DISK, model)
@@ -57,7 +72,58 @@ def test_lora_on_a_frozen_base_writes_no_base_weight_twice(small):
     weight_bytes, adapter_bytes = (sum(p.nbytes for p in params) for params in (model.parameters(), adapters))
     # Every weight once. Then in a step: the adapters, their two moments, and their gradients three times.
     assert weight_bytes < opt.stats().disk_written_bytes <= weight_bytes + 3 * 6 * adapter_bytes
+    assert opt.stats().bytes["cpu"] == opt.stats().held_in_place_bytes == 0
     assert_identical(model.state_dict(), plain.state_dict())
+
+
+def test_a_paged_4_bit_model_is_copied_resumed_merged_and_closed_as_a_plain_one(small, four_bits, tmp_path):
+    def wrapped():
+        model = adapted(load(small, **four_bits))
+        return model, AdaptiveOffload(
+            optim.AdamW(p for p in model.parameters() if p.requires_grad), ON_DISK, model
+        )
+
+    plain = adapted(load(small, **four_bits))
+    train(plain, plain_opt := optim.AdamW(p for p in plain.parameters() if p.requires_grad))
+    first, opt = wrapped()
+    train(first, opt)
+    opt.save(tmp_path)
+    model, opt = wrapped()
+    opt.load(tmp_path)
+    read_bytes = opt.stats().disk_read_bytes
+    model.to("cpu")
+    assert model.get_nb_trainable_parameters() == plain.get_nb_trainable_parameters()
+    assert opt.stats().disk_read_bytes == read_bytes
+    assert train(model, opt) == train(plain, plain_opt)
+    assert_identical(copy.deepcopy(model).state_dict(), plain.state_dict())
+    assert_identical(*(each.merge_and_unload().state_dict() for each in (model, plain)))
+    assert_identical(*(each.eval().generate(TOKENS[:1], max_new_tokens=3) for each in (model, plain)))
+    opt.close()
+    assert list(map(type, model.parameters())) == list(map(type, plain.parameters()))
+
+
+@pytest.mark.parametrize("policy", [None, ON_DISK])
+def test_a_4_bit_model_takes_its_scales_along_to_a_gpu(small, four_bits, policy, gpu):
+    plain = load(small, **four_bits | {"device_map": gpu})
+    with offloaded_init(policy, gpu):
+        built = load(small, **four_bits)
+    weight = built.model.layers[0].mlp.up_proj.weight
+    assert weight.device == weight.quant_state.absmax.device == gpu
+    assert_identical(*(model.to(gpu)(TOKENS.to(gpu)).logits for model in (built, plain)))
+
+
+def test_saving_reads_fused_experts_a_few_times_and_not_once_for_each(tmp_path):
+    sizes = dict(vocab_size=64, hidden_size=64, intermediate_size=64, num_attention_heads=8)
+    plain = MixtralForCausalLM(MixtralConfig(num_hidden_layers=1, num_local_experts=64, **sizes))
+    paged = copy.deepcopy(plain)
+    opt = AdaptiveOffload(optim.SGD(paged.parameters()), ON_DISK, paged)
+    for name, model in {"plain": plain, "paged": paged}.items():
+        model.save_pretrained(tmp_path / name, max_shard_size="1MB")
+    assert opt.stats().disk_read_bytes < 4 * sum(param.nbytes for param in plain.parameters())
+    expected, files = (
+        {f.name: f.read_bytes() for f in (tmp_path / name).iterdir()} for name in ("plain", "paged")
+    )
+    assert files == expected
 
 
 @pytest.mark.parametrize("policy", [None, ON_DISK])
