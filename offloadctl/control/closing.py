@@ -51,6 +51,8 @@ def release(inventory: Inventory, store: Store, discard: bool) -> None:
         elif are_weights or fits:
             _fetch(store, batch)
     for storage in owners:
+        if storage.is_fetched:
+            storage.stay()  # Its address is lent out, so it could not go back to its blocks.
         stop_guarding(storage, for_good=True)
     for param in inventory.model_params():
         if managed_storage(param) is None:
