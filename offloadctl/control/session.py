@@ -141,12 +141,12 @@ class Session:
         if model is self.model or model in self.inventory.other_models:
             return
         self._add_models([model], self.policy)
+        self._are_models_hooked = None
         with self.store.logging_errors(), self.store.exclusive():
             # What was forecast took these weights for the program's own.
             self.controller.configure(self.policy)
             adopt_orphans(self.store, model.parameters())
             prepare()
-        self._are_models_hooked = None
         self.place_arrivals()
         self.reporter.note_moves("between steps")
 

@@ -168,7 +168,7 @@ class OffloadTrainer(Trainer):
         require_covered(self.accelerator, self.model)
 
     def create_accelerator_and_postprocess(self) -> None:
-        super().create_accelerator_and_postprocess()  # type: ignore[no-untyped-call]
+        super().create_accelerator_and_postprocess()
         if patches := getattr(self, "_while_setting_up", None):
             accelerator, wrapping = self.accelerator, replace(self._wrapping, is_explicit=False)
             prepare = partial(wrapping.prepare_model, accelerator.prepare_model, accelerator)
