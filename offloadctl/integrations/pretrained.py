@@ -1,5 +1,6 @@
-"""Has transformers' `from_pretrained` feed a builder: the user's, or under the prefix one of its own."""
+"""Has transformers' `from_pretrained` and `from_config` feed a builder: the user's, or else the prefix's."""
 
+import copy
 import functools
 import inspect
 import os
@@ -30,6 +31,7 @@ _launch: Launch | None = None
 def hook(launch: Launch) -> None:
     global _launch
     _launch = launch
+    wrapt.wrap_function_wrapper(modeling_utils.PreTrainedModel, "_from_config", _construct)
     if not patch_loader():
         warn(f"from_pretrained ignores the limits: this transformers has no {_SEAM}{_ARGUMENTS}")
 
@@ -73,6 +75,26 @@ def _load(method: Callable[..., Any], _cls: object, args: Any, kwargs: Any) -> A
             result = method(*args, **kwargs)
         builder.admit_all(model)  # Also the modules that are yet to be tied to another's weight.
         return result
+
+
+def _construct(method: Callable[..., Any], _cls: object, args: Any, kwargs: Any) -> Any:
+    device = _device_of_new_parameters()
+    if _launch is None or current_builder() or device.type == "meta" or _is_for_an_engine():
+        return method(*args, **kwargs)
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            nbytes = sum(param.nbytes for param in method(*copy.deepcopy(args), **kwargs).parameters())
+    except Exception:  # Its constructor needs values, or is about to raise again.
+        return method(*args, **kwargs)
+    with building_if_short(load_policy(_launch.policy), device, nbytes, nbytes, mapped_bytes=0):
+        return method(*args, **kwargs)
+
+
+def _device_of_new_parameters() -> torch.device:
+    """Accelerate's `init_empty_weights` moves them as they are registered."""
+    probe = nn.Module()
+    probe.register_parameter("empty", nn.Parameter(torch.empty(0)))
+    return probe.get_parameter("empty").device
 
 
 def _building(
@@ -123,9 +145,12 @@ def _is_placed_by_others(config: Any) -> bool:
         or torch.device("meta") in devices
         or (config.hf_quantizer and type(config.hf_quantizer).__name__ != "Bnb4BitHfQuantizer")
         or config.device_mesh is not None
-        or deepspeed_config() is not None
-        or modeling_utils.is_fsdp_enabled()
+        or _is_for_an_engine()
     )
+
+
+def _is_for_an_engine() -> bool:
+    return deepspeed_config() is not None or bool(modeling_utils.is_fsdp_enabled())
 
 
 class _Unmapped(wrapt.ObjectProxy):  # type: ignore[type-arg]

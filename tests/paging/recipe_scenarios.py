@@ -10,6 +10,7 @@ import shutil
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import accelerate
 import peft
 import torch
 import transformers
@@ -112,6 +113,9 @@ def from_scratch(run, kind, config, folder, make_optimizer, steps):
     _free_memory()
     with run.phase("load"), run.building():
         model = auto_class(kind).from_pretrained(folder / "new", use_kernels=False)
+    for param in () if run.policy else model.parameters():
+        # In its mapped file it may be aligned to 8 bytes only, and then MKL adds in another order.
+        param.data = param.data.clone()
     with run.phase("train"):
         opt = run.wrap(make_optimizer(model.parameters()), model)
         run.results["losses"] = train(model, opt, steps)
@@ -127,8 +131,17 @@ def in_one_line(kind, folder):
     return [from_scratch(Run(limited), kind, config, folder, optim.AdamW, 2) for limited in (False, True)]
 
 
+def faults(plain, ours, room_bytes=ROOM_BYTES):
+    if isinstance(ours, str):
+        return [ours]
+    (plain_rises, expected), (rises, results) = plain, ours
+    found = [f"{name} differs" for name in expected if results[name] != expected[name]]
+    found += [f"{phase} took {nbytes} bytes" for phase, nbytes in rises.items() if nbytes >= room_bytes]
+    return found + ["the plain run fits"] * (max(plain_rises.values()) <= room_bytes)
+
+
 def sweep(kinds, folder):
-    """The same for each, with an optimizer that takes less time. In place of a run that fails, its error."""
+    """Returns the faults of each that runs at all, with an optimizer that takes less time."""
 
     config_of = functools.lru_cache(1)(small_config)
 
@@ -139,12 +152,15 @@ def sweep(kinds, folder):
         except Exception as error:
             return f"{type(error).__name__}: {error}"
 
-    outcomes = {}
+    found = {}
     for kind in kinds:
-        plain = attempt(kind, False)
-        outcomes[kind] = plain, None if isinstance(plain, str) else attempt(kind, True)
+        if isinstance(plain := attempt(kind, False), str):
+            print(f"{kind} is left out, since it fails without offloadctl: {plain!r:.150}", flush=True)
+        else:
+            found[kind] = faults(plain, attempt(kind, True))
+            print(f"{kind}: {found[kind] or 'ok'}", flush=True)
         shutil.rmtree(folder / kind, ignore_errors=True)
-    return outcomes
+    return found
 
 
 def _stock_script(run, load, folder, **settings):
@@ -176,6 +192,22 @@ def under_the_prefix(kind, folder):
     base = _create(kind, folder / "base")
     load = functools.partial(auto_class(kind).from_pretrained, base, **AS_FLOAT32)
     return [_stock_script(Run(limited), load, folder / str(limited)) for limited in (False, True)]
+
+
+def constructed_under_the_prefix(kind, folder):
+    """The same for a script that starts from a config."""
+    config = small_config(kind)
+
+    def construct():
+        torch.manual_seed(0)
+        return auto_class(kind).from_config(copy.deepcopy(config))
+
+    runs = [_stock_script(Run(limited), construct, folder / str(limited)) for limited in (False, True)]
+    with accelerate.init_empty_weights():
+        assert all(param.is_meta for param in construct().parameters())
+    offloadctl.enable({})
+    assert {type(param) for param in construct().parameters()} == {nn.Parameter}
+    return runs
 
 
 def on_a_small_gpu(folder):

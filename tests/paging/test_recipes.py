@@ -10,31 +10,30 @@ pytest.importorskip("peft")
 
 from tests.paging import recipe_scenarios as recipes
 from tests.paging.architectures import ARCHITECTURES
+from tests.paging.recipe_scenarios import faults
 
 # Dense, mixtures of experts, vision-language and state-space. The sweep must not lose any of these.
 WELL_KNOWN = {"gpt2", "llama", "gemma3_text", "qwen3", "mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"}
 WELL_KNOWN |= {"llava", "qwen2_5_vl", "qwen3_vl_moe", "gemma3", "mamba", "mamba2", "jamba", "falcon_mamba"}
 
 
-def faults(plain, ours, room_bytes=recipes.ROOM_BYTES):
-    (plain_rises, expected), (rises, results) = plain, ours
-    found = [f"{name} differs" for name in expected if results[name] != expected[name]]
-    found += [f"{phase} took {nbytes} bytes" for phase, nbytes in rises.items() if nbytes >= room_bytes]
-    return found + ["the plain run fits"] * (max(plain_rises.values()) <= room_bytes)
-
-
 def some(default, others):
     return [*default, *(pytest.param(each, marks=long) for each in others)]
 
 
-@pytest.mark.parametrize("kind", some(["qwen3_moe", "llava", "mamba2"], ["llama", "gpt_oss", "jamba"]))
+@pytest.mark.parametrize("kind", some(["qwen3_moe", "llava", "mamba2"], ["llama"]))
 def test_constructing_loading_training_and_saving(kind, tmp_path, run_forked):
     assert faults(*run_forked(recipes.in_one_line, kind=kind, folder=tmp_path)) == []
 
 
-@pytest.mark.parametrize("kind", some(["mixtral"], ["llama", "qwen3_moe", "llava", "mamba2"]))
+@pytest.mark.parametrize("kind", some(["mixtral"], ["llama", "llava", "mamba2"]))
 def test_a_stock_script_under_the_prefix(kind, tmp_path, run_forked):
     assert faults(*run_forked(recipes.under_the_prefix, kind=kind, folder=tmp_path)) == []
+
+
+@pytest.mark.parametrize("kind", some(["qwen3_moe"], ["llama", "llava", "mamba2"]))
+def test_a_stock_script_that_starts_from_a_config(kind, tmp_path, run_forked):
+    assert faults(*run_forked(recipes.constructed_under_the_prefix, kind=kind, folder=tmp_path)) == []
 
 
 @long
@@ -46,18 +45,10 @@ def test_a_mixture_that_exceeds_the_gpu_and_ram(tmp_path, run_forked):
 @long
 def test_every_architecture_that_can_be_shrunk(tmp_path):
     with Launcher(recipes.__name__, timeout_seconds=3600) as launcher:
-        [outcomes] = launcher.run("sweep", 1, kinds=ARCHITECTURES, folder=tmp_path)
-    left_out = {kind: plain for kind, (plain, ours) in outcomes.items() if ours is None}
-    print(f"{len(outcomes) - len(left_out)} of {len(outcomes)} ran. The others fail without offloadctl:")
-    print(*(f"{kind}: {error!r:.150}" for kind, error in left_out.items()), sep="\n")
-    found = {
-        kind: ours if isinstance(ours, str) else faults(plain, ours)
-        for kind, (plain, ours) in outcomes.items()
-        if kind not in left_out
-    }
+        [found] = launcher.run("sweep", 1, kinds=ARCHITECTURES, folder=tmp_path)
     assert {kind: each for kind, each in found.items() if each} == {}
     assert found.keys() >= WELL_KNOWN
-    assert len(found) > len(left_out)
+    assert len(found) > len(ARCHITECTURES) / 2
 
 
 @pytest.fixture(scope="module")
