@@ -25,7 +25,8 @@ def is_composite(value: object) -> bool:
     """A DTensor is one only if its shard is."""
     if isinstance(value, Tensor):
         return is_traceable_wrapper_subclass(local(value))
-    return is_record_class(value.__class__)
+    cls: type = type(value)
+    return is_record_class(cls)
 
 
 def taken_apart(composite: Any) -> tuple[dict[str, Any], Any]:
