@@ -20,7 +20,6 @@ from offloadctl.memory.heap import Thresholds
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import PLACED, Item, Kind, Split, keep_within
 from offloadctl.policy.schema import Policy
-from offloadctl.tensors.aliases import forget_unguarded_graphs
 from offloadctl.tensors.eviction import start_guarding, stop_guarding
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
@@ -153,8 +152,6 @@ class Controller:
             self._carried_out_at = self._ledger.generation
 
     def _adopt(self, plan: Plan, promotes: bool) -> None:
-        if plan.paging and not self.paged_devices and Kind.PARAMETER in self._inventory.movable_kinds:
-            forget_unguarded_graphs()
         if plan.paging:
             self._headroom.heap.tolerated_bytes = 0
         if plan.splits != self.plan.splits and (plan.streaming or self.plan.streaming):

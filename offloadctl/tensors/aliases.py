@@ -241,12 +241,6 @@ def takes_foreach(tensor: Tensor) -> bool:
     return type(tensor) in sys.modules["torch.optim.optimizer"]._foreach_supported_types
 
 
-def forget_unguarded_graphs() -> None:
-    """Before torch 2.13, a compiled graph does not notice that its parameters have been guarded since."""
-    if torch.__version__ < "2.13" and (dynamo := sys.modules.get("torch._dynamo")):
-        dynamo.reset_code_caches()
-
-
 def has_process_group() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
