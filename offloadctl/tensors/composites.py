@@ -1,6 +1,5 @@
 """Values that keep tensors in their attributes: wrapper subclasses, and plain objects such as projectors."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,19 +13,18 @@ _WAYS_TO_PICKLE = ("__new__", "__reduce__", "__reduce_ex__", "__getstate__")
 _HIDDEN_PARTS = ("__slots__", "__setstate__", "__del__")
 
 
-@functools.lru_cache(256)
 def is_record_class(cls: type) -> bool:
     """Whether its objects consist of their `__dict__` alone."""
-    is_ordinary = all(getattr(cls, name) is getattr(object, name) for name in _WAYS_TO_PICKLE)
-    return is_ordinary and bool(cls.__dictoffset__) and not any(hasattr(cls, name) for name in _HIDDEN_PARTS)
+    if not cls.__dictoffset__ or any(hasattr(cls, name) for name in _HIDDEN_PARTS):
+        return False
+    return all(getattr(cls, name) is getattr(object, name) for name in _WAYS_TO_PICKLE)
 
 
 def is_composite(value: object) -> bool:
     """A DTensor is one only if its shard is."""
     if isinstance(value, Tensor):
         return is_traceable_wrapper_subclass(local(value))
-    cls: type = type(value)
-    return is_record_class(cls)
+    return is_record_class(type(value))
 
 
 def taken_apart(composite: Any) -> tuple[dict[str, Any], Any]:

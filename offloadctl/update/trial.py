@@ -74,7 +74,7 @@ def _step_together(optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
 
 def _step_apart(optimizer: Optimizer, kwargs: dict[str, Any]) -> None:
     for group in optimizer.param_groups:
-        changes = {}
+        changes: Group = {}
         for param in group["params"]:
             final, (state,) = step_part(optimizer, group, [(param, optimizer.state[param])], kwargs)
             optimizer.state[param] = state
@@ -97,7 +97,8 @@ def require_divisible(
 
     def outcome(step: Callable[[Optimizer, dict[str, Any]], None]) -> tuple[object, object, object]:
         params = [_wave(tiny, index).requires_grad_() for index in range(3)]
-        groups = [isolated(options) | {"params": some} for some in (params[:2], params[2:])]
+        lists = [params[:2], params[2:]] if len(optimizer.param_groups) > 1 else [params]
+        groups = [isolated(options) | {"params": some} for some in lists]
         states: State = defaultdict(dict, {param: new_state() for param in params})
         with rehearsing(optimizer, device), replaced(optimizer, param_groups=groups, state=states):
             for count in range(_STEPS):

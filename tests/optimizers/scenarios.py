@@ -15,6 +15,8 @@ import torch
 import torchao.optim as ao
 from grokadamw import GrokAdamW
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import Adafactor, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
 import offloadctl
@@ -251,6 +253,24 @@ def schedule_free_modes():
     run.opt.close()
     with pytest.raises(offloadctl.OffloadError, match="closed"):
         run.opt.train()
+
+
+def torchao_under_fsdp2():
+    _compile_with(None)
+    torch.distributed.init_process_group("gloo")
+    outcomes, mesh = [], init_device_mesh("cpu", (2,))
+    for policy in (None, ON_DISK):
+        torch.manual_seed(0)
+        model = fully_shard(nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 128)), mesh=mesh)
+        opt = ao.AdamW8bit(model.parameters())
+        opt = AdaptiveOffload(opt, policy) if policy else opt
+        for _ in range(3):
+            model(torch.ones(2, 128)).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+        outcomes.append([param.to_local() for param in model.parameters()])
+    assert_identical(*outcomes)
+    return opt.stats().bytes
 
 
 def _trained(cls, folder, optim, resume=None):

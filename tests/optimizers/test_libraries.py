@@ -9,9 +9,14 @@ from tests.long import long
 
 
 @pytest.fixture(scope="module")
-def run():
+def launcher():
     with Launcher("tests.optimizers.scenarios") as launcher:
-        yield lambda scenario, **arguments: launcher.run(scenario, 1, **arguments)[0]
+        yield launcher
+
+
+@pytest.fixture
+def run(launcher):
+    return lambda scenario, **arguments: launcher.run(scenario, 1, **arguments)[0]
 
 
 def cases(usual, others):
@@ -59,6 +64,12 @@ def test_quantised_state_is_never_resident_at_once(run, name, tmp_path):
     rises, state_bytes = run("state_in_bounded_memory", name=name, folder=tmp_path)
     assert 64 * MiB < state_bytes < 66 * MiB
     assert max(rises) < state_bytes * 2 / 3, rises
+
+
+@long
+def test_under_fsdp2_each_ranks_quantised_state_is_parked(launcher):
+    for placed in launcher.run("torchao_under_fsdp2", 2):
+        assert placed["nvme"] == sum(placed.values()) > 2 * 128 * 128
 
 
 def test_bitsandbytes_keeps_the_options_of_single_parameters(run):
