@@ -65,6 +65,7 @@ std::vector<uint64_t> copy_ranges(const py::iterable& tuples, size_t threads) {
 
 void bind_host_memory(py::module_& module) {
   py::class_<Slab, std::shared_ptr<Slab>>(module, "Slab", py::buffer_protocol())
+      .def_static("borrow", [](uintptr_t address, int64_t nbytes) { return std::make_shared<Slab>(address, nbytes); })
       .def_buffer([](Slab& slab) { return py::buffer_info(slab.data(), py::ssize_t(slab.nbytes())); })
       .def_property_readonly("address", [](Slab& slab) { return reinterpret_cast<uintptr_t>(slab.data()); })
       .def_property_readonly("nbytes", &Slab::nbytes)

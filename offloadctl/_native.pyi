@@ -11,6 +11,9 @@ ALIGNMENT: Final[int]
 class Slab:
     """Zeroed, page-aligned host memory, unmapped when its last reference goes."""
 
+    @staticmethod
+    def borrow(address: int, nbytes: int, /) -> Slab:
+        """Whole pages of other memory, which the caller keeps until every transfer on them has ended."""
     @property
     def address(self) -> int: ...
     @property

@@ -58,6 +58,13 @@ Slab::Slab(int64_t nbytes, ByteCounter mapped_bytes)
   *mapped_bytes_ += nbytes_;
 }
 
+Slab::Slab(uintptr_t address, int64_t nbytes)
+    : nbytes_(whole_pages(nbytes)), data_(reinterpret_cast<uint8_t*>(address)) {
+  if (address % page_bytes() != 0 || nbytes_ != static_cast<uint64_t>(nbytes)) {
+    throw std::invalid_argument("only whole pages can be borrowed");
+  }
+}
+
 Slab::~Slab() {
   // See Note [Forked children]. The child may have mapped something else at this address.
   if (!owner_.is_current()) {
@@ -65,6 +72,7 @@ Slab::~Slab() {
     return;
   }
   pin_.reset();
+  if (!mapped_bytes_) return;
   munmap(data_, nbytes_);
   *mapped_bytes_ -= nbytes_;
 }

@@ -33,6 +33,8 @@ class Slab {
   using ByteCounter = std::shared_ptr<std::atomic<uint64_t>>;
 
   Slab(int64_t nbytes, ByteCounter mapped_bytes);
+  // Whole pages of somebody else's memory, which has to outlive every transfer on them.
+  Slab(uintptr_t address, int64_t nbytes);
   Slab(const Slab&) = delete;
   Slab& operator=(const Slab&) = delete;
   ~Slab();
@@ -50,7 +52,7 @@ class Slab {
 
  private:
   const OwnerProcess owner_;
-  const ByteCounter mapped_bytes_;
+  const ByteCounter mapped_bytes_;  // null if the memory is borrowed
   const uint64_t nbytes_;
   uint8_t* const data_;
   std::mutex pin_mutex_;
