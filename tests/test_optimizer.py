@@ -47,13 +47,14 @@ def test_with_room_nothing_moves_and_the_step_is_the_optimizers_own(swap_folder,
 
 
 def test_a_step_moves_each_byte_once_each_way():
-    opt = Twins().step(3).opt
-    stats = opt.stats()
-    assert (stats.disk_read_bytes, stats.disk_written_bytes) == (
-        2 * stats.bytes["nvme"],
-        3 * stats.bytes["nvme"],
-    )
-    assert (stats.offload_fraction, stats.steps) == (1, 3)
+    twins = Twins().step(2)
+    twins.opt.flush()
+    before = twins.opt.stats()
+    twins.step(2).opt.flush()
+    stats = twins.opt.stats()
+    assert stats.disk_read_bytes - before.disk_read_bytes == 2 * stats.bytes["nvme"]
+    assert stats.disk_written_bytes == 4 * stats.bytes["nvme"]
+    assert (stats.offload_fraction, stats.steps) == (1, 4)
 
 
 @pytest.mark.parametrize("make", [optim.AdamW, optim.Adagrad])

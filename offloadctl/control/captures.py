@@ -1,5 +1,6 @@
 """Holds in place whatever a CUDA graph may have the address of, for as long as the graph lives."""
 
+import weakref
 from collections.abc import Iterator
 
 from offloadctl.policy.placement import Kind
@@ -21,11 +22,16 @@ class Captures:
         self._inventory = inventory
         self._store = store
         self._of_step: _OpenCapture | None = None
+        self._graphs: weakref.WeakSet[object] = weakref.WeakSet()
         patch_graph_capture()
         cuda_graphs.listeners.add(self)
         # Nothing tells what an earlier graph has captured.
         for graph in cuda_graphs.live_graphs() if len(store.headroom.devices) > 1 else ():
             self._hold(graph, with_state=True)
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graphs)
 
     def _storages(self, with_state: bool) -> Iterator[ManagedStorage]:
         """Also of kinds that the policy leaves in place, since the next one may not."""
@@ -36,6 +42,7 @@ class Captures:
         yield from (s for s in self._inventory.survey().storages if with_state or s.kind != Kind.OPTIMIZER)
 
     def _hold(self, graph: object, with_state: bool) -> None:
+        self._graphs.add(graph)
         with self._store.lock:
             for storage in self._storages(with_state):
                 # The guard has kept what is offloaded out of the graph.
@@ -48,6 +55,12 @@ class Captures:
                 raise cuda_graphs.refusal()
             self._of_step = self._of_step or _OpenCapture()
             self._hold(self._of_step, with_state=True)
+
+    def before_capture(self) -> None:
+        """A capture forbids copies and waits."""
+        if not (self._store.status.is_closed or self._store.status.is_forked):
+            self._store.drain()
+            self._store.tiers.wait_for_gpus()
 
     def after_capture(self, graph: object) -> None:
         if not (self._store.status.is_closed or self._store.status.is_forked):

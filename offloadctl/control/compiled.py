@@ -27,6 +27,7 @@ from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
+from offloadctl.transfer.unfinished import finish_all
 
 _MODULE_CALLS = ("_wrapped_call_impl", "_call_impl", "forward")
 
@@ -72,6 +73,8 @@ def _around_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> It
     roots = _modules_of(function, arguments)
     modules = [module for root in roots for module in root.modules()]
     weights = [weight for module in modules for weight in module._parameters.values()]
+    if not isinstance(getattr(function, "__self__", function), nn.Module):
+        finish_all()  # It may reach any weight.
     if roots:
         global_hook.announce(roots[0], arguments, weights)
     with global_hook.hidden(), module_hooks.hidden(modules), _lent(_guarded((*weights, *arguments))):

@@ -213,7 +213,7 @@ class Controller:
     def free_staging(self) -> None:
         """Between steps, keep the host's ring only while it is in use and there is room for it."""
         tiers, plan = self._store.tiers, self.plan
-        for device in self._headroom.devices:
+        for device in () if self._store.unfinished.has_work else self._headroom.devices:
             is_used = device == HOST and (HOST in plan.streaming or self.policy.update_on == "cpu")
             needed_bytes = plan.totals[device] + 2 * self._geometry.ring_bytes(device)
             if not is_used or self._forecast.room(device).hard_peak_bytes < needed_bytes:
@@ -251,6 +251,8 @@ class Controller:
     def reserve(self, needed: Bytes) -> bool:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
         has_moved, needed = False, needed + self.activations.margin()
+        if self._store.unfinished.has_work and self._short_of(needed):
+            self._store.drain()
         # State travels once a step and activations once a pass, so it leaves first.
         self.activations.relieve(needed, filter(self._is_stateless, self._headroom.devices))
         is_worth_trying = not self._short_of(needed).keys() <= self._exhausted
@@ -305,6 +307,7 @@ class Controller:
 
     def spill(self) -> None:
         """On the monitor's thread, under the lock: move blocks from RAM to disk, but no resident storage."""
+        self._store.unfinished.finish_quietly()
         self._store.tiers.overlap.land_writes()
         splits = {s: split_of(s) for s in list(self._store.storages) if s.state is State.OFFLOADED}
         in_ram = [Item(split.cpu, str(s.device), True, s.kind) for s, split in splits.items()]

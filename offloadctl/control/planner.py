@@ -52,6 +52,8 @@ class Plan:
     """By how much it breaks a device's limit."""
     disk_bytes: int = 0
     disk_room_bytes: int = UNLIMITED
+    targets: dict[str, Budget] | None = None
+    """What decided the splits, unless shares did."""
 
     @property
     def overfills_disk(self) -> bool:
@@ -120,6 +122,25 @@ def _budgets(
     )
 
 
+def _all_budgets(
+    items: Sequence[Item], situations: Mapping[torch.device, Situation], geometry: Geometry
+) -> dict[str, Budgets]:
+    of_models = [item for item in items if item.kind is not Kind.OPTIMIZER]
+    return {
+        str(device): _budgets(device, situation, geometry, [i for i in of_models if i.home == str(device)])
+        for device, situation in situations.items()
+    }
+
+
+def still_holds(plan: Plan, situations: Mapping[torch.device, Situation], geometry: Geometry) -> bool:
+    """A quick test, for a plan that pages nothing, that `make_plan` would repeat it. It fails if in doubt."""
+    by_name = _all_budgets(plan.items, situations, geometry)
+    return plan.targets in (None, {name: budgets.target for name, budgets in by_name.items()}) and all(
+        plan.totals[device] <= by_name[str(device)].ceiling.of(device in plan.streaming)
+        for device in situations
+    )
+
+
 def make_plan(
     items: Sequence[Item],
     situations: Mapping[torch.device, Situation],
@@ -129,10 +150,10 @@ def make_plan(
     has_unified_memory: bool = False,
 ) -> Plan:
     """Only what does not fit leaves, unless there are fixed `shares` of the kinds that may move."""
-    devices, by_name = {str(device): device for device in situations}, {}
-    for name, device in devices.items():
-        of_model = [item for item in items if item.kind != Kind.OPTIMIZER and item.home == name]
-        by_name[name] = _budgets(device, situations[device], geometry, of_model)
+    devices, by_name = (
+        {str(device): device for device in situations},
+        _all_budgets(items, situations, geometry),
+    )
     if shares:
         free = [item for item in items if item.kind in shares[1]]
         shared = iter(place_by_shares(free, shares[0].gpu, shares[0].cpu, geometry.extent_bytes))
@@ -142,7 +163,15 @@ def make_plan(
         most = sum(item.nbytes for item in items if item.home == "cpu") if has_unified_memory else UNLIMITED
         ram = Budgets(*(Budget(min(b[0], most), min(b[1], most), b[2]) for b in by_name["cpu"]))
         splits = place(items, by_name | {"cpu": ram}, disk_room_bytes, geometry.extent_bytes)
-    plan = Plan(items, splits, disk_bytes=sum(s.nvme for s in splits), disk_room_bytes=disk_room_bytes)
+    # One that had to stretch a budget depends on more than its targets.
+    targets = {name: budgets.target for name, budgets in by_name.items() if disk_room_bytes == UNLIMITED}
+    plan = Plan(
+        items,
+        splits,
+        disk_bytes=sum(s.nvme for s in splits),
+        disk_room_bytes=disk_room_bytes,
+        targets=None if shares else targets,
+    )
     can_give = _add_up(plan, devices)
     for name, device in devices.items():
         (target, ceiling), is_streaming = by_name[name], device in plan.streaming

@@ -7,7 +7,7 @@ import torch
 
 from offloadctl.control import shortfall
 from offloadctl.control.gradients import Gradients
-from offloadctl.control.planner import UNLIMITED, Plan, Situation, make_plan
+from offloadctl.control.planner import UNLIMITED, Plan, Situation, make_plan, still_holds
 from offloadctl.errors import CapacityError, PolicyError
 from offloadctl.memory.disk_budget import DiskBudget, DiskGauge
 from offloadctl.memory.ledger import Bytes
@@ -131,8 +131,14 @@ class Planning:
         """Whether today's room gives the same answer for the same tensors."""
         # The gradients are among the items, and until a survey finds them, in the readings too.
         twice = Counter({device: -self._ledger.promised_bytes(device) for device in self._headroom.devices})
+        if still_holds(
+            plan, {d: self._situation(d, workspaces, twice) for d in self._headroom.devices}, self._geometry
+        ):
+            return True
         again = self._plan_for(plan.items, workspaces, twice)
-        return again.fits and again.splits == plan.splits
+        if is_same := again.fits and again.splits == plan.splits:
+            (plan.targets or {}).update(again.targets or {})
+        return is_same
 
     def all_fits(self, plan: Plan, workspaces: Workspaces, with_own_step: bool = False) -> bool:
         """Whether nothing needs to be offloaded, in a time that does not grow with the model."""

@@ -2,13 +2,14 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
 from offloadctl.control.controller import Controller
+from offloadctl.control.deferral import Deferral
 from offloadctl.control.watch import Watch
 from offloadctl.errors import OffloadError
 from offloadctl.memory.headroom import (
@@ -27,27 +28,42 @@ from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import TIED_GRADIENTS, Inventory, bytes_by_device
 
 _SHORTEST_SECONDS, _USUAL_SECONDS = 0.005, 0.05
+# A destructor may run under a lock that the monitor needs, so it waits for that thread only so long.
+_LONGEST_STEP_SECONDS = 10
 # Evicting less of a GPU than this would rescue too little to be worth a hook on every module.
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
 _CHECKS_WHEN_EMPTY = 16
 
 
+def _after_drop(watch: Watch, store: "weakref.ref[Store]") -> None:
+    """An unfinished step keeps the model alive, whose memory the program may want at once."""
+    watch.stop(wait=False)
+    if (alive := store()) and alive.unfinished.has_work and not alive.status.is_forked:
+        watch.wait_for_monitor(_LONGEST_STEP_SECONDS)
+
+
 class Pressure:
     def __init__(
-        self, inventory: Inventory, store: Store, controller: Controller, on_eviction: Callable[[str], None]
+        self,
+        inventory: Inventory,
+        store: Store,
+        controller: Controller,
+        deferral: Deferral,
+        on_eviction: Callable[[str], None],
     ) -> None:
         self._inventory = inventory
         self._store = store
         self._headroom, self._forecast = store.headroom, store.forecast
         self._controller = controller
+        self._deferral = deferral
         self._on_eviction = on_eviction
         self._hook_calls = self._calls_at_sample = 0
         self._is_setting_up = True
         self.on_sample: Callable[[], None] = lambda: None
         """Called on the monitor's thread, under the lock."""
         self._watch = Watch(self, weakref.WeakMethod(store.cancel_transfers))
-        weakref.finalize(self, self._watch.stop, wait=False).atexit = False
+        weakref.finalize(self, _after_drop, self._watch, weakref.ref(store)).atexit = False
         self.after_step()
         self._watch.start()
 
@@ -78,7 +94,7 @@ class Pressure:
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
         self._weigh_trims()
         self._headroom.heap.tolerated_bytes = 0 if is_first else self._tolerated_hole_bytes()
-        is_offloading = controller.is_saving_ram or bool(controller.paged_devices)
+        is_offloading = bool(controller.plan.streaming or controller.paged_devices)
         is_offloading |= controller.activations.are_wanted
         self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
 
@@ -130,7 +146,7 @@ class Pressure:
                     self._controller.spill()
         finally:
             self._store.lock.release()
-        return _SHORTEST_SECONDS if is_saving else self._seconds_to_next_sample(gauge)
+        return self._seconds_to_next_sample(gauge)
 
     def _seconds_to_next_sample(self, gauge: Gauge) -> float:
         seconds = min(gauge.spare_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _USUAL_SECONDS)
@@ -140,6 +156,11 @@ class Pressure:
             # A sample takes a core from the program, and none is needed until the limit can be near.
             seconds = max(seconds, gauge.seconds_until_near(self._forecast.swing_bytes(HOST)))
         return max(seconds, _SHORTEST_SECONDS)
+
+    def before_weights(self, weights: Iterable[Tensor | None]) -> None:
+        if not self._store.status.is_forked:
+            with self._store.lock, self._store.logging_errors():
+                self._deferral.before_use(weights)
 
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None:
         try:
@@ -170,6 +191,8 @@ class Pressure:
                 return
             if param is not None:
                 self._forecast.end_forward()
+                if self._store.unfinished:
+                    self._store.drain()
             if self._controller.paged_devices:
                 self._store.pager.end_launch_loans()
                 if param is not None:
@@ -226,9 +249,14 @@ class Pressure:
         if is_in_reserve and HOST in self._controller.plan.exhausted:
             self._headroom.release_caches(HOST)  # Holes would hide a part of the swing.
         present = bytes_by_device((param.grad for param in self.trainable()), resident_only=True)
+        present += self._store.unfinished.dropped_gradient_bytes()
         swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
         # A plan leaves just enough for the last peak, so noise alone must not count as a shortage.
         expected = Counter({d: swing - gauges[d].reserve_bytes // 4 for d, swing in swings.items() if swing})
+        if self._store.unfinished.has_work:  # Its ring goes too.
+            expected -= Counter(
+                {d: self._store.ledger.held_bytes(d, ["staging"]) for d in gauges if d != HOST}
+            )
         self.reserve(expected | self._kept_free, "in forward")
         if (gauge := self._headroom.latest[HOST]).is_resident_size:
             is_known = self._controller.activations.were_counted

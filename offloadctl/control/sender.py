@@ -40,7 +40,7 @@ class Sender:
         self._pager.poll()
         if (missing_bytes := self._missing_bytes(headroom, device, nbytes)) is None:
             return
-        soon_bytes = missing_bytes + self._store.pager.window_bytes
+        soon_bytes = missing_bytes + self._pager.window_bytes
         self._pager.count_movable_if_due()
         self._send_away(device, soon_bytes)
         if self._leaving_bytes(device) < missing_bytes:
@@ -51,7 +51,7 @@ class Sender:
 
     def _missing_bytes(self, headroom: Headroom, device: torch.device, nbytes: int) -> int | None:
         """None while a window more would fit as well."""
-        spare_bytes, window_bytes = headroom.read(device).spare_bytes, self._store.pager.window_bytes
+        spare_bytes, window_bytes = headroom.read(device).spare_bytes, self._pager.window_bytes
         if device == HOST and spare_bytes < nbytes + window_bytes and self._pager.freed_bytes:
             self._trim()
             spare_bytes = headroom.read(device).spare_bytes

@@ -88,7 +88,9 @@ class Session:
             self.reporter.log_to(None)
             raise
         self.reporter.note_moves("when wrapping")
-        self._pressure = Pressure(self.inventory, self.store, self.controller, self.reporter.record_eviction)
+        self._pressure = Pressure(
+            self.inventory, self.store, self.controller, self.stepper.deferral, self.reporter.record_eviction
+        )
         self._pressure.on_sample = self._sleep.drop_pinned_ram_if_short
         self._hook_model()
         weakref.finalize(self, stop_threads).atexit = False

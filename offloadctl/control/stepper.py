@@ -14,6 +14,7 @@ from typing import Any
 
 from offloadctl.control.captures import Captures
 from offloadctl.control.controller import Controller, Reason
+from offloadctl.control.deferral import Deferral
 from offloadctl.control.planning import Workspaces
 from offloadctl.control.rescue import is_out_of_memory
 from offloadctl.control.shortfall import raise_the_limit
@@ -27,6 +28,7 @@ from offloadctl.tensors.shards import local
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
+from offloadctl.transfer.unfinished import finish_all
 from offloadctl.update.inventory import Inventory, Placed, Survey
 from offloadctl.update.parts import step_undivided
 from offloadctl.update.plan import StepCache, UpdatePlan
@@ -34,7 +36,7 @@ from offloadctl.update.units import may_communicate
 from offloadctl.update.whole import step_everything
 
 _logger = logging.getLogger("offloadctl")
-# A model that routes its input may never give the same parameters gradients again.
+# Parts of a model may take turns.
 _CACHED_ITERATIONS = 4
 
 
@@ -47,6 +49,7 @@ class Stepper:
         self._store = store
         self._controller = controller
         self._captures = Captures(inventory, store)
+        self.deferral = Deferral(store, controller, self._captures)
         self._caches: deque[dict[Hashable, StepCache]] = deque([{}], maxlen=_CACHED_ITERATIONS)
         """The latest iteration's first."""
         self._has_warned = False
@@ -72,17 +75,20 @@ class Stepper:
                 self._controller.begin_step(self.continues_iteration)
                 result = self._step_divisible(own, cache, kwargs)
                 self._controller.end_step()
+        self.deferral.end_step()
         self.steps += not self.continues_iteration
         return result
 
     def _key(self) -> Hashable:
         """The same for calls that step the same parameters in the same way, under the same plan."""
         optimizer, config = self._inventory.optimizer, self._inventory.config
-        groups = [tuple([id(p) for p in g["params"] if p.grad is not None]) for g in optimizer.param_groups]
+        # A model that routes its input may never give the same parameters gradients again.
+        state, groups = optimizer.state, [group["params"] for group in optimizer.param_groups]
+        ids = [tuple([id(p) for p in params if p.grad is not None or state.get(p)]) for params in groups]
         has_proxies = config.master_weights or config.on_cpu
         forms = tuple([(p.dtype, p.is_cpu) for p in self._inventory.grouped()]) if has_proxies else ()
         placement = self._controller.generation, self._store.tiers.geometry.slot_bytes
-        return placement, len(optimizer.state), forms, *groups
+        return placement, len(optimizer.state), forms, *ids
 
     def _cached(self) -> StepCache | None:
         cache = ChainMap(*self._caches).get(key := self._key())
@@ -100,7 +106,7 @@ class Stepper:
                 return self._undivided(own)
             self._clear_the_way()
             if not (update := UpdatePlan(self._inventory, self._store, (), kwargs, cache)).needs_a_survey:
-                return self._stream(update, {})
+                return self._stream(update, {}, cache.workspaces)
         survey = self._survey(kwargs)
         update = UpdatePlan(self._inventory, self._store, survey.planned_state, kwargs)
         plan = controller.replan(Reason.ALLOCATING, survey, workspaces := update.workspaces())
@@ -108,7 +114,9 @@ class Stepper:
         cache = update.to_cache(workspaces, bool(plan.streaming))
         if is_own := self._own_step_fits(cache):
             self._store.tiers.overlap.expect([])
-        result = self._undivided(own) if is_own else self._stream(update, survey.splits(plan.splits))
+        result = (
+            self._undivided(own) if is_own else self._stream(update, survey.splits(plan.splits), workspaces)
+        )
         if survey.planned_state or (update.steps_whole_parameters and not is_own):
             self._place_new_state(workspaces)
         else:
@@ -134,6 +142,7 @@ class Stepper:
         return survey
 
     def _clear_the_way(self) -> None:
+        finish_all()  # Another wrapper may step the same weights.
         self._store.end_loans()
         self._store.prepare_writes(managed_storages(local(p) for _, p in self._inventory.with_gradients()))
 
@@ -153,7 +162,7 @@ class Stepper:
                 self._inventory.survey()  # State that it has replaced must not pass for the program's memory.
         return result
 
-    def _stream(self, update: UpdatePlan, splits: Mapping[Placed, Split]) -> Any:
+    def _stream(self, update: UpdatePlan, splits: Mapping[Placed, Split], workspaces: Workspaces) -> Any:
         tiers, gpus = self._store.tiers, self._controller.plan.streaming & update.devices_of_slices - {HOST}
         self.last_path = "streamed"
         if cuda_graphs.is_capturing(gpus):
@@ -161,7 +170,7 @@ class Stepper:
         for gpu in gpus:
             tiers.prepare_ring(gpu)
         with tiers.stopwatch.timing("computing"):
-            update.run(splits)
+            update.run(splits, self.deferral.order(workspaces))
         self._store.status.has_step_begun = True
         if not self.continues_iteration:
             tiers.overlap.expect(update.first_layouts)

@@ -25,6 +25,8 @@ class Watched(Protocol):
     def monitor(self) -> float:
         """Take a sample on the monitor's thread, and return the seconds until the next."""
 
+    def before_weights(self, weights: Iterable[Tensor | None]) -> None: ...
+
     def before_module(self, module: torch.nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None: ...
 
     def after_gradient(self, param: Tensor) -> None: ...
@@ -102,6 +104,8 @@ class Watch:
         if (subject := self._subject()) is not None:
             # The hook sees every module in the process, and must fail no other model than this one.
             is_ours = any(id(param) in self._backward_hooks for param in weights)
+            if is_ours:
+                subject.before_weights(weights)
             subject.before_module(module, inputs, is_ours)
 
     @untraced
@@ -115,4 +119,7 @@ class Watch:
         self._stopped.set()
         self._disarm()
         if wait:
-            self._monitor.wait_for_end()
+            self.wait_for_monitor()
+
+    def wait_for_monitor(self, most_seconds: float | None = None) -> None:
+        self._monitor.wait_for_end(most_seconds)

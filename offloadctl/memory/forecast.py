@@ -96,9 +96,10 @@ class _History:
     height_bytes: int = 0
     spike_bytes: int = 0
     """The last peak's height above that, and the greatest. See Note [Spikes are remembered]."""
+    first_room_bytes: int = 0
     forward_room_bytes: int = sys.maxsize
     forward_spike_bytes: int = 0
-    """The least room from the first module to the first gradient, and the most that it has fallen there."""
+    """The room at the first module, the least until the first gradient, and the most that it has fallen."""
 
 
 class Forecast:
@@ -223,6 +224,18 @@ class Forecast:
             height_bytes = max(past.height_bytes, past.full_peak.program_bytes - base_bytes)
             self._histories[device] = _History(height_bytes=height_bytes, spike_bytes=height_bytes)
 
+    def expect_spike(self, device: torch.device, nbytes: int) -> None:
+        """Keep this much free above what the program holds at its steps."""
+        past = self._history(device)
+        past.spike_bytes = max(past.spike_bytes, nbytes)
+
+    def forward_rise_bytes(self) -> Bytes:
+        """The most that this forward pass has taken so far."""
+        pasts = {device: self._history(device) for device in self._headroom.read_all()}
+        return Counter(
+            {d: max(past.first_room_bytes - past.forward_room_bytes, 0) for d, past in pasts.items()}
+        )
+
     def keep_for_holes(self, nbytes: int) -> None:
         """Leave this much more RAM to malloc, as if a spike had taken it."""
         self.kept_for_holes_bytes += nbytes
@@ -237,7 +250,9 @@ class Forecast:
         self.stop_ignoring()
         past, ledger = self._history(device), self._ledger
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
-        past.start_room_bytes = self._headroom.read(device).spare_bytes + held_bytes + gradient_bytes
+        spare_bytes = self._headroom.read(device).spare_bytes
+        past.start_room_bytes = spare_bytes + held_bytes + gradient_bytes
+        past.first_room_bytes = spare_bytes + ledger.held_bytes(device)
         past.forward_room_bytes, self._is_in_forward = past.start_room_bytes, True
         if not past.swings:
             return None

@@ -12,6 +12,8 @@ from offloadctl.tiers.gpu import DRIVER_LIBRARIES
 
 
 class CaptureListener(Protocol):
+    def before_capture(self) -> None: ...
+
     def after_capture(self, graph: object) -> None: ...
 
 
@@ -21,6 +23,12 @@ listeners: weakref.WeakSet[CaptureListener] = weakref.WeakSet()
 def graph_classes() -> tuple[type, ...]:
     found = [getattr(getattr(torch, kind), "CUDAGraph", None) for kind in DRIVER_LIBRARIES]
     return tuple(filter(None, (*found, getattr(torch.accelerator, "Graph", None))))
+
+
+def begin_capture(begin: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    for listener in list(listeners):
+        listener.before_capture()
+    begin(*args, **kwargs)
 
 
 def end_capture(end: Callable[[object], Any], graph: object) -> None:

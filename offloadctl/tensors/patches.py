@@ -227,4 +227,5 @@ def patch_grad_scaler() -> None:
 
 def patch_graph_capture() -> None:
     for cls in cuda_graphs.graph_classes():
+        _patch_once(cls, "capture_begin", cuda_graphs.begin_capture)
         _patch_once(cls, "capture_end", cuda_graphs.end_capture)

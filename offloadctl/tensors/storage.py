@@ -27,7 +27,7 @@ from offloadctl.tiers.blocks import Block
 from offloadctl.units import MiB
 
 # From this size on, malloc always makes a mapping of its own, whose pages are all faulted in anew.
-_OWN_MAPPING_BYTES = 32 * MiB
+OWN_MAPPING_BYTES = 32 * MiB
 _sealing = threading.RLock()
 os.register_at_fork(
     before=_sealing.acquire, after_in_parent=_sealing.release, after_in_child=_sealing.release
@@ -139,6 +139,8 @@ class ManagedStorage:
         self.was_lent = False
         """Since it was fetched. That makes it dirty, though a frozen weight's kernel has only read it."""
         self.guarded = False
+        self.awaits_update = False
+        """Whether a step that has returned is yet to write it, or to read it."""
         self.references_not_found: int | None = None
         """How many unknown users were left when views were last looked for."""
         self._owners: dict[int, weakref.ref[Tensor]] = {}
@@ -171,7 +173,8 @@ class ManagedStorage:
     def update_seal(self) -> None:
         """See Note [Sealed unless in use]."""
         with _sealing:
-            is_sealed = self.evicted or (bool(self.blocks) and self.guarded and not self.is_in_use)
+            is_watched = bool(self.blocks) and self.guarded and not self.is_in_use
+            is_sealed = self.evicted or self.awaits_update or is_watched
             if self._seal is None and is_sealed and (storage := self._storage()) is not None:
                 self._seal = new_seal(storage)
             if self._seal is not None:
@@ -345,7 +348,7 @@ class ManagedStorage:
             with self.unsealed() as storage:
                 if not (spare and spare.give(storage, self.nbytes)):
                     storage.resize_(self.nbytes)
-                    if self.device.type == "cpu" and self.nbytes >= _OWN_MAPPING_BYTES:
+                    if self.device.type == "cpu" and self.nbytes >= OWN_MAPPING_BYTES:
                         _native.advise_pages(storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
         except BaseException:
             self.enter(State.OFFLOADED, self.blocks)

@@ -22,10 +22,10 @@ class BackgroundThread(threading.Thread):
         super().__init__(target=body, name=name, daemon=True)
         self.ask_to_end = ask_to_end
 
-    def wait_for_end(self) -> None:
+    def wait_for_end(self, most_seconds: float | None = None) -> None:
         """Unless it never started, or is itself the caller, as in a destructor that it happens to run."""
         if self.is_alive() and self is not threading.current_thread():
-            self.join()
+            self.join(most_seconds)
 
 
 def is_exiting() -> bool:

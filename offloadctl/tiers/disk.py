@@ -50,7 +50,7 @@ class DiskTier:
     def configure(self, folders: Sequence[Path], engine_name: str) -> None:
         """Blocks in other folders stay readable, and count as `is_misplaced`."""
         if engine_name != self._engine_name:
-            self._close_engine()
+            self.close_engine()
         self._engine_name = engine_name
         self._folders = deque(folders)
 
@@ -187,14 +187,15 @@ class DiskTier:
                 with suppress(OSError), self.stopwatch.timing("waiting"):
                     file.release(offset, nbytes)
 
-    def _close_engine(self) -> None:
+    def close_engine(self) -> None:
+        """Once all its transfers have ended. It starts again when it is needed."""
         engine, self._engine = self._engine, None
         if engine is not None:
             engine.close()
 
     def rest(self) -> None:
         """End the engine's threads and close empty files. The tier wakes again when it is used."""
-        self._close_engine()
+        self.close_engine()
         self.collect()
 
 

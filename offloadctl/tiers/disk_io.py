@@ -4,6 +4,7 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import cast
 
 from offloadctl import _native
 from offloadctl.errors import StorageError
@@ -30,11 +31,7 @@ class DataLost(StorageError):
 
 
 def _segments(pairs: Sequence[Pair]) -> list[Segment]:
-    segments = []
-    for block, buffer in pairs:
-        assert buffer.slab is not None
-        segments.append((block.file.fd, block.offset, buffer.slab, buffer.offset, block.nbytes))
-    return segments
+    return [(b.file.fd, b.offset, cast(_native.Slab, at.slab), at.offset, b.nbytes) for b, at in pairs]
 
 
 def checksum_of(buffer: MemoryBlock) -> int:
@@ -90,7 +87,7 @@ class DiskRead(_Attempt):
     def __init__(self, disk: DiskTier, pairs: Sequence[Pair], onward: Sequence[MemoryBlock] = ()) -> None:
         super().__init__(disk, pairs, writes=False, with_checksums=not onward)
         self._onward = onward
-        disk.bytes_read += sum(block.nbytes for block, _ in pairs)
+        disk.bytes_read += sum([block.nbytes for block, _ in pairs])
 
     def verify(self) -> None:
         """Return once every buffer holds exactly what was written."""
@@ -125,7 +122,7 @@ class DiskWrite(_Attempt):
     def __init__(self, disk: DiskTier, pairs: Sequence[Pair], checksums: Sequence[int] = ()) -> None:
         super().__init__(disk, pairs, writes=True, with_checksums=not checksums)
         self._known_checksums = checksums
-        disk.bytes_written += sum(block.nbytes for block, _ in pairs)
+        disk.bytes_written += sum([block.nbytes for block, _ in pairs])
 
     def _has_succeeded(self) -> bool:
         checksums = self.wait() or self._known_checksums

@@ -1,16 +1,26 @@
-"""Copies between slabs and a GPU, ordered against torch's stream by events."""
+"""Copies between slabs and a GPU, ordered against torch's stream by events.
 
+Note [The host runs ahead]
+    Python queues work long before a GPU does it, and a host that waits for a copy leaves the GPU with an
+    empty queue. So a copy can be *left running*: the current stream waits for it, and so does any other
+    stream as soon as offloadctl is called on it. The host waits only before it touches a block in RAM itself.
+"""
+
+from collections import deque
 from collections.abc import Sequence
 
 import torch
 
 from offloadctl import _native
+from offloadctl._native import CudaEvent
 from offloadctl.errors import OffloadError
 from offloadctl.tiers.blocks import MemoryBlock
 from offloadctl.tiers.pinning import Pinning
 
 DRIVER_LIBRARIES = {"cuda": "libcuda.so.1"}
 """The device types that can be offloaded from, with the CUDA driver of each."""
+_Pairs = Sequence[tuple[MemoryBlock, MemoryBlock]]
+"""Each is a block on the GPU, then one in a slab."""
 
 
 def open_driver(device: torch.device) -> "_native.CudaDevice":
@@ -29,35 +39,50 @@ def open_driver(device: torch.device) -> "_native.CudaDevice":
 
 
 class GpuLink:
-    """A copy starts after the kernels queued so far. Its event says when its bytes have landed."""
+    """A copy starts `after` an event, or the kernels queued so far. Its own event says when it has landed."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._module = torch.get_device_module(device)
         self._driver = open_driver(device)
         self._pinning = Pinning(self._driver, str(device))
+        self._running: deque[CudaEvent] = deque()
+        self._waiting_stream = 0
 
-    def _stream(self) -> int:
-        return int(self._module.current_stream(self.device).cuda_stream)
+    def follow_stream(self) -> int:
+        """The current stream, once it waits for the copies left running. See Note [The host runs ahead]."""
+        stream = int(self._module.current_stream(self.device).cuda_stream)
+        if stream != self._waiting_stream and not self._module.is_current_stream_capturing():
+            for event in self._running:
+                event.block(stream)
+            self._waiting_stream = stream
+        return stream
 
-    def mark(self) -> "_native.CudaEvent":
+    def leave_running(self, event: CudaEvent) -> None:
+        self.kernels_wait_for(event)
+        self._running.append(event)
+        while self._running and self._running[0].done():
+            self._running.popleft()
+
+    def wait_for_running(self) -> None:
+        while self._running:
+            self._running[0].wait()
+            self._running.popleft()
+
+    def mark(self) -> CudaEvent:
         """An event that follows the kernels queued so far."""
-        return self._driver.record(self._stream())
+        return self._driver.record(self.follow_stream())
 
-    def kernels_wait_for(self, event: "_native.CudaEvent") -> None:
-        event.block(self._stream())
+    def kernels_wait_for(self, event: CudaEvent) -> None:
+        event.block(self.follow_stream())
 
-    def upload(self, pairs: Sequence[tuple[MemoryBlock, MemoryBlock]]) -> "_native.CudaEvent":
-        """Each pair is a block on the GPU, then one in a slab."""
-        return self._driver.upload(self._copies(pairs), self.mark())
+    def upload(self, pairs: _Pairs, after: CudaEvent | None = None) -> CudaEvent:
+        return self._driver.upload(self._copies(pairs), after or self.mark())
 
-    def download(self, pairs: Sequence[tuple[MemoryBlock, MemoryBlock]]) -> "_native.CudaEvent":
-        """Each pair is a block on the GPU, then one in a slab."""
-        return self._driver.download(self._copies(pairs), self.mark())
+    def download(self, pairs: _Pairs, after: CudaEvent | None = None) -> CudaEvent:
+        return self._driver.download(self._copies(pairs), after or self.mark())
 
-    def _copies(
-        self, pairs: Sequence[tuple[MemoryBlock, MemoryBlock]]
-    ) -> list[tuple[int, _native.Slab, int, int]]:
+    def _copies(self, pairs: _Pairs) -> list[tuple[int, _native.Slab, int, int]]:
         copies = []
         for on_gpu, on_host in pairs:
             assert on_host.slab is not None

@@ -42,6 +42,10 @@ class Overlap:
     def slots(self) -> int:
         return len(self._reads) + sum(write.slot is not None for write in list(self.late_writes))
 
+    @property
+    def has_reads(self) -> bool:
+        return bool(self._reads)
+
     def _release(self, slot: MemoryBlock | None) -> None:
         if slot is not None and (return_slot := self._return_slot()):
             return_slot(slot)

@@ -22,7 +22,8 @@ _SLOT_EXTENTS = 4
 MOST_SLOT_EXTENTS = 8
 SMALLEST_EXTENT_BYTES = 64 * KiB
 # A slot must take much longer to move than Python needs to schedule it, and PCIe outruns disks tenfold.
-LARGEST_EXTENT_BYTES = {"cpu": 2 * MiB, "gpu": 16 * MiB}
+LARGEST_EXTENT_BYTES = {"cpu": 2 * MiB, "gpu": 256 * MiB}
+_SHARES_OF_A_MODEL = {"cpu": 128, "gpu": 32}
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Geometry:
     @classmethod
     def choose(cls, tier: Tier, parameter_bytes: int, room_bytes: int) -> "Geometry":
         """Keep the rings small beside both the model and the memory that they are meant to relieve."""
-        return cls._up_to(tier, min(parameter_bytes // 128, room_bytes // 256))
+        return cls._up_to(tier, min(parameter_bytes // _SHARES_OF_A_MODEL[tier], room_bytes // 256))
 
     @classmethod
     def for_activations(cls, tier: Tier, nbytes: int, reserve_bytes: int) -> "Geometry":
@@ -93,6 +94,16 @@ class Tiers:
         if gpu not in self._links:
             self._links[gpu] = GpuLink(gpu)
         return self._links[gpu]
+
+    def follow_streams(self) -> None:
+        """Before the program uses a tensor that may still be arriving. See Note [The host runs ahead]."""
+        for link in self._links.values():
+            link.follow_stream()
+
+    def wait_for_gpus(self) -> None:
+        """Before the host touches a block in RAM, which a copy that was left running may be using."""
+        for link in self._links.values():
+            link.wait_for_running()
 
     def take_slot(self, device: torch.device) -> MemoryBlock:
         if device == HOST and not self._idle_slots.get(HOST):

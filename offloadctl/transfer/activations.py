@@ -20,11 +20,13 @@ from offloadctl.tiers.blocks import Block, DiskBlock
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.direct_io import block_sizes, without_staging
 from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
 from offloadctl.transfer.store import Store
 
 # Tensors that the program still holds are looked at again, but no more than this many for each module.
 _LOOKS_PER_MODULE = 64
+_SAVED_BY_AN_OPERATOR = 4
 _Entry = tuple[int, int, "weakref.ref[SavedStorage]"]
 """Sorts in the order of the forward pass, and keeps nothing alive."""
 
@@ -57,6 +59,7 @@ class ActivationPager:
         """Of the node that backward has come to, until the next module runs."""
         self._store = store
         self._scheduler = store.scheduler
+        self._largest_sent_bytes = 0
         self._storages: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
         self._shared: weakref.WeakSet[SavedStorage] = weakref.WeakSet()
         """Those that the program still used when they were last looked at."""
@@ -70,6 +73,11 @@ class ActivationPager:
         self._idle_blocks: dict[tuple[Tier, int], list[Block]] = defaultdict(list)
         self._older_blocks: dict[tuple[Tier, int], list[Block]] = {}
         """Kept for an iteration or two, since reserving and pinning are slow."""
+
+    @property
+    def window_bytes(self) -> int:
+        """How much may be on its way. One operator can save several tensors, and takes as long as they do."""
+        return max(self._store.pager.window_bytes, _SAVED_BY_AN_OPERATOR * self._largest_sent_bytes)
 
     def take_over(self, roots: Iterable[Tensor]) -> None:
         """Whatever was saved on the way to these tensors."""
@@ -145,6 +153,7 @@ class ActivationPager:
     def end_iteration(self) -> None:
         """Free the blocks that it has not used."""
         self.largest, self.margin, self._modules_to_skip = (0, ""), Counter(), 0
+        self._largest_sent_bytes = 0
         for heap in self._movable.values():
             heap[:] = sorted(filter(_if_movable, heap))
         for stack in self._offloaded.values():
@@ -159,12 +168,12 @@ class ActivationPager:
         if not storage.is_autograds_alone():
             self._note_use(storage)
             return
-        nbytes, slot_bytes = storage.nbytes, self._store.tiers.geometry.slot_bytes
+        nbytes, sizes = storage.nbytes, block_sizes(storage, self._store.tiers.geometry.slot_bytes)
         self._store.tiers.disk.expect(nbytes * (tier == "nvme"))
-        sizes = [min(slot_bytes, nbytes - start) for start in range(0, nbytes, slot_bytes)]
         storage.enter(State.LEAVING, [self._block(tier, size, storage.device) for size in sizes])
+        self._largest_sent_bytes = max(self._largest_sent_bytes, nbytes)
         storage.tally = self._store.ledger.tally(storage.device, tier, nbytes)
-        self._scheduler.submit(storage, copies_back(storage), self._on_end)
+        self._scheduler.submit(storage, without_staging(storage, copies_back(storage)), self._on_end)
 
     def _on_end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
         assert isinstance(storage, SavedStorage)
@@ -221,7 +230,7 @@ class ActivationPager:
     def _start_fetching(self, storage: SavedStorage) -> None:
         allocate_resident(storage, self._store.ledger)
         storage.fetching_stream = self._streams.get(storage.device)
-        self._scheduler.submit(storage, copies_in(storage), self._on_end)
+        self._scheduler.submit(storage, without_staging(storage, copies_in(storage)), self._on_end)
 
     def _prefetch(self, device: torch.device, sequence: int) -> None:
         """Once the resident ones that backward has yet to use are down to a window."""
@@ -229,7 +238,7 @@ class ActivationPager:
         arriving = (s for s in self._scheduler.queued(State.ARRIVING) if s.kind == Kind.ACTIVATION)
         ahead_bytes = store.ledger.held_bytes(device, [Kind.ACTIVATION]) + sum(s.nbytes for s in arriving)
         with suppress(CapacityError):  # Nobody has asked for it yet.
-            while stack and ahead_bytes < store.pager.window_bytes:
+            while stack and ahead_bytes < self.window_bytes:
                 storage = stack[-1][-1]()
                 # A later node's belongs to another graph, or to a pass that is over.
                 if storage and storage.state is State.OFFLOADED and storage.sequence <= sequence:

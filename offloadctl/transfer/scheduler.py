@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
+import torch
+
 from offloadctl.errors import StorageError
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import Ledger
-from offloadctl.tensors.aliases import unobserved
+from offloadctl.tensors.aliases import byte_view, unobserved
 from offloadctl.tensors.storage import ManagedStorage, State
-from offloadctl.tiers.overlap import Layout
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer, batched, gpu_of
+from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer, batched, gpu_of, is_within_a_gpu
 from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Tiers
 
 _Show = Callable[[ExtentCopy], object]
@@ -25,11 +26,26 @@ def _show_all(show: _Show, copies: list[ExtentCopy]) -> None:
         show(copy)
 
 
+def _route(copy: ExtentCopy) -> tuple[torch.device | None, bool]:
+    return gpu_of(copy), is_within_a_gpu(copy)
+
+
 class _Queued(NamedTuple):
     transfer: Transfer
     on_end: Callable[[ManagedStorage, bool], None]
     memory: object
     """Kept alive until the end, even once the jobs have let go of it."""
+
+
+class Update(NamedTuple):
+    """A step's jobs. Their last copies and writes are left running."""
+
+    transfer: Transfer
+    has_ring: bool
+
+    def run(self, until: Callable[[], bool] = bool) -> None:
+        with unobserved():
+            self.transfer.run_in_order(HOST_SLOTS if self.has_ring else 1, self.has_ring, until)
 
 
 class Scheduler:
@@ -40,23 +56,24 @@ class Scheduler:
         self._queue: dict[ManagedStorage, _Queued] = {}
 
     def _jobs(self, copies: Iterable[ExtentCopy], show: _Show | None = None) -> Iterator[SlotJob]:
-        for batch in batched(copies, lambda copy: copy.slot_bytes, self._tiers.geometry.slot_bytes, gpu_of):
-            yield SlotJob(batch, HOST, partial(_show_all, show, batch) if show else None)
+        for batch in batched(copies, lambda copy: copy.slot_bytes, self._tiers.geometry.slot_bytes, _route):
+            gpu, is_within = _route(batch[0])
+            action = partial(_show_all, show, batch) if show else None
+            yield SlotJob(batch, gpu if gpu and is_within else HOST, action)
 
-    def run(
-        self, jobs: Iterable[SlotJob], may_use_ram: bool = False, leaves_writes: bool = False
-    ) -> list[Layout]:
-        """Run the jobs now, in order, and return what the first ones wrote.
-
-        With `may_use_ram`, bytes that no disk takes stay in RAM. With `leaves_writes`, the last writes are
-        left running.
-        """
-        transfer = Transfer(jobs, self._tiers, self._ram_has_room if may_use_ram else lambda _: False)
+    def has_ring(self) -> bool:
+        """Short of RAM, jobs run one at a time."""
         missing_bytes = self._tiers.missing_ring_bytes(HOST)
-        has_ring = missing_bytes <= 0 or self._headroom.read(HOST).hard_bytes >= 2 * missing_bytes
+        return missing_bytes <= 0 or self._headroom.read(HOST).hard_bytes >= 2 * missing_bytes
+
+    def run(self, jobs: Iterable[SlotJob], may_use_ram: bool = False) -> None:
+        """Run the jobs now, in order. With `may_use_ram`, bytes that no disk takes stay in RAM."""
+        transfer = Transfer(jobs, self._tiers, self._ram_has_room if may_use_ram else lambda _: False)
         with unobserved():
-            transfer.run_in_order(HOST_SLOTS if has_ring else 1, leaves_writes and has_ring)
-        return transfer.first_layouts if has_ring else []
+            transfer.run_in_order(HOST_SLOTS if self.has_ring() else 1, leaves_writes=False)
+
+    def update(self, jobs: Iterable[SlotJob]) -> Update:
+        return Update(Transfer(jobs, self._tiers, self._ram_has_room, runs_ahead=True), self.has_ring())
 
     def copy(
         self, copies: Iterable[ExtentCopy], may_use_ram: bool = False, show: _Show | None = None
@@ -71,7 +88,7 @@ class Scheduler:
         on_end: Callable[[ManagedStorage, bool], None],
     ) -> None:
         """Queue the copies of an arriving or leaving storage. `on_end` is told whether all succeeded."""
-        transfer = Transfer(self._jobs(copies), self._tiers, self._ram_has_room)
+        transfer = Transfer(self._jobs(copies), self._tiers, self._ram_has_room, runs_ahead=True)
         self._queue[storage] = _Queued(transfer, on_end, storage.storage)
 
     def __contains__(self, storage: ManagedStorage) -> bool:
@@ -98,9 +115,18 @@ class Scheduler:
                     raise
 
     def cancel(self, storage: ManagedStorage) -> None:
+        self._queue[storage].transfer.cancel()
+        self._end(storage, has_succeeded=False)
+
+    def _end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
         entry = self._queue.pop(storage)
-        entry.transfer.cancel()
-        entry.on_end(storage, False)
+        if storage.device != HOST:
+            # Only this stream waits for the copies, and its memory may be another's to reuse.
+            with storage.unsealed() as memory:
+                byte_view(memory).record_stream(
+                    torch.get_device_module(storage.device).current_stream(storage.device)
+                )
+        entry.on_end(storage, has_succeeded)
 
     def _advance(self, storage: ManagedStorage, to_the_end: bool) -> None:
         entry = self._queue[storage]
@@ -111,5 +137,4 @@ class Scheduler:
             self.cancel(storage)
             raise
         if entry.transfer.has_ended:
-            del self._queue[storage]
-            entry.on_end(storage, True)
+            self._end(storage, has_succeeded=True)

@@ -37,6 +37,7 @@ from offloadctl.transfer.pager import Pager
 from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.transfer.snapshots import Snapshots
 from offloadctl.transfer.status import Status
+from offloadctl.transfer.unfinished import UnfinishedStep
 from offloadctl.units import format_bytes
 
 
@@ -59,6 +60,7 @@ class Store:
         self.mover = Mover(self.tiers, ledger, self.scheduler)
         self.pager = Pager(geometry, ledger, headroom, self.scheduler)
         self.snapshots = Snapshots(self.tiers, headroom, self.forecast, self.scheduler)
+        self.unfinished = UnfinishedStep(self, self.tiers)
         self.lock = threading.RLock()
         self.storages: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
         """Those that the controller places."""
@@ -116,7 +118,8 @@ class Store:
     def end_loans(self) -> None:
         """At a step, no bare address that was handed out earlier is still in use."""
         for storage in (*self.storages, *self.pager.fetched):
-            storage.end_loan(Loan.STEP)
+            if storage.loan:
+                storage.end_loan(Loan.STEP)
         self.drain()
         # An interrupt can leave a fetched storage that the pager does not know, or a stale seal.
         for storage in self.storages:
@@ -209,11 +212,20 @@ class Store:
 
     def drain(self) -> None:
         with self.paging():
+            self.unfinished.finish()
+            self.tiers.overlap.land_writes()
             self.pager.drain()
+
+    def await_updates(self, tensors: Iterable[Tensor]) -> None:
+        """Under the lock, before these are used. See Note [An unfinished step is never seen]."""
+        if self.unfinished:
+            with self.paging():
+                self.unfinished.before_use(managed_storages(tensors))
 
     def cancel_transfers(self) -> None:
         """Nobody will poll the queue any more, and it would keep its storages and the swap file for ever."""
         with self.lock, unobserved():
+            self.unfinished.finish_quietly()
             for storage in (*self.scheduler.queued(State.ARRIVING), *self.scheduler.queued(State.LEAVING)):
                 self.scheduler.cancel(storage)
 
@@ -271,6 +283,9 @@ class Store:
                 for storage in dict.fromkeys(storages):
                     storage.add_lease()
                     leased.append(storage)
+                if self.unfinished and not self.status.is_forked:
+                    with self.logging_errors(), self.paging():
+                        self.unfinished.before_use(leased)
                 if paged := [storage for storage in leased if storage.blocks]:
                     self.require_readable(paged)
                     if cuda_graphs.is_capturing(storage.device for storage in paged):
@@ -278,6 +293,8 @@ class Store:
                     if not self.status.is_forked:
                         with self.logging_errors(), self.paging():
                             self.pager.fetch(paged, self.make_room)
+                if not self.status.is_forked:
+                    self.tiers.follow_streams()
             yield
         finally:
             with lock:
@@ -285,7 +302,7 @@ class Store:
                     storage.end_lease()
 
     def require_readable(self, storages: Iterable[ManagedStorage]) -> None:
-        for storage in storages:
+        for storage in storages if self._lost or self.status.is_forked else ():
             if storage.evicted and self.status.is_forked:
                 raise OffloadError(
                     "An offloaded tensor cannot be used in a forked child. Clone it before forking."
@@ -297,7 +314,7 @@ class Store:
         self.require_readable([storage])
         if not self.status.is_forked:
             with self.paging():
-                self.pager.drain()
+                self.drain()
                 if storage.evicted:
                     return self.snapshots.of(storage)
                 storage.lose_track()

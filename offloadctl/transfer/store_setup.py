@@ -15,6 +15,7 @@ from offloadctl.tiers.tiers import Geometry
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.status import Status
 from offloadctl.transfer.store import Store
+from offloadctl.transfer.unfinished import finish_all
 
 
 def new_store(policy: Policy, devices: Iterable[torch.device], parameter_bytes: int | None) -> Store:
@@ -51,6 +52,7 @@ def orphaned_store(params: Iterable[Tensor]) -> Store | None:
 
 def adopt_orphans(store: Store, params: Iterable[Tensor]) -> None:
     """Take over, one at a time, the parameters that were built into other stores."""
+    finish_all()
     for storage, other in _orphans(params):
         if other is not store:
             split = split_of(storage)

@@ -21,14 +21,17 @@ from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.pipeline import batched
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home
+from offloadctl.transfer.scheduler import Update
 from offloadctl.transfer.store import Store
+from offloadctl.update.calls import Calls
+from offloadctl.update.deferring import defer
 from offloadctl.update.foreach import KernelChoice
-from offloadctl.update.inner import Group, State, replace_contents, replaced
+from offloadctl.update.inner import Group, replaced
 from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
-from offloadctl.update.parts import step_idle_groups, step_part
-from offloadctl.update.resident_adam import resident_step, step_whole
-from offloadctl.update.slices import SlicedParam, sliced_jobs
+from offloadctl.update.resident_adam import is_for_kernel, resident_step, step_whole
+from offloadctl.update.slices import SlicedJobs, SlicedParam
 from offloadctl.update.ties import ties_of
+from offloadctl.update.units import is_torchs
 from offloadctl.update.whole import ProxyParam, state_resident
 from offloadctl.update.work_items import WorkItem, work_items
 
@@ -85,12 +88,11 @@ class UpdatePlan:
         self._store = store
         self._geometry = store.tiers.geometry
         self._kwargs = kwargs
-        self._final_groups: dict[int, tuple[Group, Group]] = {}
-        self._has_begun = False
-        self._creates_state = bool(planned)
-        self._writes_gradient = partial(inventory.writes_gradient, kwargs=kwargs)
         self._ties = ties_of(inventory, stepping, kwargs)
-        self._kernels = KernelChoice(stepping, states, inventory.config)
+        trim = partial(_trim_after_call, store, creates_state=bool(planned))
+        self._calls = Calls(
+            inventory.optimizer, KernelChoice(stepping, states, inventory.config), kwargs, trim
+        )
         self._stateless = [param for _, param in stepping if not states.get(param)] if planned else []
         cache = cache if cache and not self._ties else StepCache({}, False)
         self._as_they_are = [pair for pair in stepping if id(pair[1]) in cache.plain_ids]
@@ -98,7 +100,7 @@ class UpdatePlan:
         self._step_natives = resident_step(inventory, natives) if natives else None
         skipped = cache.plain_ids | cache.native_ids if self._step_natives else cache.plain_ids
         stepping = [pair for pair in stepping if id(pair[1]) not in skipped]
-        self._items = work_items(stepping, planned, self._ties, inventory, store)
+        self._items = work_items(stepping, planned, self._ties, inventory, store, kwargs)
 
     def to_cache(self, workspaces: dict[torch.device, Workspace], is_streaming: bool) -> StepCache:
         """For a plan that was made without one, once its tensors are placed."""
@@ -113,7 +115,14 @@ class UpdatePlan:
                 elif is_small and not (item.is_native or self._config.needs_proxy(item.param)):
                     plain.add(id(item.param))
         is_own = not any(item.is_native or self._config.needs_proxy(item.param) for item in self._items)
+        for group, param in self._idle():
+            is_own &= not (self._config.needs_proxy(param) or is_for_kernel(self._inventory, group, param))
         return StepCache(workspaces, is_own, frozenset(plain), frozenset(native))
+
+    def _idle(self) -> list[tuple[Group, Tensor]]:
+        """Those with state and no gradient, as experts that got no token. A cache has to suit them too."""
+        state = self._optimizer.state
+        return [(group, p) for group, p in self._inventory.params() if p.grad is None and state.get(p)]
 
     @property
     def steps_whole_parameters(self) -> bool:
@@ -134,17 +143,14 @@ class UpdatePlan:
         tied_bytes: Counter[int | None] = Counter()
         for item in self._items if self._ties else ():
             tied_bytes[item.tie] += item.state_bytes * (item.tie is not None)
+        for group, param in self._idle():
+            self._add_own_step(spaces[self._config.device(param)], group, param)
         for item in self._items:
-            group, device = item.group, self._config.device(item.param)
+            device = self._config.device(item.param)
             if item.is_native and item.is_sliced and not item.hosts:
                 continue
             space, nbytes = spaces[device], self._config.stepped_bytes(item.param)
-            seen = self._inventory.profile(group, item.param, self._kwargs).temporaries
-            factor = 0 if group.get("fused") else math.ceil(seen) + _UNSEEN_TEMPORARIES
-            if group.get("foreach") or (group.get("foreach", False) is None and device != HOST):
-                space.own_step_bytes += factor * nbytes
-            else:
-                space.own_step_bytes = max(space.own_step_bytes, factor * nbytes)
+            seen, factor = self._add_own_step(space, item.group, item.param)
             has_proxy = self._config.needs_proxy(item.param)
             factor += PROXY_TEMPORARIES * has_proxy
             batch_bytes = self._geometry.slot_bytes * nbytes // max(item.state_bytes, nbytes, 1)
@@ -158,56 +164,103 @@ class UpdatePlan:
             space.temporary_bytes = max(space.temporary_bytes, factor * batch_bytes)
         return spaces
 
-    def run(self, splits: Mapping[Placed, Split]) -> None:
-        """Step, and create state where `splits` says. A failure before the first update changes nothing."""
+    def _add_own_step(self, space: Workspace, group: Group, param: Tensor) -> tuple[float, int]:
+        """Returns the temporaries that were seen, and those to expect, in sizes of the parameter."""
+        seen, nbytes = (
+            self._inventory.profile(group, param, self._kwargs).temporaries,
+            self._config.stepped_bytes(param),
+        )
+        factor = 0 if group.get("fused") else math.ceil(seen) + _UNSEEN_TEMPORARIES
+        if group.get("foreach") or (
+            group.get("foreach", False) is None and self._config.device(param) != HOST
+        ):
+            space.own_step_bytes += factor * nbytes
+        else:
+            space.own_step_bytes = max(space.own_step_bytes, factor * nbytes)
+        return seen, factor
+
+    def run(self, splits: Mapping[Placed, Split], order: Mapping[int, int]) -> None:
+        """Step, and create state where `splits` says. A failure before the first update changes nothing.
+
+        The weights in `order` may be stepped later, when the next forward pass needs them.
+        """
+        store = self._store
         # Slices bypass the guard, which would refuse what a checkpoint has not replaced.
-        self._store.require_readable(self._store.storages)
+        store.require_readable(store.storages)
         with torch.inference_mode(False), torch.no_grad():
-            sliced = {item: self._prepare(item, splits) for item in self._items if item.is_sliced}
+            fresh = {
+                item: {t.key: store.empty(t.like, t.device, splits[t]) for t in item.planned}
+                for item in self._items
+                if item.planned and item.is_sliced
+            }
             reserved: dict[tuple[int, Hashable], list[Block]] = {
                 (id(t.param), t.key): list(
-                    self._store.mover.new_blocks(t.device, splits[t], t.like.itemsize, t.kind)
+                    store.mover.new_blocks(t.device, splits[t], t.like.itemsize, t.kind)
                 )
                 for item in self._items
                 for t in item.planned
                 if not item.is_sliced and splits[t] != at_home(t.device, t.like.nbytes)
             }
-            if self._store.tiers.disk.bytes_by_folder():
-                self._store.tiers.disk.start_engine()
+            if store.tiers.disk.bytes_by_folder():
+                store.tiers.disk.start_engine()
             with self._all_or_refused():
+                last: list[WorkItem] = []
                 for (is_sliced, fetched), run in groupby(self._items, _kind_of_run):
-                    self._store.drain()
+                    if is_sliced and not fetched:
+                        last += run
+                        continue
                     with leased(fetched):
                         if is_sliced:
-                            self._stream_slices([sliced[item] for item in run])
+                            self._stream_slices(run, fresh, {})
                         else:
                             self._stream_whole(run, reserved)
-                    if fetched or not is_sliced:
-                        self._store.drain()
+                    store.drain()
                 self._step_as_they_are()
-                # Some optimizers count steps in the group. Each call began from the same count.
-                for group, final in self._final_groups.values():
-                    group.update(final)
-                step_idle_groups(self._optimizer, self._final_groups, self._kwargs)
+                rest = self._stream_slices(last, fresh, order)
+                self._calls.end()
                 # New state is listed in the parameters' order, as torch does, and not in that of the step.
                 for param in filter(self._optimizer.state.__contains__, self._stateless):
                     self._optimizer.state[param] = self._optimizer.state.pop(param)
+                if rest:
+                    store.unfinished.begin(
+                        rest, self._inventory.grouped(), partial(_mark_stale, self._inventory, store)
+                    )
 
     def _step_as_they_are(self) -> None:
         if self._step_natives:
-            self._begin()
+            self._calls.has_begun = True
             self._step_natives()
         # Half a slot of weights has about a slot of state, which is what temporaries were planned for.
         most_bytes, state = self._geometry.slot_bytes // 2, self._optimizer.state
         for batch in batched(self._as_they_are, lambda p: local(p[1]).nbytes, most_bytes, lambda p: id(p[0])):
-            states = self._step(batch[0][0], [(param, state.get(param, {})) for _, param in batch])
+            states = self._calls.step(batch[0][0], [(param, state.get(param, {})) for _, param in batch])
             for (_, param), stepped in zip(batch, states, strict=True):
                 if stepped is not state.get(param):
-                    self._commit(param, stepped)
+                    self._calls.commit(param, stepped)
 
-    def _stream_slices(self, params: list[SlicedParam]) -> None:
-        jobs = sliced_jobs(params, self._geometry, self._step, self._begin)
-        self.first_layouts += self._store.scheduler.run(jobs, may_use_ram=True, leaves_writes=True)
+    def _stream_slices(
+        self,
+        items: Iterable[WorkItem],
+        fresh: Mapping[WorkItem, dict[Hashable, Tensor]],
+        order: Mapping[int, int],
+    ) -> Update | None:
+        """Returns what is left for later."""
+        params = [SlicedParam(item, self._calls, self._config, fresh.get(item, {})) for item in items]
+        # Other libraries read their own attributes and hooks in a step, which the program may change.
+        deferred = (
+            defer(params, order, self._calls, self._config, self._store)
+            if order and is_torchs(self._optimizer)
+            else []
+        )
+        jobs = SlicedJobs(params, deferred, self._geometry)
+        update = self._store.scheduler.update(jobs)
+        if deferred:
+            update.run(until=jobs.has_only_deferred_left)
+            update.run(until=lambda: update.transfer.would_wait)
+            return update
+        update.run()
+        self.first_layouts += update.transfer.first_layouts
+        return None
 
     def _stream_whole(
         self, items: Iterable[WorkItem], reserved: dict[tuple[int, Hashable], list[Block]]
@@ -227,39 +280,10 @@ class UpdatePlan:
             with replaced(self._store.status, is_divided=True):
                 yield
         except BaseException as error:
-            if self._has_begun:
-                frozen = {managed_storage(p) for p in self._inventory.model_params() if p.grad is None}
-                stale = [storage for storage in self._store.storages if storage not in frozen]
-                self._store.mark_stale(self._store.status.stop_halfway(error), stale)
+            self._store.unfinished.abandon()
+            if self._calls.has_begun:
+                _mark_stale(self._inventory, self._store, error)
             raise
-
-    def _prepare(self, item: WorkItem, splits: Mapping[Placed, Split]) -> SlicedParam:
-        fresh = {t.key: self._store.empty(t.like, t.device, splits[t]) for t in item.planned}
-        state = self._optimizer.state.get(item.param, {})
-        writes_gradient = is_paged(local(item.param.grad)) and self._writes_gradient(item.group, item.param)
-        return SlicedParam(
-            item.group, item.param, self._config, state, fresh, self._commit, item.is_native, writes_gradient
-        )
-
-    def _begin(self) -> None:
-        self._has_begun = True
-
-    def _commit(self, param: Tensor, state: State) -> None:
-        if state:
-            replace_contents(self._optimizer.state[param], state)
-
-    def _step(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
-        options, decoys = self._kernels.options(group), self._kernels.decoys(group, tensors)
-        self._begin()
-        final, states = step_part(self._optimizer, options, [*tensors, *decoys], self._kwargs)
-        changes = {
-            key: value for key, value in final.items() if key != "params" and value is not options.get(key)
-        }
-        self._final_groups.setdefault(id(group), (group, {}))[1].update(changes)
-        # A fused kernel allocates nothing, once its state exists.
-        if self._creates_state or not group.get("fused"):
-            self._store.headroom.trim_holes(2 * self._geometry.slot_bytes)
-        return states[: len(tensors)]
 
     def _step_whole(self, batch: list[WorkItem]) -> None:
         proxies, pairs = {}, {}
@@ -269,18 +293,29 @@ class UpdatePlan:
                 proxies[item] = ProxyParam(*pairs[item], self._config)
                 pairs[item] = (proxies[item].leaf, proxies[item].state)
         repeated = [item for item in batch for _ in range(item.repeats)]
-        self._begin()
-        step = step_whole if batch[0].is_native else self._step
+        self._calls.has_begun = True
+        step = step_whole if batch[0].is_native else self._calls.step
         states = step(batch[0].group, [pairs[item] for item in repeated])
         for item, state in dict(zip(repeated, states, strict=True)).items():
             if item in proxies:
                 proxies[item].write_weight()
                 state = proxies[item].final_state(state)
-            self._commit(item.param, state)
+            self._calls.commit(item.param, state)
+
+
+def _mark_stale(inventory: Inventory, store: Store, error: BaseException) -> None:
+    frozen = {managed_storage(p) for p in inventory.model_params() if p.grad is None}
+    store.mark_stale(store.status.stop_halfway(error), [s for s in store.storages if s not in frozen])
+
+
+def _trim_after_call(store: Store, options: Group, creates_state: bool) -> None:
+    # A fused kernel allocates nothing, once its state exists.
+    if creates_state or not options.get("fused"):
+        store.headroom.trim_holes(2 * store.tiers.geometry.slot_bytes)
 
 
 def _kind_of_run(item: WorkItem) -> tuple[bool, list[ManagedStorage]]:
-    return item.is_sliced, [host for host in item.hosts if host.blocks]
+    return item.is_sliced, [host for host in item.hosts if host.blocks] if item.hosts else []
 
 
 def _weight_in_a_batch(item: WorkItem) -> int:

@@ -1,194 +1,263 @@
 """Steps element-wise optimizers an extent at a time, while the pipeline reads ahead and writes behind."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter, is_
 
 import torch
 from torch import Tensor
 
-from offloadctl._native import ALIGNMENT
+from offloadctl._native import ALIGNMENT, CudaEvent
 from offloadctl.errors import OffloadError
 from offloadctl.tensors.aliases import address_of, memory_order
-from offloadctl.tensors.registry import managed_storage, managed_storages
+from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
-from offloadctl.tiers.blocks import DiskBlock, MemoryBlock
+from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched
-from offloadctl.tiers.tiers import Geometry
+from offloadctl.tiers.tiers import HOST, Geometry
+from offloadctl.transfer.unfinished import AwaitedUpdate
 from offloadctl.units import round_up
 from offloadctl.update import native_adam
+from offloadctl.update.calls import Calls
 from offloadctl.update.config import MASTER, UpdateConfig, proxy, refresh_master
-from offloadctl.update.inner import Group, State
+from offloadctl.update.inner import State
 from offloadctl.update.slicing import is_scalar
+from offloadctl.update.work_items import WorkItem
 
-StepPart = Callable[[Group, Sequence[tuple[Tensor, State]]], list[State]]
+_WEIGHT, _GRADIENT = object(), object()
+"""Keys beside those of a parameter's state."""
+# How many resident elements a device steps while one travels, at the least. PCIe is far slower than a GPU.
+_RESIDENT_PER_TRAVELLING = {"cpu": 2, "gpu": 8}
 
 
-@dataclass(eq=False, slots=True)
 class SlicedParam:
-    group: Group
-    param: Tensor
-    config: UpdateConfig
-    state: State
-    """The optimizer's own dict, or a new one for its first step."""
-    fresh: dict[Hashable, Tensor]
-    """State whose place is reserved, and whose values this step creates."""
-    commit: Callable[[Tensor, State], None]
-    is_native: bool
-    writes_gradient: bool
-    tensors: dict[Hashable, Tensor] = field(init=False)
+    """A parameter with its gradient and state, and the blocks of those that are not where it is stepped."""
 
-    def __post_init__(self) -> None:
-        self.tensors = {key: value for key, value in self.state.items() if not is_scalar(value)}
-        self.tensors |= {key: shaped_like(self.param, shard) for key, shard in self.fresh.items()}
-
-    def travels(self) -> bool:
-        """Whether any of its bytes have to be brought to the device that steps it."""
-        device = self.config.device(self.param)
-        storages = managed_storages(map(local, (*self.tensors.values(), self.param.grad, self.param)))
-        return any(storage.evicted for storage in storages) or local(self.param).device != device
-
-
-class _Source:
-    """One tensor of a parameter, from which windows are cut."""
+    __slots__ = (
+        *("blocks", "calls", "device", "flats", "fresh", "group", "has_master", "is_as_it_is", "is_native"),
+        *("is_read_only", "kind", "numel", "param", "state", "tensors", "update"),
+    )
 
     def __init__(
-        self, tensor: Tensor, device: torch.device, is_read: bool = True, is_written: bool = True
+        self, item: WorkItem, calls: Calls, config: UpdateConfig, fresh: dict[Hashable, Tensor]
     ) -> None:
-        self.tensor = tensor = local(tensor)
-        storage = managed_storage(tensor)
-        if storage is not None and is_written:
-            storage.will_change()
-        self.dtype, self._is_read, self._is_written = tensor.dtype, is_read, is_written
-        self._is_in_place = tensor.device == device
-        self._blocks = storage.blocks if storage is not None and storage.evicted else None
-        self._flat: Tensor | None = None
+        """`fresh` is state whose place is reserved, and whose values this step creates."""
+        param = self.param = item.param
+        self.group, self.is_native, self.calls, self.fresh = item.group, item.is_native, calls, fresh
+        self.state: State = calls.optimizer.state.get(param, {})
+        self.device, self.has_master = config.device(param), config.has_master(param)
+        self.kind = id(item.group), param.device, item.is_native, config.divisor(param)
+        self.is_read_only = not item.writes_gradient
+        self.update: AwaitedUpdate | None = None
+        """Set if it is stepped after `step` has returned."""
+        tensors = {key: local(value) for key, value in self.state.items() if not is_scalar(value)}
+        self.tensors = tensors = tensors | fresh
+        tensors[_WEIGHT], tensors[_GRADIENT] = local(param), local(param.grad)
+        self.numel = tensors[_WEIGHT].numel()
+        self.flats: dict[Hashable, Tensor] = {}
+        self.blocks: dict[Hashable, list[Block] | None] = {}
+        """None for a tensor that is resident on another device."""
+        if self.device != param.device:
+            self.blocks[_WEIGHT] = self.blocks[_GRADIENT] = None
+        is_guarded = False
+        for key, tensor in tensors.items():
+            if storage := managed_storage(tensor):
+                is_guarded |= storage.guarded and (key is _WEIGHT or key is _GRADIENT)
+                if key is not _GRADIENT or item.writes_gradient:
+                    storage.will_change()
+                if storage.evicted:
+                    self.blocks[key] = storage.blocks
+        is_proxied = self.has_master or _WEIGHT in self.blocks or tensors[_WEIGHT] is not param
+        self.is_as_it_is = not (is_guarded or is_proxied)
+        """Whether the optimizer can be given the parameter itself, if one slice covers it."""
+
+    def flat(self, key: Hashable) -> Tensor:
+        if key not in self.flats:
+            self.flats[key] = memory_order(self.tensors[key])
+        return self.flats[key]
 
     @property
-    def flat(self) -> Tensor:
-        if self._flat is None:
-            self._flat = memory_order(self.tensor)
-        return self._flat
+    def state_keys(self) -> list[Hashable]:
+        return [key for key in self.tensors if key is not _WEIGHT and key is not _GRADIENT]
 
-    def window(self, index: int, elements: slice, copies: list[ExtentCopy]) -> "_Window":
-        if self._blocks is not None:
-            block, done = self._blocks[index], partial(self._blocks.__setitem__, index)
-        elif self._is_in_place:
-            return _Window(self, elements, None)
-        else:
-            data = self.flat[elements].view(torch.uint8)
-            block, done = MemoryBlock(data, 0, len(data)), None
-        assert block.nbytes == (elements.stop - elements.start) * self.dtype.itemsize
-        copies.append(ExtentCopy(block if self._is_read else None, block if self._is_written else None, done))
-        return _Window(self, elements, copies[-1])
+    @property
+    def can_wait(self) -> bool:
+        """Whether all its state is offloaded, so that the guard sees whoever would read it too early."""
+        keys = self.state_keys
+        return bool(keys) and not self.fresh and all(map(self.blocks.get, keys))
+
+    def defer(self, update: AwaitedUpdate, calls: Calls) -> None:
+        """From here on it needs nothing that the program may change, and has no effect but on bytes."""
+        for key, data in zip((_WEIGHT, _GRADIENT), update.memory(), strict=True):
+            self.tensors[key] = self.flats[key] = data.view(self.tensors[key].dtype)
+        self.state = {
+            key: _own_copy(value) if is_scalar(value) else value for key, value in self.state.items()
+        }
+        self.calls, self.update, self.is_as_it_is = calls, update, False
+
+    def pieces(self, geometry: Geometry) -> Iterator["_Piece"]:
+        itemsize = max([tensor.itemsize for tensor in self.tensors.values()])
+        # A power of two and at least 8,192, so slices start where whole tensors' vector loops do.
+        length, resident_count = geometry.extent_elements(itemsize), max(len(self.tensors) - 2, 1)
+        for index, start in enumerate(range(0, self.numel, length)):
+            stop, copies = min(start + length, self.numel), {}
+            # Resident slices of state count too: that bounds the optimizer's temporaries.
+            slot_bytes = round_up((stop - start) * itemsize, ALIGNMENT) * resident_count
+            for key, blocks in self.blocks.items():
+                if blocks is None:
+                    data = self.flat(key)[start:stop].view(torch.uint8)
+                    block, done = MemoryBlock(data, 0, len(data)), None
+                else:
+                    block, done = blocks[index], partial(blocks.__setitem__, index)  # type: ignore[assignment]
+                assert block.nbytes == (stop - start) * self.tensors[key].itemsize
+                is_written = not (key is _GRADIENT and self.is_read_only)
+                copies[key] = ExtentCopy(
+                    None if key in self.fresh else block, block if is_written else None, done
+                )
+                slot_bytes += copies[key].slot_bytes if key is _WEIGHT or key is _GRADIENT else 0
+            yield _Piece(self, start, stop, copies, slot_bytes)
+
+
+def _own_copy(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+@dataclass(slots=True)
+class _Range:
+    """Memory for the native kernel, which is cheaper to describe than a view."""
+
+    dtype: torch.dtype
+    length: int
+    address: int
+
+    def numel(self) -> int:
+        return self.length
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+_Typed = dict[tuple[int, torch.dtype], tuple[Tensor, int]]
+"""A job's slots and blocks as each dtype, with their storage offsets. Hundreds of views may share one."""
 
 
 @dataclass(eq=False, slots=True)
-class _Window:
-    """A slice that is on the device already, or that a copy will bring."""
-
-    source: _Source
-    elements: slice
-    copy: ExtentCopy | None
-
-    def open(self) -> Tensor:
-        return self.copy.place.data.view(self.source.dtype) if self.copy else self.source.flat[self.elements]
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.source.dtype
-
-    def numel(self) -> int:
-        return int(self.elements.stop - self.elements.start)
-
-    def data_ptr(self) -> int:
-        if self.copy:
-            return self.copy.place.address
-        return address_of(self.source.tensor) + int(self.elements.start) * self.source.dtype.itemsize
-
-
-@dataclass(eq=False)
 class _Piece:
-    """One slice of a parameter, with a window on each of its tensors."""
+    """One slice of a parameter. Each of its tensors is on the device already, or a copy brings it."""
 
     whole: SlicedParam
-    copies: list[ExtentCopy]
+    start: int
+    stop: int
+    copies: dict[Hashable, ExtentCopy]
     slot_bytes: int
-    weight: _Window
-    _grad: _Window
-    _windows: dict[Hashable, _Window]
-    is_last: bool
 
-    def begin(self) -> tuple[Tensor, State]:
-        whole = self.whole
-        self._views = {key: window.open() for key, window in self._windows.items()}
-        values = self.weight.open()
-        if whole.config.has_master(whole.param):
-            master = self._views.pop(MASTER)
-            if MASTER in whole.fresh:
-                master.copy_(values)
-            else:
-                refresh_master(master, values)
-            values = master
-        self._leaf = proxy(values, self._grad.open(), whole.config.divisor(whole.param))
+    @property
+    def is_last(self) -> bool:
+        return self.stop == self.whole.numel
+
+    def _view(self, key: Hashable, typed: _Typed, is_whole: bool = False) -> Tensor:
+        """Flat, unless it `is_whole`."""
+        tensor = self.whole.tensors[key]
+        if (copy := self.copies.get(key)) is None:
+            return tensor if is_whole else self.whole.flat(key)[self.start : self.stop]
+        place, dtype = copy.place, tensor.dtype
+        if (found := typed.get((id(place.whole), dtype))) is None:
+            flat = place.whole.view(dtype)
+            found = typed[id(place.whole), dtype] = flat, int(flat.storage_offset())
+        layout = (tensor.shape, tensor.stride()) if is_whole else ((self.stop - self.start,), (1,))
+        return found[0].as_strided(*layout, found[1] + place.offset // dtype.itemsize)
+
+    def begin(self, typed: _Typed) -> "_Stepped":
+        whole, is_last = self.whole, self.is_last
+        is_whole = whole.is_as_it_is and is_last and not self.start
+        views = {key: self._view(key, typed, is_whole) for key in whole.state_keys}
+        leaf = weight = whole.param if is_whole else self._view(_WEIGHT, typed)
+        if whole.has_master:
+            leaf = views.pop(MASTER)
+            leaf.copy_(weight) if MASTER in whole.fresh else refresh_master(leaf, weight)
+        if not is_whole:
+            leaf = proxy(leaf, self._view(_GRADIENT, typed), whole.kind[-1])
         state = {}
         for key, value in whole.state.items():
-            if key in self._views and key not in whole.fresh:
-                state[key] = self._views[key]
-            elif is_scalar(value):
+            if key not in whole.tensors:
                 # Every slice starts from the same step count. The last one advances the real one.
-                state[key] = value.clone() if isinstance(value, Tensor) and not self.is_last else value
-        return self._leaf, state
+                state[key] = value if is_last else _own_copy(value)
+            elif key in views and key not in whole.fresh:
+                state[key] = views[key]
+        return leaf, state, weight, views, [*state.values()]
 
-    def end(self, state: State) -> None:
-        whole = self.whole
-        if {key for key, value in state.items() if not is_scalar(value)} != self._views.keys():
-            raise OffloadError(
-                'The optimizer is registered with unit="slice", but its step changed which tensors its '
-                'state has. Register it with unit="parameter".'
-            )
-        for key, view in self._views.items():
-            if state[key] is not view:
-                view.copy_(state[key])
-        if whole.config.has_master(whole.param):
-            self.weight.open().copy_(self._leaf)
-        if self.is_last:
-            whole.commit(whole.param, state | whole.tensors)
-            if not whole.group.get("fused"):
+    def end(self, stepped: "_Stepped", state: State) -> None:
+        whole, (leaf, _, weight, views, given) = self.whole, stepped
+        is_in_place = not whole.fresh and len(state) == len(given) and all(map(is_, state.values(), given))
+        if not is_in_place:
+            if {key for key, value in state.items() if not is_scalar(value)} != views.keys():
+                raise OffloadError(
+                    'The optimizer is registered with unit="slice", but its step changed which tensors its '
+                    'state has. Register it with unit="parameter".'
+                )
+            for key, view in views.items():
+                if state[key] is not view:
+                    view.copy_(state[key])
+        if whole.has_master:
+            weight.copy_(leaf)
+        if self.is_last and not whole.update:
+            if not is_in_place:
+                whole.calls.commit(whole.param, state | _real_state(whole))
+            if leaf is not whole.param and not whole.group.get("fused"):
                 torch.autograd.graph.increment_version(whole.param)
-        del self._leaf, self._views
 
     def as_native(self) -> native_adam.Slice:
-        whole = self.whole
-        return native_adam.slice_of(self.weight, self._grad, self._windows, whole.state, whole.fresh)
+        whole, ranges = self.whole, {}
+        for key, tensor in whole.tensors.items():
+            copy = self.copies.get(key)
+            address = copy.place.address if copy else address_of(tensor) + self.start * tensor.itemsize
+            ranges[key] = _Range(tensor.dtype, self.stop - self.start, address)
+        return native_adam.slice_of(ranges[_WEIGHT], ranges[_GRADIENT], ranges, whole.state, whole.fresh)
+
+
+_Stepped = tuple[Tensor, State, Tensor, dict[Hashable, Tensor], list[object]]
+"""What the optimizer is given, and then the weight, the views of the state and the state's values."""
+
+
+def _real_state(whole: SlicedParam) -> State:
+    kept = {key: whole.state[key] for key in whole.state_keys if key not in whole.fresh}
+    return kept | {key: shaped_like(whole.param, shard) for key, shard in whole.fresh.items()}
 
 
 def _end_native(ended: list[SlicedParam]) -> None:
     for whole in ended:
         if whole.fresh or "step" not in whole.state:
-            whole.state = native_adam.new_counter() | whole.state | whole.tensors
-            whole.commit(whole.param, whole.state)
+            whole.state = native_adam.new_counter() | whole.state | _real_state(whole)
+            whole.calls.commit(whole.param, whole.state)
     native_adam.count_step([whole.param for whole in ended], (whole.state for whole in ended))
 
 
-def _pieces(whole: SlicedParam, geometry: Geometry) -> Iterator[_Piece]:
-    param, device = whole.param, whole.config.device(whole.param)
-    assert param.grad is not None
-    weight, grad = _Source(param, device), _Source(param.grad, device, is_written=whole.writes_gradient)
-    state = {key: _Source(t, device, is_read=key not in whole.fresh) for key, t in whole.tensors.items()}
-    itemsize = max([whole.config.dtype(param).itemsize, *(t.element_size() for t in whole.tensors.values())])
-    # A power of two and at least 8,192, so slices start where whole tensors' vector loops do.
-    length, numel = geometry.extent_elements(itemsize), local(param).numel()
-    for index, start in enumerate(range(0, numel, length)):
-        copies: list[ExtentCopy] = []
-        stop = min(start + length, numel)
-        at = index, slice(start, stop), copies
-        of_model = weight.window(*at), grad.window(*at)
-        # Resident slices of state count too: that bounds the optimizer's temporaries.
-        slot_bytes = round_up((stop - start) * itemsize, ALIGNMENT) * max(len(state), 1)
-        slot_bytes += sum(copy.slot_bytes for copy in copies)
-        windows = {key: source.window(*at) for key, source in state.items()}
-        yield _Piece(whole, copies, slot_bytes, *of_model, windows, is_last=stop == numel)
+def _update(batches: list[list[_Piece]]) -> None:
+    for batch in batches:
+        whole = batch[0].whole
+        whole.calls.has_begun = True
+        if whole.is_native:
+            slices = [piece.as_native() for piece in batch]
+            native_adam.update(whole.calls.options(whole.group), slices, whole.kind[-1])
+            _end_native([piece.whole for piece in batch if piece.is_last and not whole.update])
+        else:
+            typed: _Typed = {}
+            begun = [piece.begin(typed) for piece in batch]
+            states = whole.calls.step(whole.group, [each[:2] for each in begun])
+            for piece, stepped, state in zip(batch, begun, states, strict=True):
+                piece.end(stepped, state)
+
+
+def _end_updates(batch: list[_Piece], event: CudaEvent | None) -> None:
+    for piece in batch:
+        if piece.is_last and (update := piece.whole.update):
+            update.end(event)
+            piece.whole.tensors, piece.whole.flats = (
+                {},
+                {},
+            )  # The guard would count them as users.
+        piece.copies = {}
 
 
 def _disk_offset(copy: ExtentCopy) -> int:
@@ -197,52 +266,54 @@ def _disk_offset(copy: ExtentCopy) -> int:
     return block.offset if isinstance(block, DiskBlock) else 0
 
 
-def _batches(params: Sequence[SlicedParam], geometry: Geometry) -> Iterator[list[_Piece]]:
-    def kind(piece: _Piece) -> object:
-        whole = piece.whole
-        return id(whole.group), whole.param.device, whole.is_native, whole.config.divisor(whole.param)
+class SlicedJobs:
+    """What is resident is spread over the first jobs of what travels, and so is stepped while bytes move."""
 
-    pieces = (piece for whole in params for piece in _pieces(whole, geometry))
-    return batched(pieces, lambda piece: piece.slot_bytes, geometry.slot_bytes, kind)
+    def __init__(
+        self, params: Sequence[SlicedParam], deferred: Sequence[SlicedParam], geometry: Geometry
+    ) -> None:
+        """The `deferred` ones among the parameters come last, in their own order."""
+        self._geometry = geometry
+        self._travelling = [whole for whole in params if whole.blocks and not whole.update]
+        self._resident = [whole for whole in params if not whole.blocks]
+        self._deferred = deferred
+        self._undeferred_elements = sum([whole.numel for whole in params if not whole.update])
 
+    def has_only_deferred_left(self) -> bool:
+        return not self._undeferred_elements
 
-def _update(batches: list[list[_Piece]], step: StepPart, begin: Callable[[], None]) -> None:
-    begin()
-    for batch in batches:
-        whole = batch[0].whole
-        if whole.is_native:
-            slices = [piece.as_native() for piece in batch]
-            native_adam.update(whole.group, slices, whole.config.divisor(whole.param))
-            _end_native([piece.whole for piece in batch if piece.is_last])
-        else:
-            states = step(whole.group, [piece.begin() for piece in batch])
-            for piece, state in zip(batch, states, strict=True):
-                piece.end(state)
+    def _batches(self, params: Iterable[SlicedParam]) -> Iterator[list[_Piece]]:
+        pieces = (piece for whole in params for piece in whole.pieces(self._geometry))
+        return batched(pieces, attrgetter("slot_bytes"), self._geometry.slot_bytes, attrgetter("whole.kind"))
 
+    def _update(self, batches: list[list[_Piece]]) -> None:
+        _update(batches)
+        self._undeferred_elements -= sum(_elements(batch) for batch in batches if not batch[0].whole.update)
 
-def sliced_jobs(
-    params: Sequence[SlicedParam], geometry: Geometry, step: StepPart, begin: Callable[[], None]
-) -> Iterator[SlotJob]:
-    """What is resident is spread over the jobs of what travels, so that it is stepped while bytes move."""
-
-    def job(batches: list[list[_Piece]]) -> SlotJob:
+    def _job(self, batches: list[list[_Piece]]) -> SlotJob:
         whole = batches[0][0].whole
-        copies = sorted((copy for piece in batches[0] for copy in piece.copies), key=_disk_offset)
-        return SlotJob(copies, whole.config.device(whole.param), partial(_update, batches, step, begin))
+        copies = sorted([copy for piece in batches[0] for copy in piece.copies.values()], key=_disk_offset)
+        on_results: Callable[[CudaEvent | None], None] = partial(_end_updates, batches[0])
+        return SlotJob(
+            copies, whole.device, partial(self._update, batches), on_results if whole.update else None
+        )
 
-    travelling: list[SlicedParam] = []
-    resident: list[SlicedParam] = []
-    for whole in params:
-        (travelling if whole.travels() else resident).append(whole)
-    travelling_elements, resident_elements = (
-        sum(local(whole.param).numel() for whole in each) for each in (travelling, resident)
-    )
-    extras, due_elements = _batches(resident, geometry), 0.0
-    for batch in _batches(travelling, geometry):
-        batches = [batch]
-        due_elements += sum(piece.weight.numel() for piece in batch) * resident_elements / travelling_elements
-        while due_elements > 0 and (extra := next(extras, None)):
-            batches.append(extra)
-            due_elements -= sum(piece.weight.numel() for piece in extra)
-        yield job(batches)
-    yield from (job([extra]) for extra in extras)
+    def __iter__(self) -> Iterator[SlotJob]:
+        travelling_elements = sum([whole.numel for whole in (*self._travelling, *self._deferred)])
+        share = sum([whole.numel for whole in self._resident]) / max(travelling_elements, 1)
+        extras, due_elements = self._batches(self._resident), 0.0
+        for params in (self._travelling, self._deferred):
+            for batch in self._batches(params):
+                batches, tier = [batch], "cpu" if batch[0].whole.device == HOST else "gpu"
+                # They have to be over before `step` can return.
+                least_share = _RESIDENT_PER_TRAVELLING[tier] if self._deferred else 0
+                due_elements += _elements(batch) * max(share, least_share)
+                while due_elements > 0 and (extra := next(extras, None)):
+                    batches.append(extra)
+                    due_elements -= _elements(extra)
+                yield self._job(batches)
+        yield from (self._job([extra]) for extra in extras)
+
+
+def _elements(batch: list[_Piece]) -> int:
+    return sum([piece.stop - piece.start for piece in batch])

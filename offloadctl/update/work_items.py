@@ -3,9 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
+from offloadctl.tensors.registry import managed_storage
+from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
 from offloadctl.update import native_adam
@@ -30,6 +33,8 @@ class WorkItem:
     is_sliced: bool
     is_native: bool
     state_bytes: int
+    writes_gradient: bool
+    """Whether the optimizer is known to, which matters only for a gradient that is offloaded."""
 
 
 def work_items(
@@ -38,6 +43,7 @@ def work_items(
     ties: Mapping[int, int],
     inventory: Inventory,
     store: Store,
+    kwargs: dict[str, Any],
 ) -> list[WorkItem]:
     """One for each parameter. Also widens the staging slots for their slices."""
     planned_by_param: dict[int, list[PlannedTensor]] = defaultdict(list)
@@ -46,17 +52,24 @@ def work_items(
     repeats, states = Counter(id(param) for _, param in stepping), inventory.optimizer.state
     is_elementwise = unit_of(inventory.optimizer) == "slice"
 
-    def handle(group: Group, param: Tensor, state: State, may_slice: bool) -> tuple[bool, bool, int]:
-        """A work item's last three fields. Whatever this asks of a tensor has to be part of `form_of`."""
+    def handle(group: Group, param: Tensor, state: State, may_slice: bool) -> tuple[bool, bool, int, bool]:
+        """A work item's last four fields. Whatever this asks of a tensor has to be part of `form_of`."""
         likes = {tensor.key: tensor.like for tensor in planned_by_param.get(id(param), ())}
         if is_sliced := may_slice and can_slice(param, state, likes, inventory.config):
             store.tiers.widen_slots(copies_per_slice(param, state, len(likes), inventory.config))
         if is_native := is_for_kernel(inventory, group, param):
             native_adam.require_suited(group, state | likes)
-        return is_sliced, is_native, sum(tensor.nbytes for _, tensor in (*leaves(state), *likes.items()))
+        state_bytes = sum(tensor.nbytes for _, tensor in (*leaves(state), *likes.items()))
+        is_managed = is_sliced and managed_storage(local(param.grad)) is not None
+        return (
+            is_sliced,
+            is_native,
+            state_bytes,
+            is_managed and inventory.writes_gradient(group, param, kwargs),
+        )
 
     # Layers repeat, so a model has few different forms however many tensors it has.
-    by_form: dict[Hashable, tuple[bool, bool, int]] = {}
+    by_form: dict[Hashable, tuple[bool, bool, int, bool]] = {}
     items = []
     for key, (group, param) in {id(pair[1]): pair for pair in stepping}.items():
         state, coming = states.get(param, {}), planned_by_param.get(key, ())

@@ -402,8 +402,7 @@ def test_blocks_may_run_on_streams_of_their_own(gpu, monkeypatch):
 
     def noting(tensor, stream):
         recorded.append(stream)
-        if gpu.type == "cuda":
-            record(tensor, stream)
+        record(tensor, stream)
 
     def run(model, inputs):
         main = module.current_stream(gpu)

@@ -9,7 +9,8 @@ import pytest
 from torch import optim
 
 from offloadctl import StorageError
-from offloadctl.update import plan as update
+from offloadctl.tiers.pipeline import Transfer
+from offloadctl.update import calls as update
 from offloadctl.update.parts import step_part
 from tests.faults.simulation import small_model
 from tests.training import ON_DISK, Twins
@@ -44,12 +45,8 @@ class Run(Twins):
 
     def with_writes_in_the_step(self):
         """As for all but the last few jobs of a larger model."""
-        run = self.opt._session.store.scheduler.run
-        return patch.object(
-            self.opt._session.store.scheduler,
-            "run",
-            lambda jobs, may_use_ram=False, **_: run(jobs, may_use_ram),
-        )
+        run = Transfer.run_in_order
+        return patch.object(Transfer, "run_in_order", lambda self, slots, *_, **__: run(self, slots, False))
 
     def fail_halfway(self, engine):
         """A step whose results neither the disk nor RAM takes."""

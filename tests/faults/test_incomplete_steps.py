@@ -12,7 +12,7 @@ from offloadctl.control import stepper
 from offloadctl.control.controller import Controller
 from offloadctl.control.rescue import Rescuer
 from offloadctl.transfer.pager import Pager
-from offloadctl.update import plan as update
+from offloadctl.update import calls as update
 from tests.faults.runs import Run, Undivided
 from tests.training import ADAPTIVE, ON_DISK
 

@@ -13,6 +13,8 @@ from tests.faults.faulty_engine import FaultyEngine
 from tests.faults.runs import swap_descriptors
 from tests.training import ADAPTIVE, ON_DISK, Twins, mlp, mlp_loss
 
+ENDS_IN_THE_STEP = ON_DISK | {"offload": "optimizer"}
+
 
 def backward(twins):
     twins.steps += 1
@@ -27,7 +29,7 @@ def finish_step(twins):
 
 
 def test_reading_starts_in_backward_and_reads_nothing_twice():
-    twins = Twins().step(2)
+    twins = Twins(policy=ENDS_IN_THE_STEP).step(2)
     tiers, before = twins.opt._session.store.tiers, twins.opt.stats()
     assert tiers.overlap.late_writes
     backward(twins)
@@ -41,7 +43,7 @@ def test_reading_starts_in_backward_and_reads_nothing_twice():
 
 
 def test_without_a_backward_pass_reading_starts_before_the_step_is_planned(monkeypatch):
-    twins = Twins().step(3)
+    twins = Twins(policy=ENDS_IN_THE_STEP).step(3)
     controller, before, read_bytes = twins.opt._session.controller, twins.opt.stats(), []
     plan_holds, disk = controller.plan_holds, twins.opt._session.store.tiers.disk
     monkeypatch.setattr(
@@ -54,7 +56,7 @@ def test_without_a_backward_pass_reading_starts_before_the_step_is_planned(monke
 
 
 def test_state_that_is_edited_after_it_was_read_ahead_is_read_again():
-    twins = Twins().step(2)
+    twins = Twins(policy=ENDS_IN_THE_STEP).step(2)
     backward(twins)
     for _, opt in twins.runs:
         for state in opt.state.values():
@@ -70,7 +72,8 @@ def test_changes_while_transfers_are_in_flight(is_reading, change, engine_name, 
     twins = Twins(policy=ON_DISK | {"nvme": {"engine": engine_name}}).step(2)
     if is_reading:
         backward(twins)
-    assert twins.opt._session.store.tiers.overlap.slots
+    store = twins.opt._session.store
+    assert store.tiers.overlap.slots or store.unfinished.has_work
     if change == "load":
         twins.opt.load_state_dict(copy.deepcopy(twins.plain.state_dict()))
     elif change == "spill":
@@ -90,7 +93,7 @@ def test_changes_while_transfers_are_in_flight(is_reading, change, engine_name, 
 
 
 def test_late_writes_keep_no_gradient_alive(device):
-    twins = Twins(model=mlp(device)).step(2)
+    twins = Twins(policy=ENDS_IN_THE_STEP, model=mlp(device)).step(2)
     storage = twins.model[4].weight.grad.untyped_storage()
     twins.opt.zero_grad()
     assert twins.opt._session.store.tiers.overlap.late_writes
@@ -99,7 +102,7 @@ def test_late_writes_keep_no_gradient_alive(device):
 
 def test_a_write_that_fails_after_the_step_keeps_its_data_and_is_met_at_the_next_call(caplog):
     with FaultyEngine() as engine:
-        twins = Twins().step(2)
+        twins = Twins(policy=ENDS_IN_THE_STEP).step(2)
         twins.opt.flush()
         # Nothing reaches the disk until it is waited for.
         engine.advance = lambda: None

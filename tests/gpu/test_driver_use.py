@@ -22,8 +22,10 @@ THIRDS = {"placement": {"gpu": 0.33, "cpu": 0.33, "nvme": 0.33}}
 
 def test_copies_are_pinned_move_each_byte_once_and_never_stop_the_device(gpu):
     twins = Twins(policy=THIRDS, model=mlp(gpu)).step(2)
-    before, stats = simulated_gpu.counters(), twins.step().opt.stats()
-    after = simulated_gpu.counters()
+    twins.opt.flush()
+    before = simulated_gpu.counters()
+    twins.step().opt.flush()
+    after, stats = simulated_gpu.counters(), twins.opt.stats()
     offloaded_bytes = stats.bytes["cpu"] + stats.bytes["nvme"]
     assert after.uploaded_bytes - before.uploaded_bytes == offloaded_bytes
     assert after.downloaded_bytes - before.downloaded_bytes == offloaded_bytes

@@ -1,0 +1,77 @@
+"""Decides whether a step may end under the next forward pass.
+
+That keeps the gradients and the staging ring until the pass has come to its last weight. So the pass must be
+known to fit beside them that far, which it does under activation checkpointing: its peak comes with the
+logits.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from offloadctl.control.captures import Captures
+from offloadctl.control.controller import Controller
+from offloadctl.control.planning import Workspaces
+from offloadctl.memory.ledger import Bytes
+from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.store import Store
+
+# A forward pass hides up to a quarter of a step's transfers, which is worth this much more of them.
+_WORTHWHILE_SHARE = 1 / 12
+
+
+class Deferral:
+    def __init__(self, store: Store, controller: Controller, captures: Captures) -> None:
+        self._store = store
+        self._controller = controller
+        self._captures = captures
+        self._order: dict[int, int] = {}
+        """By the id of each trained weight whose module was called since the last step, its position."""
+        self._last_order: dict[int, int] = {}
+        self._rise_bytes: Bytes | None = None
+        """The most that any forward pass has taken before its last weight."""
+
+    def before_use(self, weights: Iterable[Tensor | None]) -> None:
+        """Under the store's lock, before their module runs. It may hand them to a kernel past the guard."""
+        store, trained = self._store, [w for w in weights if w is not None and w.requires_grad]
+        store.await_updates(trained)
+        for weight in trained:
+            if id(weight) not in self._order:
+                self._order[id(weight)] = len(self._order)
+                position = self._last_order.get(id(weight))
+                is_last = position == len(self._last_order) - 1
+                if is_last and self._controller.plan.streaming and torch.is_grad_enabled():
+                    self._rise_bytes = store.forecast.forward_rise_bytes() | (self._rise_bytes or Bytes())
+                if (is_last or position is None) and store.unfinished.has_work:
+                    with store.paging():
+                        store.unfinished.end_work()
+
+    def end_step(self) -> None:
+        self._last_order, self._order = self._order, {}
+
+    def order(self, workspaces: Workspaces) -> Mapping[int, int]:
+        """For a streamed step that is about to run: the weights that may wait, with their positions."""
+        controller, kinds = self._controller, self._controller.policy.offload
+        # A paged weight would go down before it came up again, and a graph replays past every guard.
+        is_pointless = controller.paged_devices or not (self._order and self._store.scheduler.has_ring())
+        may_guard = (kinds is None or "parameters" in kinds) and not self._captures.has_graphs
+        if is_pointless or not may_guard or torch.__future__.get_swap_module_params_on_conversion():
+            return {}
+        fitting = [self._fits(device, workspaces) for device in self._store.headroom.devices]
+        return self._order if all(fitting) else {}
+
+    def _fits(self, device: torch.device, workspaces: Workspaces) -> bool:
+        """If it nearly does, the next plan leaves the room."""
+        if self._rise_bytes is None:
+            return False
+        store, plan = self._store, self._controller.plan
+        gauge = store.headroom.read(device)
+        needed_bytes = self._rise_bytes[device] + (
+            workspaces[device].temporary_bytes if device in workspaces else 0
+        )
+        missing_bytes = needed_bytes - gauge.spare_bytes
+        if 0 < missing_bytes <= _WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device]):
+            ring_bytes = 0 if device == HOST else store.tiers.geometry.ring_bytes(device)
+            store.forecast.expect_spike(device, needed_bytes + ring_bytes + gauge.reserve_bytes // 16)
+        return missing_bytes <= 0
