@@ -92,15 +92,17 @@ def largest_parts(log: Log, iterations: int) -> str:
 
 def timeline(run: Measurement) -> str:
     """The measured iterations from left to right. The darker a lane, the busier."""
-    begin, width = run.phases[0].begin, (run.phases[-1].end - run.phases[0].begin) / COLUMNS
+    begin, end = run.gpu_window
+    width, shown = (end - begin) / COLUMNS, run.whole_log.between(begin, end)
     columns = [(begin + at * width, begin + (at + 1) * width) for at in range(COLUMNS)]
-    letters = (next(p.name[0] for p in run.phases if p.end > left + width / 2) for left, _ in columns)
+    letters = (next((p.name[0] for p in run.phases if p.end > left + width / 2), " ") for left, _ in columns)
     lines = [f"{'host is in':12}|{''.join(letters)}| {width * 1000:.0f} ms a column"]
-    logs = {lane.name.lower().replace("_", " "): log for lane in Lane if (log := run.log.on(lane)).intervals}
-    for name, log in logs.items():
+    lanes = {lane.name.lower().replace("_", " "): lane for lane in Lane if shown.on(lane).intervals}
+    for name, lane in lanes.items():
+        log = shown.on(lane)
         shares = (log.between(*column).seconds() / width for column in columns)
         lines.append(f"{name:12}|{''.join(SHADES[round(share * (len(SHADES) - 1))] for share in shares)}|")
-    lines += [f"{name:12} {largest_parts(log, run.iterations)}" for name, log in logs.items()]
+    lines += [f"{name:12} {largest_parts(run.log.on(lane), run.iterations)}" for name, lane in lanes.items()]
     phases = dict.fromkeys(phase.name for phase in run.phases)
     lines += [
         f"{'host time':12} {', '.join(f'{name} {run.host_seconds(name):.3f} s' for name in phases)}",
@@ -113,7 +115,7 @@ def timeline(run: Measurement) -> str:
 
 def write_trace(run: Measurement, path: Path) -> None:
     spans = [("PHASES", each) for each in run.phases]
-    spans += [(f"{each.lane.name} {each.unit}", each) for each in run.log.intervals]
+    spans += [(f"{each.lane.name} {each.unit}", each) for each in run.whole_log.intervals]
     events = [
         dict(name=each.name, ph="X", pid=0, tid=lane, ts=each.begin * 1e6, dur=(each.end - each.begin) * 1e6)
         for lane, each in spans

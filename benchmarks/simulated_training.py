@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise
+from functools import cached_property, partial
+from itertools import cycle, pairwise, takewhile
 from pathlib import Path
 
 import torch
@@ -56,13 +56,18 @@ class Phase:
 
 @dataclass(frozen=True)
 class Measurement:
-    """Of the iterations after the warm-up. Its figures are for one of them."""
+    """Of the iterations after the warm-up. Its figures are for one of them.
+
+    The host goes through those iterations earlier than the GPU, so each has a window of its own.
+    """
 
     all_seconds: list[float]
     """Each iteration's on the GPU, from the first."""
     iterations: int
+    host_window: tuple[float, float]
+    gpu_window: tuple[float, float]
     phases: list[Phase]
-    log: Log
+    whole_log: Log
     placed_bytes: dict[str, int]
     real_seconds: float
 
@@ -70,13 +75,22 @@ class Measurement:
     def seconds(self) -> float:
         return sum(self.all_seconds[-self.iterations :]) / self.iterations
 
+    @cached_property
+    def log(self) -> Log:
+        """Each lane within its window."""
+        of_gpu = self.whole_log.on(Lane.KERNELS, Lane.UPLOAD, Lane.DOWNLOAD).between(*self.gpu_window)
+        of_host = self.whole_log.on(Lane.HOST_WAITS, Lane.CPU_KERNELS, Lane.DISK).between(*self.host_window)
+        return Log([*of_gpu.intervals, *of_host.intervals])
+
     def busy_seconds(self, *lanes: Lane) -> float:
         return self.log.on(*lanes).seconds() / self.iterations
 
     def host_seconds(self, phase: str | None = None) -> float:
         """In Python and launches: neither waiting, nor in a CPU kernel."""
         away = self.log.on(Lane.HOST_WAITS, Lane.CPU_KERNELS)
-        spans = [(each.begin, each.end) for each in self.phases if phase in (None, each.name)]
+        first, last = self.host_window
+        measured = (each for each in self.phases if first <= each.begin < last)
+        spans = [(each.begin, each.end) for each in measured if phase in (None, each.name)]
         return sum(end - begin - away.between(begin, end).seconds() for begin, end in spans) / self.iterations
 
     def waits(self) -> Log:
@@ -135,30 +149,41 @@ def _train(job: Job, warm_ups: int, iterations: int) -> Measurement:
         yield
         phases.append(Phase(name, begin, clock.now()))
 
+    def micro_batch() -> None:
+        with phase("forward"):
+            loss = model(tokens)
+        with phase("backward"):
+            loss.backward()
+
+    def update() -> None:
+        if job.clips:
+            with phase("clip"):
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        with phase("step"):
+            opt.step()
+            opt.zero_grad()
+
+    parts = [*[micro_batch] * job.micro_batches, update]
     with _optimizer(job, model) as opt:
-        marks, began = [clock.stream_ends()], time.process_time()
-        for iteration in range(warm_ups + iterations):
-            if iteration == warm_ups:
-                phases.clear()
-            for _ in range(job.micro_batches):
-                with phase("forward"):
-                    loss = model(tokens)
-                with phase("backward"):
-                    loss.backward()
-            if job.clips:
-                with phase("clip"):
-                    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            with phase("step"):
-                opt.step()
-                opt.zero_grad()
-            marks.append(clock.stream_ends())
+        on_host, on_gpu, began = [clock.now()], [clock.stream_ends()], time.process_time()
+        for _ in range(warm_ups + iterations):
+            for part in parts:
+                part()
+            on_host.append(phases[-1].end)
+            on_gpu.append(clock.stream_ends())
         real_seconds = (time.process_time() - began) / (warm_ups + iterations)
+        placed_bytes = opt.stats().bytes if isinstance(opt, AdaptiveOffload) else {}
+        # Copies that the host queues until it has caught up may still run within the GPU's window.
+        for part in takewhile(lambda _: clock.now() < on_gpu[-1], cycle(parts)):
+            part()
         return Measurement(
-            all_seconds=[end - begin for begin, end in pairwise(marks)],
+            all_seconds=[end - begin for begin, end in pairwise(on_gpu)],
             iterations=iterations,
+            host_window=(on_host[warm_ups], on_host[-1]),
+            gpu_window=(on_gpu[warm_ups], on_gpu[-1]),
             phases=phases,
-            log=Log.read().between(phases[0].begin, phases[-1].end),
-            placed_bytes=opt.stats().bytes if isinstance(opt, AdaptiveOffload) else {},
+            whole_log=Log.read().between(on_host[warm_ups], clock.now()),
+            placed_bytes=placed_bytes,
             real_seconds=real_seconds,
         )
 

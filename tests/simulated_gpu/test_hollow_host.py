@@ -48,13 +48,14 @@ def test_the_native_kernel_takes_30_bytes_a_parameter(benchmark, job):
 
 def test_the_benchmark_labels_its_table_and_shows_a_timeline(benchmark, job, monkeypatch, capsys, tmp_path):
     monkeypatch.setitem(benchmark.GPUS, "h100", replace(job, batch=32))
-    options = "--gpus h100 --tokens 8k --modes default --warm-ups 1 --iterations 1 --timeline --traces"
+    options = "--gpus h100 --tokens 8k --modes default --warm-ups 2 --iterations 1 --timeline --traces"
     benchmark.main([*options.split(), str(tmp_path), "--policy", "placement: {cpu: 1.0}"])
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("SIMULATED")
     plain, (seconds, added) = float(lines[1].split()[4]), map(float, lines[2].split()[1:3])
     assert added == pytest.approx(seconds - plain, abs=0.02)
-    phases, uploads = (next(n for n in lines if name in n).split("|")[1] for name in ("host is in", "upload"))
-    assert {phase for phase, shade in zip(phases, uploads, strict=True) if shade != " "} >= {"s"}
+    strips = {name.strip(): strip for name, strip, _ in (line.split("|") for line in lines if "|" in line)}
+    assert strips["upload"].strip()
+    assert "#" in strips["kernels"]
     events = json.loads((tmp_path / "h100-8k-default.json").read_text())
     assert {"forward", "aten::mm", "pinned"} <= {event["name"] for event in events}
