@@ -9,6 +9,8 @@ from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
 from offloadctl.tiers.tiers import HOST
+from offloadctl.update.calls import Calls
+from offloadctl.update.slices import SlicedParam
 from tests.faults.simulated_sensors import Machine
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
 
@@ -183,3 +185,25 @@ def test_a_step_on_replaced_parameters_counts_as_one():
         opt.param_groups[0]["params"] = [torch.ones(9)]
         opt.step()
     assert opt.stats().steps == 3
+
+
+@pytest.mark.parametrize("make", [torch.optim.AdamW, torch.optim.ASGD, torch.optim.Rprop])
+def test_experts_that_take_turns_are_stepped_in_packs_under_one_plan(make, device, monkeypatch):
+    torch.manual_seed(0)
+    experts = nn.ModuleList(nn.Conv2d(4, 6, 3) for _ in range(24)).to(
+        device, memory_format=torch.channels_last
+    )
+
+    def routed(model, step):
+        chosen = [expert for index, expert in enumerate(model) if step == 1 or (index + step) % 7]
+        return sum(parameter.sin().sum() for expert in chosen for parameter in expert.parameters())
+
+    twins = Twins(make, ON_DISK, experts, routed).step(2)
+    inventory, calls = twins.opt._session.inventory, []
+    monkeypatch.setattr(inventory, "survey", lambda *_, **__: pytest.fail("It planned again"))
+    monkeypatch.setattr(SlicedParam, "__init__", lambda *_: pytest.fail("It cut a small tensor into slices"))
+    monkeypatch.setattr(Calls, "step", lambda *args, step=Calls.step: calls.append(1) or step(*args))
+    twins.step(6)
+    assert len(calls) <= 2 * 6
+    monkeypatch.undo()
+    twins.assert_identical()

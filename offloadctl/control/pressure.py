@@ -60,6 +60,7 @@ class Pressure:
         self._on_eviction = on_eviction
         self._hook_calls = self._calls_at_sample = 0
         self._is_setting_up = True
+        self._generation = -1
         self.on_sample: Callable[[], None] = lambda: None
         """Called on the monitor's thread, under the lock."""
         self._watch = Watch(self, weakref.WeakMethod(store.cancel_transfers))
@@ -89,7 +90,9 @@ class Pressure:
         self._is_setting_up &= is_first
         # Until a peak is known, room is kept for what backward can take at once.
         pages_first = is_first and Kind.PARAMETER in self._inventory.movable_kinds
-        self._kept_free = self._gradient_spikes() if pages_first else Counter()
+        if self._generation != controller.generation or is_first:
+            self._generation, self._spike_bytes = controller.generation, self._gradient_spikes()
+        self._kept_free = self._spike_bytes if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
         self._weigh_trims()
@@ -116,7 +119,7 @@ class Pressure:
             return max(unused_bytes, 0) + self._forecast.kept_for_holes_bytes
         # Until a peak has shown them, they come on top of the planned one, so the reserve must hold them.
         most_bytes = unused_bytes + room.reserve_bytes * 3 // 4
-        most_bytes = min(most_bytes, self._gradient_spikes()[HOST], controller.plan.managed[HOST] // 2)
+        most_bytes = min(most_bytes, self._spike_bytes[HOST], controller.plan.managed[HOST] // 2)
         return max(most_bytes + self._forecast.kept_for_holes_bytes, 0)
 
     def _weigh_trims(self) -> None:

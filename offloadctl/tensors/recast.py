@@ -34,7 +34,7 @@ class Recast:
         attach_guard(storage)
         storage.is_dirty = False
         self._storage = weakref.ref(storage)
-        of_weight.copies.add(self)
+        of_weight.add_copy(self)
 
     @property
     def lock(self) -> AbstractContextManager[object]:
@@ -73,7 +73,7 @@ class Recast:
         # A weight that cannot be read must not keep a checkpoint from replacing it.
         with suppress(StorageError):
             self.fill()
-        self._of_weight.copies.discard(self)
+        self._of_weight.drop_copy(self)
         self._weight = None
         if storage and not storage.evicted:
             self._of_weight.store.take_copy(storage, self._of_weight)
@@ -100,7 +100,7 @@ class Recast:
     def release(self, storage: ManagedStorage) -> None:
         with self.lease([storage]):
             storage.will_change()
-            self._of_weight.copies.discard(self)
+            self._of_weight.drop_copy(self)
 
     def snapshot(self, storage: ManagedStorage) -> UntypedStorage:
         self.release(storage)

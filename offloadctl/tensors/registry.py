@@ -7,11 +7,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl.tensors import aliases
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 
 _managed: dict[int, tuple["weakref.ref[UntypedStorage]", ManagedStorage]] = {}
+# A step asks for every tensor, so these skip the helpers in `aliases`.
+_has_storage, _storage_id = torch._C._has_storage, torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def register(managed: ManagedStorage) -> None:
@@ -34,9 +35,7 @@ def every_storage() -> list[ManagedStorage]:
 
 
 def managed_storage(tensor: Tensor) -> ManagedStorage | None:
-    if not torch._C._has_storage(tensor):
-        return None
-    entry = _managed.get(aliases.storage_id(tensor))
+    entry = _managed.get(_storage_id(tensor)) if _has_storage(tensor) else None
     return entry[1] if entry else None
 
 

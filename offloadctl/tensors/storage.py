@@ -129,7 +129,8 @@ class ManagedStorage:
         self.is_dirty = True
         """Whether its memory may differ from its blocks. The guard tells; `_version` would miss edits."""
         self.snapshot: weakref.ref[UntypedStorage] | None = None
-        self.copies: weakref.WeakSet[Copy] = weakref.WeakSet()
+        self.copies: weakref.WeakSet[Copy] | None = None
+        """Few storages ever have any, and a step asks every one."""
         self.leases = 0
         self.collectives = 0
         """Those still running on its memory."""
@@ -289,11 +290,19 @@ class ManagedStorage:
         users = self.known_users()
         return bool(users) and aliases.are_sole_users(users, holders=int(self.kind == Kind.GRADIENT))
 
+    def add_copy(self, copy: Copy) -> None:
+        self.copies = self.copies or weakref.WeakSet()
+        self.copies.add(copy)
+
+    def drop_copy(self, copy: Copy) -> None:
+        if self.copies:
+            self.copies.discard(copy)
+
     def will_change(self) -> None:
         """With copies, this fetches and evicts, so a transfer must not be under way or being laid out."""
         if self.copies:
             with self.store.lock:
-                for copy in list(self.copies):
+                for copy in list(self.copies or ()):
                     copy.preserve()
         self.is_dirty, self.snapshot = True, None
 
@@ -309,7 +318,7 @@ class ManagedStorage:
             if not self.loan:
                 self._own_seal().watch()
             self.loan = max(self.loan, loan)
-            for copy in list(self.copies):
+            for copy in list(self.copies or ()):
                 copy.fill()
 
     def end_loan(self, loan: Loan) -> None:
@@ -320,11 +329,11 @@ class ManagedStorage:
             if self._own_seal().stop_watching():
                 self.is_dirty = self.was_lent = True
                 self.snapshot = None
-                for copy in [copy for copy in self.copies if not copy.is_current()]:
+                for copy in [copy for copy in self.copies or () if not copy.is_current()]:
                     copy.preserve()
             self.loan = Loan.NONE
             self.update_seal()
-            for copy in list(self.copies):
+            for copy in list(self.copies or ()):
                 copy.empty()
 
     def export(self) -> UntypedStorage:

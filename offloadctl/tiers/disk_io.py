@@ -4,7 +4,6 @@ import errno
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import cast
 
 from offloadctl import _native
 from offloadctl.errors import StorageError
@@ -31,7 +30,8 @@ class DataLost(StorageError):
 
 
 def _segments(pairs: Sequence[Pair]) -> list[Segment]:
-    return [(b.file.fd, b.offset, cast(_native.Slab, at.slab), at.offset, b.nbytes) for b, at in pairs]
+    fds = {file: file.fd for file in {block.file for block, _ in pairs}}
+    return [(fds[b.file], b.offset, at.slab, at.offset, b.nbytes) for b, at in pairs]  # type: ignore[misc]
 
 
 def checksum_of(buffer: MemoryBlock) -> int:

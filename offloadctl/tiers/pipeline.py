@@ -25,7 +25,6 @@ from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
 from offloadctl.tiers.gpu import GpuLink
 from offloadctl.tiers.overlap import LateWrite, Layout
 from offloadctl.tiers.tiers import GPU_SLOTS, HOST, HOST_SLOTS, Tiers
-from offloadctl.units import round_up
 
 T = TypeVar("T")
 P = TypeVar("P", bound="_Pending")
@@ -52,7 +51,8 @@ class ExtentCopy:
     def __post_init__(self) -> None:
         block = self.source or self.target
         assert block is not None
-        self.nbytes, self.slot_bytes = block.nbytes, round_up(block.nbytes, ALIGNMENT)
+        self.nbytes = nbytes = block.nbytes
+        self.slot_bytes = nbytes + -nbytes % ALIGNMENT
 
 
 @dataclass(slots=True)
@@ -91,6 +91,12 @@ def batched(
         used, last_kind = used + its_size, its_kind
     if batch:
         yield batch
+
+
+def disk_offset(copy: ExtentCopy) -> int:
+    """To sort a job by: neighbours on the disk that are neighbours in the slot too become one request."""
+    block = copy.source or copy.target
+    return block.offset if isinstance(block, DiskBlock) else 0
 
 
 def gpu_of(copy: ExtentCopy) -> torch.device | None:
@@ -186,7 +192,7 @@ class _Run:
         if staged := [copy for copy in self._job.copies if copy not in needs_none]:
             slot = self._slot = self._slot or self._tiers.take_slot(HOST)
             for copy in staged:
-                copy.buffer = slot.window(copy.slot_offset, copy.nbytes)
+                copy.place = copy.buffer = slot.window(copy.slot_offset, copy.nbytes)
 
     @property
     def _link(self) -> GpuLink:
@@ -235,7 +241,7 @@ class _Run:
         self._find_buffers()
         onward = {} if job.action else {n: n.target for n in self._reads if _is_out_of_reach(n.target)}
         self._delivered = onward if len(onward) == len(self._reads) else {}
-        pairs = [(cast(DiskBlock, n.source), n.buffer) for n in self._reads]
+        pairs = cast("list[disk_io.Pair]", [(n.source, n.buffer) for n in self._reads])
         return self._track(disk_io.DiskRead(self._tiers.disk, pairs, [*self._delivered.values()]))
 
     def _act(self) -> None:
@@ -252,7 +258,7 @@ class _Run:
     def _write(self, *departures: CudaEvent | None) -> Stages:
         writes = [n for n in self._writes if not (n.may_be_there and self._is_there(n))]
         known = [self._checksums[n] for n in writes] if all(map(self._checksums.__contains__, writes)) else []
-        pairs = [(cast(DiskBlock, n.target), n.buffer) for n in writes]
+        pairs = cast("list[disk_io.Pair]", [(n.target, n.buffer) for n in writes])
         writing = self.writing = self._track(disk_io.DiskWrite(self._tiers.disk, pairs, known))
         yield from departures
         yield writing
@@ -299,7 +305,7 @@ class _Run:
         job, reading = self._job, self._start_reading()
         yield None
         yield None
-        for copy in job.copies:
+        for copy in self._with_memory:
             first = copy.source or copy.target
             copy.place = first if _on(first, HOST) else self._delivered.get(copy) or copy.buffer
         from_gpu = [(n.source, n.place) for n in self._with_memory if _is_on_a_gpu(n.source)]

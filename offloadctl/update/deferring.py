@@ -6,21 +6,24 @@ from collections.abc import Hashable, Mapping, Sequence
 import torch
 
 from offloadctl.tensors.predicates import is_ordinary
+from offloadctl.tiers.tiers import Geometry
 from offloadctl.transfer.store import Store
 from offloadctl.update import native_adam
 from offloadctl.update.calls import Calls
 from offloadctl.update.config import MASTER, UpdateConfig, proxy
 from offloadctl.update.slices import SlicedParam
 
-# Guarding a weight and its gradient takes about as long as moving an eighth of a slot.
-_LEAST_SHARE_OF_A_SLOT = 4
+
+def least_deferred_bytes(geometry: Geometry) -> int:
+    """Of state. Guarding a weight and its gradient takes about half as long as moving this much."""
+    return geometry.slot_bytes // 4
 
 
 def defer(
     params: Sequence[SlicedParam], order: Mapping[int, int], calls: Calls, config: UpdateConfig, store: Store
 ) -> list[SlicedParam]:
     """`order` has the position of each weight that may wait, by its id. Returns those that do, in order."""
-    least_bytes = store.tiers.geometry.slot_bytes // _LEAST_SHARE_OF_A_SLOT
+    least_bytes = least_deferred_bytes(store.tiers.geometry)
     large = (
         whole
         for whole in params

@@ -6,13 +6,14 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from offloadctl.policy.placement import Split
+from offloadctl.tensors.predicates import is_ordinary
 from offloadctl.tensors.registry import leased, managed_storage
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage
@@ -24,14 +25,15 @@ from offloadctl.transfer.mover import at_home
 from offloadctl.transfer.scheduler import Update
 from offloadctl.transfer.store import Store
 from offloadctl.update.calls import Calls
-from offloadctl.update.deferring import defer
+from offloadctl.update.deferring import defer, least_deferred_bytes
 from offloadctl.update.foreach import KernelChoice
 from offloadctl.update.inner import Group, replaced
 from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
+from offloadctl.update.packs import Packs
 from offloadctl.update.resident_adam import is_for_kernel, resident_step, step_whole
 from offloadctl.update.slices import SlicedJobs, SlicedParam
 from offloadctl.update.ties import ties_of
-from offloadctl.update.units import is_torchs
+from offloadctl.update.units import is_torchs, unit_of
 from offloadctl.update.whole import ProxyParam, state_resident
 from offloadctl.update.work_items import WorkItem, work_items
 
@@ -62,7 +64,7 @@ class StepCache:
     is_optimizers_own: bool
     plain_ids: frozenset[int] = frozenset()
     native_ids: frozenset[int] = frozenset()
-    """Resident parameters that need no work item: the optimizer or the kernel takes them as they are."""
+    """Parameters that need no work item: the optimizer or the kernel takes them as they are."""
     roomy_until: float = 0.0
     """Memory cannot run short before then, so the optimizer's own step needs no reading."""
 
@@ -114,10 +116,19 @@ class UpdatePlan:
                     native.add(id(item.param))
                 elif is_small and not (item.is_native or self._config.needs_proxy(item.param)):
                     plain.add(id(item.param))
+            elif item.repeats == 1 and self._suits_a_pack(item.param):
+                plain.add(id(item.param))
         is_own = not any(item.is_native or self._config.needs_proxy(item.param) for item in self._items)
         for group, param in self._idle():
+            plain.update([id(param)] * self._suits_a_pack(param))
             is_own &= not (self._config.needs_proxy(param) or is_for_kernel(self._inventory, group, param))
         return StepCache(workspaces, is_own, frozenset(plain), frozenset(native))
+
+    def _suits_a_pack(self, param: Tensor) -> bool:
+        config, state = self._config, self._optimizer.state.get(param)
+        is_plain = is_ordinary(param) and not (config.on_cpu or config.needs_proxy(param))
+        is_small = sum(tensor.nbytes for _, tensor in leaves(state)) < least_deferred_bytes(self._geometry)
+        return is_plain and is_small and is_torchs(self._optimizer) and unit_of(self._optimizer) == "slice"
 
     def _idle(self) -> list[tuple[Group, Tensor]]:
         """Those with state and no gradient, as experts that got no token. A cache has to suit them too."""
@@ -136,7 +147,8 @@ class UpdatePlan:
 
     @property
     def devices_of_slices(self) -> set[torch.device]:
-        return {self._config.device(item.param) for item in self._items if item.is_sliced}
+        packed = {param.device for _, param in self._as_they_are}
+        return packed | {self._config.device(item.param) for item in self._items if item.is_sliced}
 
     def workspaces(self) -> dict[torch.device, Workspace]:
         spaces: dict[torch.device, Workspace] = defaultdict(Workspace)
@@ -211,12 +223,13 @@ class UpdatePlan:
                         continue
                     with leased(fetched):
                         if is_sliced:
-                            self._stream_slices(run, fresh, {})
+                            self._stream_slices(run, fresh, {}, Packs((), self._calls, store))
                         else:
                             self._stream_whole(run, reserved)
                     store.drain()
-                self._step_as_they_are()
-                rest = self._stream_slices(last, fresh, order)
+                packs = Packs(self._as_they_are, self._calls, store)
+                rest = self._stream_slices(last, fresh, order, packs)
+                self._step_as_they_are(packs.others)
                 self._calls.end()
                 # New state is listed in the parameters' order, as torch does, and not in that of the step.
                 for param in filter(self._optimizer.state.__contains__, self._stateless):
@@ -226,13 +239,13 @@ class UpdatePlan:
                         rest, self._inventory.grouped(), partial(_mark_stale, self._inventory, store)
                     )
 
-    def _step_as_they_are(self) -> None:
+    def _step_as_they_are(self, stepping: Sequence[tuple[Group, Tensor]]) -> None:
         if self._step_natives:
             self._calls.has_begun = True
             self._step_natives()
         # Half a slot of weights has about a slot of state, which is what temporaries were planned for.
         most_bytes, state = self._geometry.slot_bytes // 2, self._optimizer.state
-        for batch in batched(self._as_they_are, lambda p: local(p[1]).nbytes, most_bytes, lambda p: id(p[0])):
+        for batch in batched(stepping, lambda p: local(p[1]).nbytes, most_bytes, lambda p: id(p[0])):
             states = self._calls.step(batch[0][0], [(param, state.get(param, {})) for _, param in batch])
             for (_, param), stepped in zip(batch, states, strict=True):
                 if stepped is not state.get(param):
@@ -243,6 +256,7 @@ class UpdatePlan:
         items: Iterable[WorkItem],
         fresh: Mapping[WorkItem, dict[Hashable, Tensor]],
         order: Mapping[int, int],
+        packs: Packs,
     ) -> Update | None:
         """Returns what is left for later."""
         params = [SlicedParam(item, self._calls, self._config, fresh.get(item, {})) for item in items]
@@ -253,9 +267,9 @@ class UpdatePlan:
             else []
         )
         jobs = SlicedJobs(params, deferred, self._geometry)
-        update = self._store.scheduler.update(jobs)
+        update = self._store.scheduler.update(chain(packs, jobs))
         if deferred:
-            update.run(until=jobs.has_only_deferred_left)
+            update.run(until=lambda: packs.have_ended() and jobs.has_only_deferred_left())
             update.run(until=lambda: update.transfer.would_wait)
             return update
         update.run()

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from operator import attrgetter, is_
+from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from offloadctl.errors import OffloadError
 from offloadctl.tensors.aliases import address_of, memory_order
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
-from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched
+from offloadctl.tiers.blocks import Block, MemoryBlock
+from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched, disk_offset
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.unfinished import AwaitedUpdate
 from offloadctl.units import round_up
@@ -34,11 +35,6 @@ _RESIDENT_PER_TRAVELLING = {"cpu": 2, "gpu": 8}
 class SlicedParam:
     """A parameter with its gradient and state, and the blocks of those that are not where it is stepped."""
 
-    __slots__ = (
-        *("blocks", "calls", "device", "flats", "fresh", "group", "has_master", "is_as_it_is", "is_native"),
-        *("is_read_only", "kind", "numel", "param", "state", "tensors", "update"),
-    )
-
     def __init__(
         self, item: WorkItem, calls: Calls, config: UpdateConfig, fresh: dict[Hashable, Tensor]
     ) -> None:
@@ -47,7 +43,9 @@ class SlicedParam:
         self.group, self.is_native, self.calls, self.fresh = item.group, item.is_native, calls, fresh
         self.state: State = calls.optimizer.state.get(param, {})
         self.device, self.has_master = config.device(param), config.has_master(param)
-        self.kind = id(item.group), param.device, item.is_native, config.divisor(param)
+        self.divisor = config.divisor(param)
+        self.kind = id(item.group), param.device, item.is_native, self.divisor
+        """Equal for those that one call can step together."""
         self.is_read_only = not item.writes_gradient
         self.update: AwaitedUpdate | None = None
         """Set if it is stepped after `step` has returned."""
@@ -60,17 +58,12 @@ class SlicedParam:
         """None for a tensor that is resident on another device."""
         if self.device != param.device:
             self.blocks[_WEIGHT] = self.blocks[_GRADIENT] = None
-        is_guarded = False
         for key, tensor in tensors.items():
             if storage := managed_storage(tensor):
-                is_guarded |= storage.guarded and (key is _WEIGHT or key is _GRADIENT)
                 if key is not _GRADIENT or item.writes_gradient:
                     storage.will_change()
                 if storage.evicted:
                     self.blocks[key] = storage.blocks
-        is_proxied = self.has_master or _WEIGHT in self.blocks or tensors[_WEIGHT] is not param
-        self.is_as_it_is = not (is_guarded or is_proxied)
-        """Whether the optimizer can be given the parameter itself, if one slice covers it."""
 
     def flat(self, key: Hashable) -> Tensor:
         if key not in self.flats:
@@ -94,7 +87,7 @@ class SlicedParam:
         self.state = {
             key: _own_copy(value) if is_scalar(value) else value for key, value in self.state.items()
         }
-        self.calls, self.update, self.is_as_it_is = calls, update, False
+        self.calls, self.update = calls, update
 
     def pieces(self, geometry: Geometry) -> Iterator["_Piece"]:
         itemsize = max([tensor.itemsize for tensor in self.tensors.values()])
@@ -138,10 +131,6 @@ class _Range:
         return self.address
 
 
-_Typed = dict[tuple[int, torch.dtype], tuple[Tensor, int]]
-"""A job's slots and blocks as each dtype, with their storage offsets. Hundreds of views may share one."""
-
-
 @dataclass(eq=False, slots=True)
 class _Piece:
     """One slice of a parameter. Each of its tensors is on the device already, or a copy brings it."""
@@ -156,55 +145,42 @@ class _Piece:
     def is_last(self) -> bool:
         return self.stop == self.whole.numel
 
-    def _view(self, key: Hashable, typed: _Typed, is_whole: bool = False) -> Tensor:
-        """Flat, unless it `is_whole`."""
-        tensor = self.whole.tensors[key]
+    def _view(self, key: Hashable) -> Tensor:
         if (copy := self.copies.get(key)) is None:
-            return tensor if is_whole else self.whole.flat(key)[self.start : self.stop]
-        place, dtype = copy.place, tensor.dtype
-        if (found := typed.get((id(place.whole), dtype))) is None:
-            flat = place.whole.view(dtype)
-            found = typed[id(place.whole), dtype] = flat, int(flat.storage_offset())
-        layout = (tensor.shape, tensor.stride()) if is_whole else ((self.stop - self.start,), (1,))
-        return found[0].as_strided(*layout, found[1] + place.offset // dtype.itemsize)
+            return self.whole.flat(key)[self.start : self.stop]
+        return copy.place.data.view(self.whole.tensors[key].dtype)
 
-    def begin(self, typed: _Typed) -> "_Stepped":
-        whole, is_last = self.whole, self.is_last
-        is_whole = whole.is_as_it_is and is_last and not self.start
-        views = {key: self._view(key, typed, is_whole) for key in whole.state_keys}
-        leaf = weight = whole.param if is_whole else self._view(_WEIGHT, typed)
+    def begin(self) -> "_Begun":
+        whole = self.whole
+        views = {key: self._view(key) for key in whole.state_keys}
+        values = weight = self._view(_WEIGHT)
         if whole.has_master:
-            leaf = views.pop(MASTER)
-            leaf.copy_(weight) if MASTER in whole.fresh else refresh_master(leaf, weight)
-        if not is_whole:
-            leaf = proxy(leaf, self._view(_GRADIENT, typed), whole.kind[-1])
+            values = views.pop(MASTER)
+            values.copy_(weight) if MASTER in whole.fresh else refresh_master(values, weight)
         state = {}
         for key, value in whole.state.items():
             if key not in whole.tensors:
                 # Every slice starts from the same step count. The last one advances the real one.
-                state[key] = value if is_last else _own_copy(value)
+                state[key] = value if self.is_last else _own_copy(value)
             elif key in views and key not in whole.fresh:
                 state[key] = views[key]
-        return leaf, state, weight, views, [*state.values()]
+        return _Begun(proxy(values, self._view(_GRADIENT), whole.divisor), state, weight, views)
 
-    def end(self, stepped: "_Stepped", state: State) -> None:
-        whole, (leaf, _, weight, views, given) = self.whole, stepped
-        is_in_place = not whole.fresh and len(state) == len(given) and all(map(is_, state.values(), given))
-        if not is_in_place:
-            if {key for key, value in state.items() if not is_scalar(value)} != views.keys():
-                raise OffloadError(
-                    'The optimizer is registered with unit="slice", but its step changed which tensors its '
-                    'state has. Register it with unit="parameter".'
-                )
-            for key, view in views.items():
-                if state[key] is not view:
-                    view.copy_(state[key])
+    def end(self, begun: "_Begun", state: State) -> None:
+        whole = self.whole
+        if {key for key, value in state.items() if not is_scalar(value)} != begun.views.keys():
+            raise OffloadError(
+                'The optimizer is registered with unit="slice", but its step changed which tensors its '
+                'state has. Register it with unit="parameter".'
+            )
+        for key, view in begun.views.items():
+            if state[key] is not view:
+                view.copy_(state[key])
         if whole.has_master:
-            weight.copy_(leaf)
+            begun.weight.copy_(begun.leaf)
         if self.is_last and not whole.update:
-            if not is_in_place:
-                whole.calls.commit(whole.param, state | _real_state(whole))
-            if leaf is not whole.param and not whole.group.get("fused"):
+            whole.calls.commit(whole.param, state | _real_state(whole))
+            if not whole.group.get("fused"):
                 torch.autograd.graph.increment_version(whole.param)
 
     def as_native(self) -> native_adam.Slice:
@@ -216,8 +192,12 @@ class _Piece:
         return native_adam.slice_of(ranges[_WEIGHT], ranges[_GRADIENT], ranges, whole.state, whole.fresh)
 
 
-_Stepped = tuple[Tensor, State, Tensor, dict[Hashable, Tensor], list[object]]
-"""What the optimizer is given, and then the weight, the views of the state and the state's values."""
+class _Begun(NamedTuple):
+    leaf: Tensor
+    state: State
+    """Those two are what the optimizer is given."""
+    weight: Tensor
+    views: dict[Hashable, Tensor]
 
 
 def _real_state(whole: SlicedParam) -> State:
@@ -239,14 +219,13 @@ def _update(batches: list[list[_Piece]]) -> None:
         whole.calls.has_begun = True
         if whole.is_native:
             slices = [piece.as_native() for piece in batch]
-            native_adam.update(whole.calls.options(whole.group), slices, whole.kind[-1])
+            native_adam.update(whole.calls.options(whole.group), slices, whole.divisor)
             _end_native([piece.whole for piece in batch if piece.is_last and not whole.update])
         else:
-            typed: _Typed = {}
-            begun = [piece.begin(typed) for piece in batch]
+            begun = [piece.begin() for piece in batch]
             states = whole.calls.step(whole.group, [each[:2] for each in begun])
-            for piece, stepped, state in zip(batch, begun, states, strict=True):
-                piece.end(stepped, state)
+            for piece, each, state in zip(batch, begun, states, strict=True):
+                piece.end(each, state)
 
 
 def _end_updates(batch: list[_Piece], event: CudaEvent | None) -> None:
@@ -258,12 +237,6 @@ def _end_updates(batch: list[_Piece], event: CudaEvent | None) -> None:
                 {},
             )  # The guard would count them as users.
         piece.copies = {}
-
-
-def _disk_offset(copy: ExtentCopy) -> int:
-    """Neighbours on the disk that are neighbours in the slot too become one request."""
-    block = copy.source or copy.target
-    return block.offset if isinstance(block, DiskBlock) else 0
 
 
 class SlicedJobs:
@@ -292,7 +265,7 @@ class SlicedJobs:
 
     def _job(self, batches: list[list[_Piece]]) -> SlotJob:
         whole = batches[0][0].whole
-        copies = sorted([copy for piece in batches[0] for copy in piece.copies.values()], key=_disk_offset)
+        copies = sorted([copy for piece in batches[0] for copy in piece.copies.values()], key=disk_offset)
         on_results: Callable[[CudaEvent | None], None] = partial(_end_updates, batches[0])
         return SlotJob(
             copies, whole.device, partial(self._update, batches), on_results if whole.update else None
