@@ -58,7 +58,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, help="7 by default")
     parser.add_argument("--quick", action="store_true", help="tiny models, only to see that everything runs")
     parser.add_argument("--engine", default="auto", help="the policy's nvme.engine")
-    parser.add_argument("--update-on", choices=["cpu", "compute"], default="cpu", help="with state on disk")
+    parser.add_argument(
+        "--update-on", choices=["cpu", "compute"], default="compute", help="with state on disk"
+    )
     args = parser.parse_args()
     if unknown := set(args.rows) - set(ROWS):
         parser.error(f"no row is named {', '.join(sorted(unknown))}. Choose from {', '.join(ROWS)}")

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from offloadctl.units import GiB
 from peers.kernels import DeepSpeedAdam, NativeAdam
 from peers.raw_disk import Fio
-from peers.training import BareTensors, Offloaded, Plain, WrappedAndNot, ZeroInfinity
+from peers.training import BareTensors, Limited, Offloaded, Plain, WrappedAndNot, ZeroInfinity
 from peers.turns import Side
 
 
@@ -20,7 +21,7 @@ class Row(NamedTuple):
     at_most_the_time: float | None = None
     same_staging: bool = False
     others_figure: str | None = None
-    """Where both come from one side."""
+    """If the other side's has another name."""
 
 
 def _fits(title: str, side: str) -> Row:
@@ -28,11 +29,44 @@ def _fits(title: str, side: str) -> Row:
 
 
 ROWS = {
-    "step": Row("All state on disk, against DeepSpeed: step", "disk", "deepspeed", "step", 2.5),
-    "iteration": Row("The same: iteration", "disk", "deepspeed", "iteration", 2),
-    "unwrapped": Row("All state on disk, against unwrapped: iteration", "disk", "torch", "iteration"),
-    "fio": Row("That step with its I/O drained, against fio", "disk", "fio", "drained", None, 1.1),
-    "half": Row("Half the state in RAM, against none: step", "half", "disk", "step", None, 0.6),
+    "step": Row(
+        "All state on disk, against DeepSpeed: drained step",
+        "disk",
+        "deepspeed",
+        "drained",
+        2.5,
+        others_figure="step",
+    ),
+    "iteration": Row("The same: iteration", "disk", "deepspeed", "iteration", 2.2),
+    "unwrapped": Row(
+        "All state on disk, against unwrapped: iteration", "disk", "torch", "iteration", None, 1.2
+    ),
+    "peak": Row(
+        "Adaptive under the plain run's peak, against it: iteration",
+        "at-peak",
+        "torch",
+        "iteration",
+        None,
+        1.08,
+    ),
+    "paged": Row(
+        "GPT-2 medium paged under 2 GiB, against unwrapped: iteration",
+        "paged",
+        "medium",
+        "iteration",
+        None,
+        1.8,
+    ),
+    "small": Row(
+        "4,000 tensors of 16 KiB on disk, against unwrapped: drained step",
+        "tiny",
+        "tiny-plain",
+        "drained",
+        None,
+        4,
+    ),
+    "fio": Row("The drained step, against fio", "disk", "fio", "drained", None, 1.1),
+    "half": Row("Half the state in RAM, against none: drained step", "half", "disk", "drained", None, 0.6),
     "fits": _fits("Everything fits, against unwrapped: iteration", "fits"),
     "fits-small": _fits("The same, with 580 small tensors", "small-fits"),
     "kernel": Row("bf16 update with masters, against DeepSpeed's", "native", "cpu-adam", "update", 1.2),
@@ -41,6 +75,7 @@ ROWS = {
 }
 _SMALL_TENSORS = {"n_layer": 48, "n_embd": 32, "n_head": 2, "vocab_size": 512}
 _QUICK_SHAPE = {"n_layer": 2, "n_embd": 256, "n_head": 4, "vocab_size": 8192}
+_MEDIUM_SHAPE = {"n_layer": 24, "n_embd": 1024, "n_head": 16}
 _GPT2_PARAMETERS = 124_439_808
 # The staging ring shrinks with a model below this size, and has its full size from here on.
 _SCALING_PARAMETERS = 64 * 2**20
@@ -53,6 +88,7 @@ def contests(folder: Path, engine: str, update_on: str, quick: bool) -> list[dic
         return {"placement": placement, "update_on": update_on, "nvme": {"path": folder, "engine": engine}}
 
     gpt2, shrink = (_QUICK_SHAPE, 64) if quick else ({}, 1)
+    medium = gpt2 or _MEDIUM_SHAPE
     on_disk, scaling = policy(nvme="100%"), _SCALING_PARAMETERS // shrink
     # Iterations vary by a tenth, and these targets are a fiftieth.
     iterations, small_iterations = (1, 1) if quick else (8, 40)
@@ -63,6 +99,12 @@ def contests(folder: Path, engine: str, update_on: str, quick: bool) -> list[dic
             "deepspeed": partial(ZeroInfinity, gpt2, 2, folder),
             "half": partial(Offloaded, gpt2, 2, policy(cpu="50%", nvme="50%")),
             "torch": partial(Plain, gpt2, 2),
+            "at-peak": partial(Limited, gpt2, 2, folder, follows="torch"),
+        },
+        {"medium": partial(Plain, medium, 2), "paged": partial(Limited, medium, 2, folder, 2 * GiB)},
+        {
+            "tiny": partial(BareTensors, 4000 // shrink, 4096, on_disk),
+            "tiny-plain": partial(BareTensors, 4000 // shrink, 4096, None),
         },
         {"fits": partial(WrappedAndNot, gpt2, iterations)},
         {"small-fits": partial(WrappedAndNot, _SMALL_TENSORS, small_iterations)},

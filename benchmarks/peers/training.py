@@ -5,6 +5,7 @@ import statistics
 import sys
 import threading
 import time
+import timeit
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,7 @@ from types import ModuleType
 import torch
 from gpt2 import build, forward_and_backward, random_loss
 
-from offloadctl import AdaptiveOffload
+from offloadctl import AdaptiveOffload, offloaded_init
 from offloadctl.units import MiB
 from peers.turns import Sample
 
@@ -48,13 +49,16 @@ def drained_steps(opt: AdaptiveOffload) -> Sample:
 
 class Plain:
     def __init__(self, shape: Mapping[str, int], iterations: int) -> None:
-        self.model, self._iterations = build(**shape), iterations
+        self.model, self._iterations = self.make_model(shape), iterations
         self.opt = self.make_optimizer()
         torch.manual_seed(1)
         self.forward_and_backward()
         self.opt.step()
         self._second_loss = self.forward_and_backward()
         self.opt.step()
+
+    def make_model(self, shape: Mapping[str, int]) -> torch.nn.Module:
+        return build(**shape)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.model.parameters(), fused=True, **ADAMW)
@@ -121,6 +125,32 @@ class Offloaded(Plain):
         return super().turn(latest) | drained_steps(self.opt)
 
 
+class Limited(Plain):
+    """Adaptive, with the model, under `limit_bytes` or else under the peak of the side that it `follows`."""
+
+    def __init__(
+        self, shape: Mapping[str, int], iterations: int, folder: Path, limit_bytes: int = 0, follows: str = ""
+    ) -> None:
+        self._arguments, self._folder = (shape, iterations), folder
+        self._limit_bytes, self._follows = limit_bytes, follows
+
+    def make_model(self, shape: Mapping[str, int]) -> torch.nn.Module:
+        with offloaded_init(self._policy):
+            return super().make_model(shape)
+
+    def make_optimizer(self) -> AdaptiveOffload:
+        return AdaptiveOffload(super().make_optimizer(), self._policy, model=self.model)
+
+    def turn(self, latest: Mapping[str, Sample]) -> Sample:
+        if not hasattr(self, "opt"):
+            limit_bytes = self._limit_bytes or int(latest[self._follows]["peak_rss"])
+            self._policy = {"cpu": {"limit": limit_bytes}, "nvme": {"path": self._folder}}
+            super().__init__(*self._arguments)
+        sample = super().turn(latest)
+        self.opt.flush()
+        return sample
+
+
 class ZeroInfinity(Plain):
     """ZeRO-3 with its optimizer on NVMe, in the fastest settings found. Its step waits for its own I/O."""
 
@@ -157,14 +187,17 @@ class ZeroInfinity(Plain):
 
 
 class BareTensors:
-    """Steps alone, on `count` tensors of `length` elements with fixed gradients."""
+    """Steps alone, on `count` tensors of `length` elements with fixed gradients. No policy is no wrapper."""
 
-    def __init__(self, count: int, length: int, policy: Mapping[str, object]) -> None:
+    def __init__(self, count: int, length: int, policy: Mapping[str, object] | None) -> None:
         params = [torch.rand(length, requires_grad=True) for _ in range(count)]
         for param in params:
             param.grad = torch.rand(length)
-        self._opt = AdaptiveOffload(torch.optim.AdamW(params, fused=True, **ADAMW), policy)
-        drained_steps(self._opt)
+        inner = torch.optim.AdamW(params, fused=True, **ADAMW)
+        self._opt = inner if policy is None else AdaptiveOffload(inner, policy)
+        self.turn({})
 
     def turn(self, latest: Mapping[str, Sample]) -> Sample:
-        return drained_steps(self._opt)
+        if isinstance(self._opt, AdaptiveOffload):
+            return drained_steps(self._opt)
+        return {"drained": timeit.timeit(self._opt.step, "import gc; gc.enable()", number=2) / 2}
