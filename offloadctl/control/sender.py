@@ -40,7 +40,7 @@ class Sender:
         self._pager.poll()
         if (missing_bytes := self._missing_bytes(headroom, device, nbytes)) is None:
             return
-        soon_bytes = missing_bytes + self._pager.window_bytes
+        soon_bytes = missing_bytes + self._ahead_bytes
         self._pager.count_movable_if_due()
         self._send_away(device, soon_bytes)
         if self._leaving_bytes(device) < missing_bytes:
@@ -51,11 +51,21 @@ class Sender:
 
     def _missing_bytes(self, headroom: Headroom, device: torch.device, nbytes: int) -> int | None:
         """None while a window more would fit as well."""
-        spare_bytes, window_bytes = headroom.read(device).spare_bytes, self._pager.window_bytes
-        if device == HOST and spare_bytes < nbytes + window_bytes and self._pager.freed_bytes:
+        spare_bytes = headroom.read(device).spare_bytes
+        if (
+            device == HOST
+            and spare_bytes < nbytes + self._store.pager.window_bytes
+            and self._pager.freed_bytes
+        ):
             self._trim()
             spare_bytes = headroom.read(device).spare_bytes
-        return nbytes - spare_bytes if spare_bytes < nbytes + window_bytes else None
+        return nbytes - spare_bytes if spare_bytes < nbytes + self._ahead_bytes else None
+
+    @property
+    def _ahead_bytes(self) -> int:
+        """In backward, a wide window would send away what was just prefetched."""
+        is_in_forward = self._pager.last_sequence is None
+        return self._pager.window_bytes if is_in_forward else self._store.pager.window_bytes
 
     def share_out(self, device: torch.device) -> None:
         if (shares := self._planning.policy.placement) == "adaptive":

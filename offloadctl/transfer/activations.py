@@ -242,7 +242,12 @@ class ActivationPager:
                 storage = stack[-1][-1]()
                 # A later node's belongs to another graph, or to a pass that is over.
                 if storage and storage.state is State.OFFLOADED and storage.sequence <= sequence:
+                    # What `Sender` keeps free stays so, or it would send these away again.
                     needed_bytes = storage.nbytes + self.margin[device] + self.spared[device]
+                    if ahead_bytes >= store.pager.window_bytes:
+                        needed_bytes += (
+                            store.headroom.latest[device].reserve_bytes // 2 + store.pager.window_bytes
+                        )
                     if not store.pager.fits(Counter({device: needed_bytes})):
                         break
                     self._start_fetching(storage)
