@@ -9,6 +9,8 @@ import torch
 
 from offloadctl.policy.readings import Reading
 from offloadctl.sensors import REFRESH_SECONDS
+from offloadctl.sensors.gpu_peaks import PeakWatch, figure
+from offloadctl.sensors.gpu_pools import PrivatePools
 from offloadctl.sensors.nvml import NvmlDevice
 
 _SAMPLE_ATTEMPTS = 3
@@ -18,15 +20,19 @@ class _Allocator(NamedTuple):
     """torch's statistics for one device. Those that its allocator does not keep are zero."""
 
     allocated_bytes: int = 0
-    peak_bytes: int = 0
-    ever_allocated_bytes: int = 0
     reserved_bytes: int = 0
     fragment_bytes: int = 0
     """Free parts of segments that are in use: only a tensor that fits in one can have them."""
+    withheld_bytes: int = 0
+    """Other free memory of private pools."""
+
+    @property
+    def unusable_bytes(self) -> int:
+        return self.fragment_bytes + self.withheld_bytes
 
 
 class GpuSensor:
-    """Reads one device and changes nothing on it. Callers serialise their calls."""
+    """Reads one device. Callers serialise their calls."""
 
     def __init__(self, device: torch.device, clock: Callable[[], float] = time.monotonic) -> None:
         self._module = torch.get_device_module(device)
@@ -37,7 +43,8 @@ class GpuSensor:
         self._capacity_bytes = int(properties.total_memory)
         self.unified = bool(properties.is_integrated)
         """Whether the device's memory is the host's RAM, so that moving between the two frees nothing."""
-        self._has_statistics = self._probe_statistics()
+        self._peaks = PeakWatch(self._device) if self._keeps_statistics() else None
+        self._pools = PrivatePools(self._device, clock)
         self._nvml = NvmlDevice(str(properties.uuid), self._capacity_bytes)
         self._previous: _Allocator | None = None
         self._limit_bytes = 0
@@ -49,14 +56,16 @@ class GpuSensor:
     def read(self) -> list[Reading]:
         """The device's memory first, then torch's per-process fraction if one is set."""
         now = self._refresh()
-        missed_bytes = _missed_peak_bytes(self._previous, now) if self._previous is not None else 0
-        self._previous = now
+        peak_bytes, before, self._previous = self._peaks.take() if self._peaks else 0, self._previous, now
+        # What has become unusable since then may be what the peak has left behind, and must not count twice.
+        peak_bytes += min(before.unusable_bytes, now.unusable_bytes) if before else 0
+        used_bytes = now.allocated_bytes + now.unusable_bytes
+        missed_bytes = max(peak_bytes - used_bytes, 0) if before else 0
         limits = [(f"GPU memory ({self._device})", self._limit_bytes)]
-        fraction = self._module.get_per_process_memory_fraction(self._device) if self._has_statistics else 1
+        fraction = self._module.get_per_process_memory_fraction(self._device) if self._peaks else 1
         if fraction < 1:
             source = f"set_per_process_memory_fraction ({self._device})"
             limits.append((source, int(fraction * self._capacity_bytes)))
-        used_bytes = now.allocated_bytes + now.fragment_bytes
         return [
             Reading(source, limit_bytes, used_bytes, now.fragment_bytes, missed_bytes)
             for source, limit_bytes in limits
@@ -83,7 +92,7 @@ class GpuSensor:
 
     def _refresh(self) -> _Allocator:
         allocator = self._read_allocator()
-        unchanged = self._has_statistics and allocator.reserved_bytes == self._reserved_bytes_at_limit
+        unchanged = self._peaks and allocator.reserved_bytes == self._reserved_bytes_at_limit
         if not unchanged or self._clock() >= self._limit_due:
             free_bytes, allocator = self._sample(self._device_free_bytes, allocator)
             self._limit_bytes = min(free_bytes + allocator.reserved_bytes, self._capacity_bytes)
@@ -108,7 +117,7 @@ class GpuSensor:
         free_bytes = self._nvml.free_bytes()
         return free_bytes if free_bytes is not None else int(self._module.mem_get_info(self._device)[0])
 
-    def _probe_statistics(self) -> bool:
+    def _keeps_statistics(self) -> bool:
         """A pluggable allocator, such as RMM, refuses these calls."""
         try:
             self._module.memory_stats_as_nested_dict(self._device)
@@ -118,30 +127,12 @@ class GpuSensor:
         return True
 
     def _read_allocator(self) -> _Allocator:
-        if not self._has_statistics:
+        if not self._peaks:
             return _Allocator()
-        # memory_allocated() and its siblings each flatten and sort this whole dictionary.
-        statistics = self._module.memory_stats_as_nested_dict(self._device)
-        allocated, reserved, fragments = (
-            statistics.get(name, {}).get("all", {})
-            for name in ("allocated_bytes", "reserved_bytes", "inactive_split_bytes")
-        )
+        statistics = self._peaks.statistics()
         return _Allocator(
-            allocated_bytes=allocated.get("current", 0),
-            peak_bytes=allocated.get("peak", 0),
-            ever_allocated_bytes=allocated.get("allocated", 0),
-            reserved_bytes=reserved.get("current", 0),
-            fragment_bytes=fragments.get("current", 0),
+            allocated_bytes=figure(statistics, "allocated_bytes"),
+            reserved_bytes=figure(statistics, "reserved_bytes"),
+            fragment_bytes=figure(statistics, "inactive_split_bytes"),
+            withheld_bytes=self._pools.withheld_bytes(statistics),
         )
-
-
-def _missed_peak_bytes(before: _Allocator, now: _Allocator) -> int:
-    """Exact after a new record, and otherwise a bound: the peak statistic is the user's to reset."""
-    peak_bytes = now.peak_bytes
-    if now.peak_bytes <= before.peak_bytes:
-        peak_bytes = min(peak_bytes, max(before.reserved_bytes, now.reserved_bytes))
-        growth_bytes = now.ever_allocated_bytes - before.ever_allocated_bytes
-        # cudaMallocAsync leaves this counter at zero, and the user may have reset it.
-        if now.ever_allocated_bytes > 0 and growth_bytes >= 0:
-            peak_bytes = min(peak_bytes, before.allocated_bytes + growth_bytes)
-    return max(0, peak_bytes - now.allocated_bytes)

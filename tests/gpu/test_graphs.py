@@ -8,7 +8,10 @@ import torch
 
 from offloadctl import AdaptiveOffload, OffloadError
 from offloadctl.tensors.aliases import storage_of
+from tests.gpu.job import Job, weight_bytes
 from tests.training import ADAPTIVE, ON_DISK, Twins, assert_identical, mlp
+
+FUSED = partial(torch.optim.AdamW, fused=True)
 
 
 def warmed_up(gpu, policy):
@@ -28,6 +31,10 @@ def captured(gpu, function):
 
 def addresses(tensors):
     return [storage_of(tensor).nbytes() and storage_of(tensor).data_ptr() for tensor in tensors]
+
+
+def failed_allocations(machine):
+    return machine.module.memory_stats_as_nested_dict(machine.device)["num_ooms"]
 
 
 def momenta(opt):
@@ -76,3 +83,20 @@ def test_what_is_offloaded_cannot_be_captured(work, gpu):
         captured(gpu, lambda: work(twins))
     assert_identical(momenta(twins.opt), momenta(twins.plain))
     twins.step().assert_identical()
+
+
+def test_state_stays_out_of_a_graphs_pool_until_the_graph_goes(machine):
+    expected = Job(machine, make=FUSED).step(count=14).result()
+    machine.limit_to(5.5 * weight_bytes(machine))
+    job = Job(machine, {"placement": {"cpu": 1.0}}, make=FUSED).step()
+    graph = captured(job.device, lambda: job.model[0].weight.new_ones(job.weight_bytes // 3))
+    failures = failed_allocations(machine)
+    job.opt.set_policy(ADAPTIVE)
+    job.step(count=2)
+    assert 0.2 < job.fractions[-1] < 1
+    assert failed_allocations(machine) == failures
+    del graph
+    gc.collect()
+    machine.module.empty_cache()
+    assert job.step(count=11).fractions[-1] == 0
+    assert_identical(job.result(), expected)

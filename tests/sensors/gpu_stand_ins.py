@@ -22,7 +22,7 @@ class Card:
     reserved: int = 0
     fragments: int = 0
     peak: int = 0
-    ever_allocated: int = 0
+    segments: list[dict] = field(default_factory=list)
     fraction: float = 1.0
     integrated: bool = False
     backend: str = "native"
@@ -34,7 +34,6 @@ class Card:
 
     def allocate(self, size):
         self.allocated += size
-        self.ever_allocated += size
         self.peak = max(self.peak, self.allocated)
         self.reserved = max(self.reserved, self.allocated + self.fragments)
 
@@ -50,7 +49,7 @@ class Card:
 
 
 class DeviceModule:
-    """The part of `torch.cuda` that only reads, so that a sensor which changes anything fails."""
+    """The part of `torch.cuda` that a sensor needs, so that one which changes anything else fails."""
 
     def __init__(self):
         self.cards = []
@@ -77,11 +76,23 @@ class DeviceModule:
         return card.fraction
 
     def memory_stats_as_nested_dict(self, device):
-        card = self._card_with_statistics(device)
-        counted = card.ever_allocated if card.backend == "native" else 0
+        return torch._C._cuda_memoryStats(device.index)
+
+    def memory_snapshot(self):
+        if any(card.backend != "native" for card in self.cards):
+            raise RuntimeError("this allocator has no snapshots")
+        return [
+            segment | {"device": index} for index, card in enumerate(self.cards) for segment in card.segments
+        ]
+
+    def reset_peaks(self, index):
+        self.cards[index].peak = self.cards[index].allocated
+
+    def statistics(self, index):
+        card = self._card_with_statistics(torch.device("cuda", index))
         statistics = {
             "num_ooms": 0,
-            "allocated_bytes": {"all": {"current": card.allocated, "peak": card.peak, "allocated": counted}},
+            "allocated_bytes": {"all": {"current": card.allocated, "peak": card.peak}},
             "reserved_bytes": {"all": {"current": card.reserved}},
         }
         if card.backend == "native":

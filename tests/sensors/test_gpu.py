@@ -20,6 +20,8 @@ from tests.sensors.trees import GIB, Clock, write_meminfo
 def cuda(monkeypatch):
     module = DeviceModule()
     monkeypatch.setattr(torch, "get_device_module", lambda device: module)
+    monkeypatch.setattr(torch._C, "_cuda_memoryStats", module.statistics, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_resetPeakMemoryStats", module.reset_peaks, raising=False)
     return module
 
 
@@ -195,59 +197,49 @@ def test_memory_outside_the_allocator_is_zero_when_nvml_does_not_list_it(sense, 
     assert sense(Card(neighbour=9 * GIB, reserved=GIB)).outside_allocator_bytes() == 0
 
 
-def missed_gib(sensor):
-    return sensor.read()[0].missed_peak_bytes / GIB
-
-
-def test_each_bound_on_the_peak_binds_in_turn(sense):
-    card = Card()
-    card.allocate(10 * GIB)
-    card.spike(20 * GIB)
-    sensor = sense(card)
-    assert missed_gib(sensor) == 0
-
-    card.spike(30 * GIB)
-    card.empty_cache()
-    sensor.others_bytes()
-    assert missed_gib(sensor) == 30, "a new record is exact"
-    assert missed_gib(sensor) == 0
-
-    for _ in range(5):
-        card.spike(8 * GIB)
-    assert missed_gib(sensor) == 8, "the reserved bytes"
-
-    card.spike(3 * GIB)
-    assert missed_gib(sensor) == 3, "the bytes allocated since"
-
-    card.peak = card.allocated
-    for _ in range(5):
-        card.spike(2 * GIB)
-    assert missed_gib(sensor) == 2, "the peak statistic, which the user has reset"
-
-    card.spike(2 * GIB)
-    card.empty_cache()
-    assert missed_gib(sensor) == 2, "emptying the cache hides nothing"
-
-    card.ever_allocated = 0
-    card.spike(2 * GIB)
-    assert missed_gib(sensor) == 2, "nor does resetting the counters"
-
-
 @settings(deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    backend=st.sampled_from(["native", "cudaMallocAsync"]),
-    intervals=st.lists(st.lists(st.integers(-50, 50), max_size=6), min_size=1, max_size=6),
+    events=st.lists(
+        st.integers(-50, 50) | st.sampled_from(["first", "second", "reset", "others"]), max_size=30
+    )
 )
-def test_the_missed_peak_is_never_below_the_true_one(cuda, nvml, backend, intervals):
-    card = Card(backend=backend)
-    cuda.cards = [card]
-    sensor = GpuSensor(torch.device("cuda", 0))
-    sensor.read()
-    for changes in intervals:
-        true_peak = card.allocated
-        for change in changes:
-            card.allocate(max(0, change))
-            card.release(min(card.allocated, max(0, -change)))
-            true_peak = max(true_peak, card.allocated)
-        [reading] = sensor.read()
-        assert true_peak <= reading.used_bytes + reading.missed_peak_bytes <= card.peak
+def test_each_sensor_and_the_program_have_exact_peaks_of_their_own(cuda, nvml, events):
+    cuda.cards, device = [card := Card()], torch.device("cuda", 0)
+    torch._C._cuda_resetPeakMemoryStats(0)
+    sensors = {name: GpuSensor(device) for name in ("first", "second")}
+    card.spike(20)
+    assert [sensor.read()[0].missed_peak_bytes for sensor in sensors.values()] == [0, 0]
+    peaks = {"first": 0, "second": 0, "reset": 20}
+    for event in events:
+        if isinstance(event, int):
+            card.allocate(event) if event > 0 else card.release(min(card.allocated, -event))
+            peaks = {name: max(peak, card.allocated) for name, peak in peaks.items()}
+        elif event == "others":
+            sensors["first"].others_bytes()
+        elif event == "reset":
+            torch._C._cuda_resetPeakMemoryStats(0)
+            peaks[event] = card.allocated
+        else:
+            assert sensors[event].read()[0].missed_peak_bytes == peaks[event] - card.allocated
+            peaks[event] = card.allocated
+        assert cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"] == peaks["reset"]
+
+
+def segment(pool, total, allocated, is_expandable=False):
+    sizes = {"total_size": total * GIB, "allocated_size": allocated * GIB, "active_size": allocated * GIB}
+    return sizes | {"segment_pool_id": (0, pool), "is_expandable": is_expandable}
+
+
+def test_private_pools_count_whole_though_an_older_torch_has_no_statistic_for_them(sense):
+    card = Card(allocated=2 * GIB, fragments=GIB, reserved=16 * GIB)
+    card.segments = [
+        segment(0, 7, 0),
+        segment(1, 4, 0),
+        segment(1, 2, 1),
+        segment(2, 3, 1, is_expandable=True),
+    ]
+    sensor = sense(card)
+    assert sensor.read()[0].used_bytes == 9 * GIB
+    card.segments[1] = segment(1, 4, 4)
+    card.allocated += 4 * GIB
+    assert sensor.read()[0].used_bytes == 9 * GIB

@@ -49,7 +49,7 @@ def test_a_tensor_is_used_and_its_cached_block_is_free(sensor):
     assert after.limit_bytes == pytest.approx(before.limit_bytes, abs=128 * MIB)
 
 
-def test_spikes_are_seen_without_resetting_the_users_peak(sensor):
+def test_spikes_are_seen_and_the_programs_peak_stays(sensor):
     torch.cuda.reset_peak_memory_stats(DEVICE)
     sensor.read()
     for size_bytes in (256 * MIB, 64 * MIB):
