@@ -66,6 +66,8 @@ class Activations:
         """The largest output of a linear layer in this iteration, and in any that had no overflow."""
         self._coming_bytes = self._coming_sequence = 0
         """The largest such output that backward has yet to pass, and the sequence number of its node."""
+        self._record_bytes: Bytes = Counter()
+        """The highest peak that `room_for_record` has foreseen. Plans have room for what came of it."""
         self._has_overflowed = self._were_taken_over = False
         _every.add(weakref.ref(self, _every.discard))
         store.forecast.others_activation_bytes = partial(_others_bytes, weakref.ref(self))
@@ -116,6 +118,19 @@ class Activations:
                 self._set_margin(first.device)
                 self.sender.share_out(first.device)
         return is_due or self.are_taken_over
+
+    def room_for_record(self, module: nn.Module, inputs: tuple[object, ...]) -> Bytes:
+        """Where none may move: what state must leave free on a GPU for logits that make a new peak."""
+        headroom, first = self._store.headroom, None if self.may_move else next(tensors_in(inputs), None)
+        if first is None or first.device == HOST or (gauge := headroom.latest.get(first.device)) is None:
+            return Counter()
+        if not (nbytes := margin_bytes(_output_bytes(module, first), gauge.reserve_bytes)):
+            return Counter()
+        program_bytes = headroom.read(first.device).used_bytes - self._store.ledger.held_bytes(first.device)
+        if program_bytes + nbytes <= self._record_bytes[first.device]:
+            return Counter()
+        self._record_bytes[first.device] = program_bytes + nbytes
+        return Counter({first.device: nbytes})
 
     def _is_tight(self, device: torch.device) -> bool:
         """A pass like earlier ones has room by the plan, and pays nothing unless the model pays for it."""

@@ -24,7 +24,7 @@ from offloadctl.tensors.eviction import start_guarding, stop_guarding
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import split_of
+from offloadctl.transfer.mover import GpuRefused, split_of
 from offloadctl.transfer.store import Store
 from offloadctl.units import format_bytes
 from offloadctl.update.inventory import Inventory, PlannedTensor, Survey
@@ -112,14 +112,22 @@ class Controller:
         try:
             self._carry_out(plan, survey, reason)
         except (CapacityError, DiskRefused) as error:
-            # The disk has filled up or broken since it was read: see if the other tiers can do without it.
-            plan = self.planning.make(survey, workspaces, extra, disk_is_full=True)
+            # A tier has less room than its reading showed: see if the others can do without it.
+            if is_of_gpu := isinstance(error, GpuRefused):
+                self._distrust_gpus(plan)
+            plan = self.planning.make(survey, workspaces, extra, disk_is_full=not is_of_gpu)
             if must_fit and plan.missing_bytes:
                 raise self.planning.refusal(plan, extra) from error
             self._carry_out(plan, survey, reason)
             if plan.overfills_disk:
                 raise
         return plan
+
+    def _distrust_gpus(self, plan: Plan) -> None:
+        """Take those that could not be filled as planned to be full, reserve and all."""
+        for device, gauge in self._headroom.read_all().items():
+            if device != HOST and (held_bytes := self._ledger.committed_bytes(device)) < plan.totals[device]:
+                self._forecast.cap(device, held_bytes - gauge.reserve_bytes)
 
     def _carry_out(self, plan: Plan, survey: Survey, reason: Reason) -> None:
         if plan.overfills_disk:
@@ -176,12 +184,14 @@ class Controller:
         self._has_announced_disk = True
 
     def _move(self, targets: Mapping[ManagedStorage, Split], promotes: bool) -> None:
-        before = {device: self._ledger.held_bytes(device, PLACED) for device in self._headroom.devices}
+        # Emptying a GPU's cache stops the device, and the next gradients will want the memory of these.
+        kinds = {d: PLACED if d == HOST else (Kind.PARAMETER, Kind.OPTIMIZER) for d in self._headroom.devices}
+        before = {device: self._ledger.held_bytes(device, kinds[device]) for device in kinds}
         with self._store.tiers.stopwatch.timing("moving"):
             self._store.mover.demote(targets)
             self._headroom.heap.forget_peak()
             for device, held_bytes in before.items():
-                if self._ledger.held_bytes(device, PLACED) < held_bytes:
+                if self._ledger.held_bytes(device, kinds[device]) < held_bytes:
                     self._headroom.release_caches(device)
             if promotes:
                 self._store.mover.promote(targets)
@@ -258,7 +268,8 @@ class Controller:
         is_worth_trying = not self._short_of(needed).keys() <= self._exhausted
         if is_worth_trying or any(gauge.hard_bytes < 0 for gauge in self._headroom.latest.values()):
             with self._store.exclusive():
-                self._headroom.release_caches()  # What only caches took is no reason to evict.
+                # What only malloc keeps is no reason to evict. A GPU's cache reads as free already.
+                self._headroom.release_caches(HOST)
                 extra: Bytes = Counter()
                 for device, reserve_bytes in self._short_of(needed).items():
                     # The plan keeps room for promised gradients by itself. A little more than is missing

@@ -83,9 +83,6 @@ class Pressure:
         controller, gauges = self._controller, dict(self._headroom.latest)
         self._iteration_has_begun = False
         self._calls_per_iteration, self._hook_calls, self._next_check = self._hook_calls, 0, 0.0
-        self._fragmented = [
-            d for d, g in gauges.items() if d != HOST and g.binding.reclaimable_bytes > g.reserve_bytes // 2
-        ]
         is_first = not self._forecast.is_measured
         self._is_setting_up &= is_first
         # Until a peak is known, room is kept for what backward can take at once.
@@ -213,6 +210,8 @@ class Pressure:
             is_due = self._hook_calls >= self._next_check and not self._is_known_to_fit()
             if module is not None:
                 is_due = self._controller.activations.before_module(module, inputs, is_due)
+                if needed := self._controller.activations.room_for_record(module, inputs):
+                    self.reserve(needed, "in forward")
             if param is None and not self._iteration_has_begun and torch.is_grad_enabled():
                 self._begin_iteration()
             elif is_due:
@@ -244,9 +243,6 @@ class Pressure:
 
     def _begin_iteration(self) -> None:
         """Make room for a peak like the last one. An error that went to another model's hook comes again."""
-        # Gradients settle in a long batch's large segments, which can go back only while there are none.
-        while self._fragmented:
-            self._headroom.release_caches(self._fragmented.pop())
         gauges, committed_bytes = self._headroom.read_all(), self._store.ledger.committed_bytes(HOST)
         is_in_reserve = self._forecast.room(HOST, gauges[HOST]).peak_bytes < committed_bytes
         if is_in_reserve and HOST in self._controller.plan.exhausted:

@@ -78,6 +78,8 @@ class _History:
     """Since the last step: without the activations that can leave, and with them."""
     activation_bytes: int | None = None
     """The most of those that were ever resident, once they have been counted."""
+    others_bytes: int = 0
+    """Those of other wrappers, at the last reading."""
     overflow_bytes: int = 0
     peaks: deque[_Moment] = field(default_factory=lambda: deque(maxlen=2))
     """Of the last iterations. One spike that the process has survived must not end the run."""
@@ -140,9 +142,16 @@ class Forecast:
             self._had_mapped_files = bool(self._mapped_files)
         if not (self._pauses or is_swollen or self._is_ignoring):
             past, moment = self._history(device), self._moment(device, gauge, gauge.missed_bytes)
+            moment = moment._replace(program_bytes=moment.program_bytes + gauge.fragment_bytes)
             if activation_bytes := self.activation_bytes(device):
                 past.activation_bytes = max(past.activation_bytes or 0, activation_bytes)
-            past.peak = past.peak.worst(moment.without(activation_bytes))
+            # Another wrapper's backward has no readings, so a missed peak may be of activations since freed.
+            others_bytes = self.others_activation_bytes(device)
+            freed_bytes = min(max(past.others_bytes - others_bytes, 0), gauge.missed_bytes)
+            past.peak, past.others_bytes = (
+                past.peak.worst(moment.without(activation_bytes + freed_bytes)),
+                others_bytes,
+            )
             past.full_peak = past.full_peak.worst(moment)
             if self._is_in_forward:
                 own_bytes = self._ledger.held_bytes(device) + self.largest_paged[device]
@@ -308,7 +317,8 @@ class Forecast:
             noise_bytes = max(gauge.reserve_bytes // 4, self._extent_bytes)
             wanted_bytes = wanted_ram_bytes if device == HOST else -sys.maxsize
             self._note_spike(past, full_peak, now, noise_bytes, wanted_bytes)
-            base_room_bytes = _room_at_baseline(past, now)
+            # Fragments come and go with the gradients, so they count as a part of the spike.
+            base_room_bytes = _room_at_baseline(past, now) + gauge.fragment_bytes
             if past.start_room_bytes is not None:
                 past.swings.append(past.start_room_bytes - peak.room_bytes)
                 rise_bytes = min(past.start_room_bytes, base_room_bytes) - past.forward_room_bytes

@@ -44,6 +44,8 @@ class Gauge:
     """How much less was spare at some moment since the previous reading."""
     is_resident_size: bool
     """Whether the limit is on resident RAM. No allocator enforces that, and its missed peaks are exact."""
+    fragment_bytes: int = 0
+    """A GPU's, which are not spare."""
 
     def seconds_until_near(self, coming_bytes: int) -> float:
         """At the least, once these bytes are taken too. Only resident RAM fills at a bounded rate."""
@@ -130,6 +132,7 @@ class Headroom:
             used_bytes,
             spare_bytes - min(r.free_bytes - kept - r.missed_peak_bytes for r, kept in parts),
             is_resident_size=device == HOST and not binding.counts_address_space,
+            fragment_bytes=0 if device == HOST else binding.reclaimable_bytes,
         )
 
     def read(self, device: torch.device) -> Gauge:

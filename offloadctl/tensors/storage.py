@@ -24,6 +24,7 @@ from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.seal import new_seal, shape_profilers
 from offloadctl.tiers.blocks import Block
+from offloadctl.tiers.gpu_pool import lasting
 from offloadctl.units import MiB
 
 # From this size on, malloc always makes a mapping of its own, whose pages are all faulted in anew.
@@ -350,12 +351,14 @@ class ManagedStorage:
         with self.unsealed() as storage:
             return aliases.byte_view(storage[:])
 
-    def allocate(self, spare: SpareMemory | None = None) -> None:
+    def allocate(self, spare: SpareMemory | None = None, stays: bool = False) -> None:
         """Give an offloaded storage memory for its bytes to arrive in."""
         self.enter(State.ARRIVING, self.blocks)
         try:
             with self.unsealed() as storage:
-                if not (spare and spare.give(storage, self.nbytes)):
+                if stays and self.device.type != "cpu":
+                    lasting(self.device, lambda: aliases.byte_view(storage.resize_(self.nbytes)))
+                elif not (spare and spare.give(storage, self.nbytes)):
                     storage.resize_(self.nbytes)
                     if self.device.type == "cpu" and self.nbytes >= OWN_MAPPING_BYTES:
                         _native.advise_pages(storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)

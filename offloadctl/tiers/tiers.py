@@ -7,10 +7,11 @@ from functools import partial
 import torch
 
 from offloadctl import _native
-from offloadctl.policy.placement import Kind, Tier, Use
+from offloadctl.policy.placement import PLACED, Kind, Tier, Use
 from offloadctl.tiers.blocks import Block, MemoryBlock
 from offloadctl.tiers.disk import DiskTier
 from offloadctl.tiers.gpu import GpuLink
+from offloadctl.tiers.gpu_pool import lasting
 from offloadctl.tiers.overlap import Overlap
 from offloadctl.units import KiB, MiB
 
@@ -79,9 +80,9 @@ class Tiers:
     def allocate_memory(self, device: torch.device, nbytes: int, use: Use) -> MemoryBlock:
         reservation = self._reserve(device, use, nbytes)
         if device != HOST:
-            return MemoryBlock(
-                torch.empty(nbytes, dtype=torch.uint8, device=device), 0, nbytes, None, reservation
-            )
+            empty = partial(torch.empty, nbytes, dtype=torch.uint8, device=device)
+            whole = lasting(device, empty) if use in PLACED else empty()
+            return MemoryBlock(whole, 0, nbytes, None, reservation)
         slab = self._slabs.take(nbytes)
         return MemoryBlock(
             torch.frombuffer(slab, dtype=torch.uint8, count=nbytes), 0, nbytes, slab, reservation

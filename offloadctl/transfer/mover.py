@@ -3,16 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
 
+from offloadctl.errors import CapacityError
 from offloadctl.memory.ledger import Bytes, Ledger, home_tier
 from offloadctl.policy.placement import TIERS, Kind, Split, Tier
 from offloadctl.tensors.eviction import start_guarding, vacate
 from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tiers import shared_slabs
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock, with_ranges
 from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
@@ -20,6 +22,10 @@ from offloadctl.transfer.scheduler import Scheduler
 
 BlocksFor = Callable[[ManagedStorage, Split], Iterable[Block]]
 """Gives the blocks of a storage that leaves whole. They are asked for as its turn comes."""
+
+
+class GpuRefused(CapacityError):
+    """A GPU's allocator did not have the room that its readings showed. Nothing has been lost."""
 
 
 def at_home(device: torch.device, nbytes: int) -> Split:
@@ -54,9 +60,11 @@ def bytes_on(storages: Collection[ManagedStorage]) -> Bytes:
     return totals
 
 
-def allocate_resident(storage: ManagedStorage, ledger: Ledger, spare: SpareMemory | None = None) -> None:
+def allocate_resident(
+    storage: ManagedStorage, ledger: Ledger, spare: SpareMemory | None = None, stays: bool = False
+) -> None:
     try:
-        storage.allocate(spare)
+        storage.allocate(spare, stays)
     except RuntimeError as error:
         remedy = f"The allocator refused. Free other memory, or raise {home_tier(storage.device)}.reserve."
         raise ledger.refusal(
@@ -96,8 +104,13 @@ class Mover:
         return self.traffic.total()
 
     def new_blocks(self, device: torch.device, split: Split, itemsize: int, kind: Kind) -> Iterator[Block]:
-        for extent in self._tiers.geometry.extents(sum(split), itemsize):
-            yield self._tiers.allocate(split.tier_at(extent.start), extent.stop - extent.start, device, kind)
+        extents = self._tiers.geometry.extents(sum(split), itemsize)
+        for tier, run in groupby(extents, lambda extent: split.tier_at(extent.start)):
+            sizes = [extent.stop - extent.start for extent in run]
+            if tier == "cpu" and device != HOST:
+                yield from shared_slabs.allocate(self._tiers, sizes, kind)
+            else:
+                yield from (self._tiers.allocate(tier, nbytes, device, kind) for nbytes in sizes)
 
     def fill(self, sources: Mapping[ManagedStorage, Tensor]) -> None:
         """Overwrite offloaded storages with flat bytes."""
@@ -129,7 +142,7 @@ class Mover:
         begun: list[ManagedStorage] = []
 
         def copies(storage: ManagedStorage) -> list[ExtentCopy]:
-            allocate_resident(storage, self._ledger)
+            allocate_resident(storage, self._ledger, stays=True)
             begun.append(storage)
             inbound = copies_in(storage)
             inbound[-1].done = lambda _: storage.mark_clean(stays=True)
@@ -154,6 +167,8 @@ class Mover:
                         yield ExtentCopy(block, target, partial(storage.blocks.__setitem__, index))
 
         self._copy(copies())
+        for storage in targets:
+            shared_slabs.tighten(self._tiers, storage.blocks, storage.kind)
 
     def is_misplaced(self, block: Block) -> bool:
         return isinstance(block, DiskBlock) and self._tiers.disk.is_misplaced(block)
@@ -188,7 +203,10 @@ class Mover:
 
     def promote(self, targets: Mapping[ManagedStorage, Split]) -> None:
         """Move up whatever lies below its target, starting with the GPU, which makes way in RAM."""
-        self._promote_to("gpu", targets, lambda block: block.tier != "gpu")
+        try:
+            self._promote_to("gpu", targets, lambda block: block.tier != "gpu")
+        except (CapacityError, torch.OutOfMemoryError) as error:
+            raise GpuRefused(str(error)) from error
         self._promote_to("cpu", targets, lambda block: block.tier == "nvme")
 
     def _promote_to(

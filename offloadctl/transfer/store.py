@@ -28,6 +28,7 @@ from offloadctl.tensors.registry import managed_storage, managed_storages, resid
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
+from offloadctl.tiers.gpu_pool import lasting
 from offloadctl.tiers.pipeline import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Geometry, Tiers
 from offloadctl.transfer import forks  # noqa: F401
@@ -88,7 +89,7 @@ class Store:
         if split != at_home(device, like.nbytes):
             blocks = list(self.mover.new_blocks(device, split, like.itemsize, kind))
             return empty_offloaded(like, device, blocks, self)
-        tensor = torch.empty_like(like, device=device)
+        tensor = lasting(device, lambda: torch.empty_like(like, device=device))
         manage(tensor, self).has_our_memory = True
         return tensor
 

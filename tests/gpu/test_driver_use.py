@@ -1,6 +1,7 @@
 """What only the stand-in driver can see."""
 
 import gc
+import platform
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ from torch import nn
 from offloadctl import AdaptiveOffload, OffloadError
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES
-from offloadctl.transfer.mover import split_of
+from offloadctl.transfer.mover import Mover, split_of
 from tests import simulated_gpu
+from tests.gpu.job import Job, weight_bytes
 from tests.training import ADAPTIVE, Twins, assert_identical, mlp
 
 pytestmark = [
@@ -136,3 +138,50 @@ def test_a_model_over_two_gpus_and_the_cpu_is_relieved_only_where_it_is_short(gp
     assert all(map(torch.equal, weights, expected))
     assert 8_008_000 < opt.stats().bytes["gpu"] < 2 * 8_008_000
     assert type(opt.state[opt.param_groups[0]["params"][0]]["exp_avg"]) is torch.Tensor
+
+
+def test_a_promotion_that_the_allocator_refuses_leaves_state_below(machine, monkeypatch):
+    expected = Job(machine).step(count=5).result()
+    machine.limit_to(6 * weight_bytes(machine))
+    job = Job(machine, {"placement": {"cpu": 1.0}}).step(count=2)
+    promote = Mover.promote
+
+    def after_a_neighbour(*args):
+        monkeypatch.setattr(Mover, "promote", promote)
+        machine.module.empty_cache()
+        machine.neighbour_leaves(job.weight_bytes)
+        promote(*args)
+
+    job.opt.set_policy(ADAPTIVE)
+    monkeypatch.setattr(Mover, "promote", after_a_neighbour)
+    job.step()
+    assert 0.5 < job.fractions[-1] < 1
+    assert_identical(job.step(count=2).result(), expected)
+
+
+def test_extents_are_pinned_together_and_those_that_leave_ram_free_it(gpu):
+    gc.collect()
+    before = simulated_gpu.counters()
+    twins = Twins(policy={"placement": {"cpu": 1.0}}, model=nn.Linear(33, 2**14, bias=False).to(gpu)).step(2)
+    tiers = twins.opt._session.store.tiers
+    extents = twins.opt.stats().bytes["cpu"] // tiers.geometry.extent_bytes
+    assert simulated_gpu.counters().registrations - before.registrations < extents / 6
+    for shares in ({"cpu": 0.85, "nvme": 0.15}, {"gpu": 0.2, "cpu": 0.6, "nvme": 0.2}):
+        twins.opt.set_policy({"placement": shares})
+        in_ram_bytes = twins.step().opt.stats().bytes["cpu"] + tiers.staging_bytes(torch.device("cpu"))
+        assert simulated_gpu.counters().pinned_bytes - before.pinned_bytes <= in_ram_bytes
+    twins.assert_identical()
+
+
+@pytest.mark.parametrize("budget_share", [0.5, 1.01])
+def test_under_wsl_the_data_loader_can_still_pin(gpu, budget_share, monkeypatch):
+    monkeypatch.setattr(platform, "release", lambda: "6.6.87.2-microsoft-standard-WSL2")
+    gc.collect()
+    model, taken_bytes = nn.Linear(33, 2**16, bias=False).to(gpu), simulated_gpu.counters().pinned_bytes
+    budget_bytes = int(budget_share * 2 * model.weight.nbytes)
+    simulated_gpu.set_pinning_budget(taken_bytes + budget_bytes)
+    with pytest.warns(UserWarning, match="pageable"):
+        twins = Twins(policy={"placement": {"cpu": 1.0}}, model=model).step(3)
+    assert simulated_gpu.counters().pinned_bytes - taken_bytes > 0.6 * budget_bytes
+    assert torch.empty(budget_bytes // 16, dtype=torch.uint8).pin_memory().is_pinned()
+    twins.assert_identical()

@@ -10,6 +10,8 @@ from torch import nn
 from offloadctl import AdaptiveOffload
 from tests.training import ON_DISK, assert_identical
 
+pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
+
 
 def are_regular(*lists):
     """CUDA's rule for its multi-tensor kernels."""

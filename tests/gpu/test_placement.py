@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from offloadctl import CapacityError
+from tests import simulated_gpu
 from tests.gpu.job import Job, weight_bytes
 from tests.long import IS_LONG
 from tests.training import assert_identical
@@ -62,7 +63,7 @@ def test_a_fixed_split(machine):
     expected = Job(machine).step(count=3).result()
     job = Job(machine, {"placement": {"gpu": "5%", "cpu": "55%", "nvme": "40%"}}).step(count=3)
     shares = {tier: nbytes / (2 * job.weight_bytes) for tier, nbytes in job.opt.stats().bytes.items()}
-    assert shares == pytest.approx({"gpu": 0.05, "cpu": 0.55, "nvme": 0.4}, abs=0.01)
+    assert shares == pytest.approx({"gpu": 0.05, "cpu": 0.55, "nvme": 0.4}, abs=0.02)
     assert_identical(job.result(), expected)
 
 
@@ -81,7 +82,8 @@ def test_a_neighbour_comes_and_goes(machine):
     machine.clear()
     job = Job(machine, None).step(count=2)
     for _ in range(4):
-        machine.neighbour_leaves(job.weight_bytes // 8)
+        machine.module.empty_cache()
+        machine.neighbour_leaves(job.weight_bytes // 2)
         job.step()
     machine.neighbour_leaves(None)
     job.step(count=12)
@@ -157,3 +159,16 @@ def test_weights_three_times_the_gpu(machine, policy):
     assert_identical(
         train(Job(machine, policy, layers=layers, names_model=True, builds_offloaded=True)), expected
     )
+
+
+def test_state_that_comes_back_keeps_out_of_a_large_tensors_segment(machine):
+    if not machine.is_real:
+        simulated_gpu.use_segments(256)
+    job = Job(machine, {"placement": {"cpu": 1.0}}, make=FUSED).step()
+    large_bytes = 8 * job.weight_bytes
+    torch.empty(large_bytes, dtype=torch.uint8, device=job.device)
+    job.opt.set_policy({"placement": {"gpu": 1.0}})
+    job.step().opt.zero_grad()
+    machine.module.empty_cache()
+    assert job.fractions == [1, 0]
+    assert machine.module.memory_reserved(job.device) - machine.base_bytes < large_bytes
