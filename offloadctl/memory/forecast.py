@@ -21,7 +21,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -111,6 +111,7 @@ class Forecast:
         self.kept_for_holes_bytes = 0
         self.others_activation_bytes: Callable[[torch.device], int] = lambda _: 0
         """What other wrappers in the process would send away for this one."""
+        self.is_step_unfinished: Callable[[], bool] = bool
         self._headroom = headroom
         self._ledger = ledger
         self._extent_bytes = extent_bytes
@@ -136,11 +137,18 @@ class Forecast:
         """Those that are resident and free to leave."""
         return self._ledger.held_bytes(device, [Kind.ACTIVATION]) + self.others_activation_bytes(device)
 
+    def _without_passing_fragments(self, gauge: Gauge) -> Gauge:
+        """Those around an unfinished step's gradients go with them, before the pass needs a large block."""
+        if not (gauge.fragment_bytes and self.is_step_unfinished()):
+            return gauge
+        return replace(gauge, spare_bytes=gauge.spare_bytes + gauge.fragment_bytes, fragment_bytes=0)
+
     def _observe(self, device: torch.device, gauge: Gauge) -> None:
         is_swollen = device == HOST and self._had_mapped_files
         if device == HOST:
             self._had_mapped_files = bool(self._mapped_files)
         if not (self._pauses or is_swollen or self._is_ignoring):
+            gauge = self._without_passing_fragments(gauge)
             past, moment = self._history(device), self._moment(device, gauge, gauge.missed_bytes)
             moment = moment._replace(program_bytes=moment.program_bytes + gauge.fragment_bytes)
             if activation_bytes := self.activation_bytes(device):
@@ -148,10 +156,8 @@ class Forecast:
             # Another wrapper's backward has no readings, so a missed peak may be of activations since freed.
             others_bytes = self.others_activation_bytes(device)
             freed_bytes = min(max(past.others_bytes - others_bytes, 0), gauge.missed_bytes)
-            past.peak, past.others_bytes = (
-                past.peak.worst(moment.without(activation_bytes + freed_bytes)),
-                others_bytes,
-            )
+            past.others_bytes = others_bytes
+            past.peak = past.peak.worst(moment.without(activation_bytes + freed_bytes))
             past.full_peak = past.full_peak.worst(moment)
             if self._is_in_forward:
                 own_bytes = self._ledger.held_bytes(device) + self.largest_paged[device]
@@ -259,7 +265,7 @@ class Forecast:
         self.stop_ignoring()
         past, ledger = self._history(device), self._ledger
         held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
-        spare_bytes = self._headroom.read(device).spare_bytes
+        spare_bytes = self._without_passing_fragments(self._headroom.read(device)).spare_bytes
         past.start_room_bytes = spare_bytes + held_bytes + gradient_bytes
         past.first_room_bytes = spare_bytes + ledger.held_bytes(device)
         past.forward_room_bytes, self._is_in_forward = past.start_room_bytes, True
