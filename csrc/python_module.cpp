@@ -185,8 +185,9 @@ void bind_cuda(py::module_& module) {
 void update_slices(const py::iterable& tuples, double lr, double beta1, double beta2, double eps,
                    double weight_decay, bool decoupled, bool maximize, double gradient_divisor,
                    size_t threads, const std::string& kernel) {
-  const auto slices = to_records<AdamSlice, size_t, uintptr_t, FloatFormat, uintptr_t, FloatFormat, uintptr_t,
-                                 uintptr_t, uintptr_t, uintptr_t, double, bool, bool>(tuples, "an AdamSlice");
+  const auto slices =
+      to_records<AdamSlice, size_t, uintptr_t, FloatFormat, uintptr_t, FloatFormat, uintptr_t, uintptr_t,
+                 uintptr_t, uintptr_t, double, bool, bool, double>(tuples, "an AdamSlice");
   const GilReleased released;
   adam_update({lr, beta1, beta2, eps, weight_decay, decoupled, maximize, gradient_divisor}, slices, threads,
               kernel);

@@ -151,7 +151,9 @@ class FloatFormat:
     BFLOAT16: ClassVar[FloatFormat]
     FLOAT16: ClassVar[FloatFormat]
 
-_AdamSlice: TypeAlias = tuple[int, int, FloatFormat, int, FloatFormat, int, int, int, int, float, bool, bool]
+_AdamSlice: TypeAlias = tuple[
+    int, int, FloatFormat, int, FloatFormat, int, int, int, int, float, bool, bool, float
+]
 
 def adam_update(
     slices: Iterable[_AdamSlice],

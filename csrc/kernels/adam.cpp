@@ -50,8 +50,10 @@ void require_valid(const AdamSlice& slice) {
   }
 }
 
-AdamFactors factors_at(double step, const AdamSettings& settings) {
+AdamFactors factors_of(const AdamSlice& slice, const AdamSettings& settings) {
+  const double step = slice.step;
   AdamFactors factors;
+  factors.gradient_factor = slice.gradient_factor;
   factors.gradient_divisor = settings.maximize ? -settings.gradient_divisor : settings.gradient_divisor;
   factors.l2_decay = settings.decoupled_decay ? 0 : settings.weight_decay;
   factors.decoupled_shrink =
@@ -99,7 +101,7 @@ struct AdamPlan {
     size_t task_elements = kElementsPerTask;
     for (const AdamSlice& slice : slices) {
       require_valid(slice);
-      const AdamFactors factors = factors_at(slice.step, settings);
+      const AdamFactors factors = factors_of(slice, settings);
       for (size_t begin = 0; begin < slice.length; begin += kElementsPerTask) {
         if (task_elements >= kElementsPerTask) {
           task_starts.push_back(parts.size());

@@ -34,6 +34,7 @@ struct AdamSlice {
   uintptr_t max_exp_avg_sq;  // 0 without AMSGrad
   double step;               // 1 for the first update
   bool moments_are_new, master_is_new;
+  double gradient_factor = 1;  // the product is rounded to the gradient's format, as if it had been stored
 };
 
 // The kernels that this CPU can run, fastest first.

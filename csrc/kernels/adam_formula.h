@@ -49,9 +49,11 @@ ADAM_INLINE Halves narrow(Floats values, FloatFormat format) {
   return upper_halves(bits + 0x7FFF + ((bits >> 16) & 1));
 }
 
-ADAM_INLINE Floats load_gradient(const AdamSlice& slice, size_t index) {
-  if (slice.gradient_format == FloatFormat::kFloat32) return load<Floats>(slice.gradient, index);
-  return widen(load<Halves>(slice.gradient, index), slice.gradient_format);
+ADAM_INLINE Floats load_gradient(const AdamSlice& slice, float factor, size_t index) {
+  const FloatFormat format = slice.gradient_format;
+  if (format == FloatFormat::kFloat32) return load<Floats>(slice.gradient, index) * factor;
+  const Floats gradient = widen(load<Halves>(slice.gradient, index), format);
+  return factor == 1 ? gradient : widen(narrow(with_one_nan(gradient * factor), format), format);
 }
 
 ADAM_INLINE Floats load_moment(const AdamSlice& slice, uintptr_t moment, size_t index) {
@@ -79,7 +81,7 @@ ADAM_INLINE void store_value(const AdamSlice& slice, size_t index, Floats value)
 template <FloatFormat format>
 ADAM_INLINE void update_lanes(const AdamSlice& slice, const AdamFactors& factors, size_t index) {
   const Floats value = load_value<format>(slice, index);
-  Floats gradient = load_gradient(slice, index);
+  Floats gradient = load_gradient(slice, factors.gradient_factor, index);
   if (factors.gradient_divisor != 1) gradient /= factors.gradient_divisor;
   if (factors.l2_decay != 0) gradient = multiply_add(in_every_lane(factors.l2_decay), value, gradient);
 

@@ -8,6 +8,7 @@ namespace offloadctl {
 
 // The scalars of one slice's update, worked out in double precision and rounded once.
 struct AdamFactors {
+  float gradient_factor;
   float gradient_divisor;  // negative to maximize
   float l2_decay, decoupled_shrink;
   float beta1, one_minus_beta1, beta2, one_minus_beta2;

@@ -12,6 +12,7 @@ from offloadctl.errors import CapacityError
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Split
 from offloadctl.tensors.eviction import start_guarding
+from offloadctl.tensors.norms import Norms
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
 from offloadctl.transfer.mover import at_home, bytes_in, split_of_blocks
@@ -47,6 +48,8 @@ class Gradients:
         self._store = store
         self._homes: dict[int, _Home] = {}
         self._arrived: dict[int, Tensor] = {}
+        self._norms: dict[int, Norms] = {}
+        """Of each parameter's latest gradient."""
 
     def place(self, params: Mapping[Placed, int], all_splits: Mapping[Placed, Split]) -> None:
         """`params` has the id of each gradient's parameter."""
@@ -54,6 +57,13 @@ class Gradients:
         splits = {key: split for key, split, device in pairs if split != at_home(device, sum(split))}
         kept = {key: home for key, home in self._homes.items() if home.split == splits.get(key)}
         self._homes = {key: kept.get(key) or _Home(split) for key, split in splits.items()}
+        for gradient, key in params.items():
+            if isinstance(gradient, ManagedStorage) and key in splits:
+                self._follow_norms(gradient, key)
+
+    def _follow_norms(self, gradient: ManagedStorage, key: int) -> None:
+        if gradient.norms is None:
+            gradient.norms = self._norms[key] = Norms(self._norms.get(key))
 
     def idle_bytes(self) -> Bytes:
         """The memory that waits for the next gradients."""
@@ -73,6 +83,7 @@ class Gradients:
                     del self._arrived[key]
                 elif start_guarding(storage):
                     del self._arrived[key]
+                    self._follow_norms(storage, key)
                     # It stays on a full disk, and the step finds it a place or raises before it begins.
                     with suppress(CapacityError):
                         self._store.pager.offload(storage, self._blocks(home, storage))

@@ -30,6 +30,8 @@ def manage(tensor: Tensor, store: BackingStore, kind: Kind = Kind.OPTIMIZER) -> 
     elif not managed.evicted and managed.nbytes != managed.storage.nbytes():
         managed.nbytes = managed.storage.nbytes()
         managed.stay()
+    elif managed.waiting_edits and kind != Kind.GRADIENT:
+        managed.store.release(managed)  # An optimizer has kept a gradient, and its slices would not get them.
     managed.add_owner(tensor)
     managed.kind = min(managed.kind, kind)
     managed.store.record(managed)

@@ -21,7 +21,9 @@ CUTS = {
 
 def _large_and_evicted(tensor: Tensor) -> ManagedStorage | None:
     managed = managed_storage(tensor)
-    return managed if managed and managed.evicted and managed.nbytes > 4 * managed.store.batch_bytes else None
+    if managed is None or not managed.evicted or managed.waiting_edits:
+        return None
+    return managed if managed.nbytes > 4 * managed.store.batch_bytes else None
 
 
 def copy(target: Tensor, source: object) -> bool:

@@ -125,7 +125,7 @@ def are_laid_out_alike(tensors: Sequence[Any]) -> bool:
     )
 
 
-def _are_regular(rows: Sequence[tuple[Any, ...]]) -> bool:
+def are_regular(rows: Sequence[tuple[Any, ...]]) -> bool:
     """A GPU takes other kernels for all tensors if one is not, and those may round differently."""
     tensors = [list(tensors_in(row)) for row in rows]
     kinds = {(tensor.dtype, tensor.device) for row in tensors for tensor in row[:1]}
@@ -141,7 +141,7 @@ def in_parts(
     if len({len(each) for each in lists}) != 1:
         return call(*args)  # Torch is about to say what is wrong.
     rows, starts, used = list(zip(*lists, strict=True)), [0], 0
-    for index, row in enumerate(rows if _are_regular(rows) else ()):
+    for index, row in enumerate(rows if are_regular(rows) else ()):
         if used and used + size(row) > most_bytes:
             starts.append(index)
             used = 0

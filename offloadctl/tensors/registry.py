@@ -61,4 +61,6 @@ def leased(storages: Iterable[ManagedStorage]) -> Iterator[None]:
     with ExitStack() as leases:
         for store, its_own in by_store.items():
             leases.enter_context(store.lease(its_own))
+            for managed in its_own:
+                managed.make_edits()
         yield

@@ -15,12 +15,15 @@ from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import Protocol
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from offloadctl import _native
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import aliases
 from offloadctl.tensors.callers import Loan
+from offloadctl.tensors.edits import Edit, Edits
+from offloadctl.tensors.norms import Norms
 from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.seal import new_seal, shape_profilers
 from offloadctl.tiers.blocks import Block
@@ -33,6 +36,12 @@ _sealing = threading.RLock()
 os.register_at_fork(
     before=_sealing.acquire, after_in_parent=_sealing.release, after_in_child=_sealing.release
 )
+
+
+@contextmanager
+def _unobserved_at_all() -> Iterator[None]:
+    with aliases.unobserved(), torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        yield
 
 
 class State(Enum):
@@ -53,6 +62,9 @@ class BackingStore(Protocol):
 
     @property
     def lock(self) -> AbstractContextManager[object]: ...
+
+    def between_steps(self) -> AbstractContextManager[object]:
+        """The lock, except in a forked child."""
 
     @property
     def batch_bytes(self) -> int:
@@ -132,6 +144,9 @@ class ManagedStorage:
         self.snapshot: weakref.ref[UntypedStorage] | None = None
         self.copies: weakref.WeakSet[Copy] | None = None
         """Few storages ever have any, and a step asks every one."""
+        self.norms: Norms | None = None
+        """Only a model's gradient has them, and only one that has them gets edits."""
+        self._edits: Edits | None = None
         self.leases = 0
         self.collectives = 0
         """Those still running on its memory."""
@@ -160,6 +175,10 @@ class ManagedStorage:
 
     def enter(self, state: State, blocks: list[Block]) -> None:
         self.state, self.blocks = state, blocks
+        if self._edits and self.evicted:
+            self._edits.made_count = 0
+        elif state is State.RESIDENT:
+            self._edits = None
         self.update_seal()
         self.store.record(self)
 
@@ -305,7 +324,39 @@ class ManagedStorage:
             with self.store.lock:
                 for copy in list(self.copies or ()):
                     copy.preserve()
-        self.is_dirty, self.snapshot = True, None
+        self.is_dirty = True
+        self._forget_value()
+
+    def _forget_value(self) -> None:
+        self.snapshot = None
+        if self.norms:
+            self.norms.forget()
+
+    @property
+    def waiting_edits(self) -> tuple[Edit, ...]:
+        """Those that its blocks lack. See Note [Edits wait for the bytes]."""
+        return self._edits.waiting if self._edits else ()
+
+    def add_edit(self, edit: Edit) -> None:
+        """While it has blocks, and is not in use."""
+        self._forget_value()
+        self._edits = self._edits or Edits()
+        self._edits.waiting += (edit,)
+
+    def make_edits(self) -> None:
+        """Before its memory is used, and while no transfer does."""
+        if self._edits and self._storage() is not None:
+            with _sealing, _unobserved_at_all():
+                self._edits.make(self.bytes())
+
+    def begin_leaving(self) -> None:
+        """Its memory is about to be written to its blocks."""
+        self.make_edits()
+        if self.norms:
+            with _unobserved_at_all():
+                self.norms.take(self.bytes())
+        self._edits = None
+        self.enter(State.LEAVING, self.blocks)
 
     def lose_track(self) -> None:
         """Something without a guard may share it, until reference counts show otherwise."""
@@ -329,7 +380,7 @@ class ManagedStorage:
         with self.store.lock:
             if self._own_seal().stop_watching():
                 self.is_dirty = self.was_lent = True
-                self.snapshot = None
+                self._forget_value()
                 for copy in [copy for copy in self.copies or () if not copy.is_current()]:
                     copy.preserve()
             self.loan = Loan.NONE
@@ -374,6 +425,10 @@ class ManagedStorage:
 
     def stay(self) -> None:
         """Give up its blocks. Its memory has the bytes."""
+        if self._edits:
+            self.make_edits()
+            self._edits.wait()
+            self.is_dirty = True
         self.enter(State.RESIDENT, [])
 
     def drop_in_forked_child(self) -> None:

@@ -141,7 +141,7 @@ class Pager:
             others = self._scheduler.queued(State.LEAVING)
             while others and not self._window_takes(storage, others):
                 self._scheduler.wait(others.pop(0))
-            storage.enter(State.LEAVING, storage.blocks)
+            storage.begin_leaving()
             self._scheduler.submit(storage, copies_back(storage), self._on_end)
             if storage.nbytes > self._most_window_bytes:
                 self._scheduler.wait(storage)

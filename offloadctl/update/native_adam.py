@@ -52,6 +52,8 @@ class Slice(NamedTuple):
     """They count as zero, whatever their memory holds."""
     master_is_new: bool = False
     """It starts from the weight, whatever its memory holds."""
+    gradient_factor: float = 1.0
+    """The gradient counts as multiplied by this in its own dtype, and stays as it is."""
 
 
 def slice_of(
@@ -60,10 +62,12 @@ def slice_of(
     tensors: Mapping[Hashable, Memory | None],
     state: State,
     fresh: Container[Hashable] = (),
+    gradient_factor: float = 1.0,
 ) -> Slice:
     """For the next step of `state`. `tensors` has its memory by key, and `fresh` the keys that are new."""
     memory = weight, grad, *map(tensors.get, (MASTER, *MOMENTS))
-    return Slice._make((*memory, float(state.get("step", 0)) + 1, "exp_avg" in fresh, MASTER in fresh))
+    step = float(state.get("step", 0)) + 1
+    return Slice._make((*memory, step, "exp_avg" in fresh, MASTER in fresh, gradient_factor))
 
 
 def count_step(params: Sequence[Tensor], states: Iterable[State]) -> None:
@@ -124,10 +128,11 @@ def update(
             _address(exp_avg_sq, length),
             _address(maximum, length),
             step,
-            moments_are_new,
-            master_is_new,
+            new_moments,
+            new_master,
+            factor,
         )
-        for weight, grad, master, exp_avg, exp_avg_sq, maximum, step, moments_are_new, master_is_new in held
+        for weight, grad, master, exp_avg, exp_avg_sq, maximum, step, new_moments, new_master, factor in held
     ]
     adam_update(
         records,

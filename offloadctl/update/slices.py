@@ -12,6 +12,7 @@ from torch import Tensor
 from offloadctl._native import ALIGNMENT, CudaEvent
 from offloadctl.errors import OffloadError
 from offloadctl.tensors.aliases import address_of, memory_order
+from offloadctl.tensors.edits import Edit
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tiers.blocks import Block, MemoryBlock
@@ -56,6 +57,8 @@ class SlicedParam:
         self.flats: dict[Hashable, Tensor] = {}
         self.blocks: dict[Hashable, list[Block] | None] = {}
         """None for a tensor that is resident on another device."""
+        self.edits: Sequence[Edit] = ()
+        """Those that the gradient's blocks lack."""
         if self.device != param.device:
             self.blocks[_WEIGHT] = self.blocks[_GRADIENT] = None
         for key, tensor in tensors.items():
@@ -64,6 +67,7 @@ class SlicedParam:
                     storage.will_change()
                 if storage.evicted:
                     self.blocks[key] = storage.blocks
+                    self.edits = storage.waiting_edits if key is _GRADIENT else self.edits
 
     def flat(self, key: Hashable) -> Tensor:
         if key not in self.flats:
@@ -150,6 +154,15 @@ class _Piece:
             return self.whole.flat(key)[self.start : self.stop]
         return copy.place.data.view(self.whole.tensors[key].dtype)
 
+    def _gradient(self) -> Tensor:
+        """With its edits. Once only."""
+        values, edits = self._view(_GRADIENT), self.whole.edits
+        if edits and self.copies[_GRADIENT].place is self.copies[_GRADIENT].source:
+            values = values.clone()  # It is the block itself, for which they go on waiting.
+        for edit in edits:
+            edit.bound_to(values)()
+        return values
+
     def begin(self) -> "_Begun":
         whole = self.whole
         views = {key: self._view(key) for key in whole.state_keys}
@@ -164,7 +177,7 @@ class _Piece:
                 state[key] = value if self.is_last else _own_copy(value)
             elif key in views and key not in whole.fresh:
                 state[key] = views[key]
-        return _Begun(proxy(values, self._view(_GRADIENT), whole.divisor), state, weight, views)
+        return _Begun(proxy(values, self._gradient(), whole.divisor), state, weight, views)
 
     def end(self, begun: "_Begun", state: State) -> None:
         whole = self.whole
@@ -189,7 +202,12 @@ class _Piece:
             copy = self.copies.get(key)
             address = copy.place.address if copy else address_of(tensor) + self.start * tensor.itemsize
             ranges[key] = _Range(tensor.dtype, self.stop - self.start, address)
-        return native_adam.slice_of(ranges[_WEIGHT], ranges[_GRADIENT], ranges, whole.state, whole.fresh)
+        gradient: native_adam.Memory = ranges[_GRADIENT]
+        # The kernel can multiply on its way, which saves a pass over RAM.
+        factor = whole.edits[0].factor if len(whole.edits) == 1 else None
+        if factor is None:
+            gradient, factor = self._gradient() if whole.edits else gradient, 1.0
+        return native_adam.slice_of(ranges[_WEIGHT], gradient, ranges, whole.state, whole.fresh, factor)
 
 
 class _Begun(NamedTuple):

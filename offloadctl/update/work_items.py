@@ -77,10 +77,20 @@ def work_items(
         forms = map(form_of, (param, param.grad, *state.values()))
         form = key if coming else (id(group), may_slice, *state, *forms)
         handling = by_form.get(form) or by_form.setdefault(form, handle(group, param, state, may_slice))
-        items.append(
-            WorkItem(group, param, coming, repeats[key], ties.get(key), hosts_of(param, store), *handling)
-        )
+        item = WorkItem(group, param, coming, repeats[key], ties.get(key), hosts_of(param, store), *handling)
+        if (gradient := managed_storage(local(param.grad))) and _needs_edits_made(gradient, item, inventory):
+            item.hosts += (gradient,)
+        items.append(item)
     return _with_ties_together(items) if ties else items
+
+
+def _needs_edits_made(gradient: ManagedStorage, item: WorkItem, inventory: Inventory) -> bool:
+    """Whether they cannot be left to the slices. See Note [Edits wait for the bytes]."""
+    if not (item.is_sliced and gradient.waiting_edits):
+        return False
+    is_elsewhere = inventory.config.device(item.param) != gradient.device
+    may_differ = is_elsewhere and not all(edit.is_alike_on_any_device for edit in gradient.waiting_edits)
+    return item.writes_gradient or may_differ
 
 
 def _with_ties_together(items: list[WorkItem]) -> list[WorkItem]:

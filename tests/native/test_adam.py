@@ -119,6 +119,16 @@ def test_a_step_is_within_rounding_of_torch_in_float64(settings):
         assert result.grad.equal(piece.grad)
 
 
+@every_kernel
+def test_a_gradient_factor_gives_the_bits_of_multiplying_first(kernel):
+    for dtype, grad_dtype, factor in itertools.product(DTYPES, DTYPES, (0.3, 3e-5, 900.0, 0.0, torch.nan)):
+        grad = torch.cat([torch.tensor(EDGES), torch.randn(1003)]).to(grad_dtype)
+        piece, operand = slice_of(torch.randn(len(grad)), grad, dtype), torch.tensor(factor, dtype=grad_dtype)
+        expected = updated(group_of(), piece._replace(grad=grad * operand), 3.0, kernel=kernel)
+        result = updated(group_of(), piece._replace(gradient_factor=operand.item()), 3.0, kernel=kernel)
+        assert differing(result, expected._replace(grad=grad)) == []
+
+
 def test_a_long_run_drifts_from_float64_no_more_than_torchs_own():
     piece = random_slice(512)._replace(moments_are_new=True)
     exact, rounded = piece.weight.double(), piece.weight.clone()
@@ -358,6 +368,7 @@ def test_releases_the_gil():
         1,
         False,
         False,
+        1.0,
     )
     settings = dict(lr=0.1, beta1=0.9, beta2=0.9, eps=1.0, weight_decay=0.0, decoupled=False, maximize=False)
     assert releases_the_gil(
