@@ -31,10 +31,13 @@ class Deferral:
         self._last_order: dict[int, int] = {}
         self._rise_bytes: Bytes | None = None
         """The most that any forward pass has taken before its last weight."""
+        self._temporary_bytes = Bytes()
+        """Of the last step's kernels, which are no part of that."""
 
     def before_use(self, weights: Iterable[Tensor | None]) -> None:
         """Under the store's lock, before their module runs. It may hand them to a kernel past the guard."""
         store, trained = self._store, [w for w in weights if w is not None and w.requires_grad]
+        had_work = store.unfinished.has_work
         store.await_updates(trained)
         for weight in trained:
             if id(weight) not in self._order:
@@ -42,7 +45,10 @@ class Deferral:
                 position = self._last_order.get(id(weight))
                 is_last = position == len(self._last_order) - 1
                 if is_last and self._controller.plan.streaming and torch.is_grad_enabled():
-                    self._rise_bytes = store.forecast.forward_rise_bytes() | (self._rise_bytes or Bytes())
+                    rise_bytes = store.forecast.forward_rise_bytes() - (
+                        self._temporary_bytes if had_work else Bytes()
+                    )
+                    self._rise_bytes = rise_bytes | (self._rise_bytes or Bytes())
                 if (is_last or position is None) and store.unfinished.has_work:
                     with store.paging():
                         store.unfinished.end_work()
@@ -58,20 +64,23 @@ class Deferral:
         may_guard = (kinds is None or "parameters" in kinds) and not self._captures.has_graphs
         if is_pointless or not may_guard or torch.__future__.get_swap_module_params_on_conversion():
             return {}
-        fitting = [self._fits(device, workspaces) for device in self._store.headroom.devices]
+        self._temporary_bytes = Bytes({device: space.temporary_bytes for device, space in workspaces.items()})
+        fitting = [self._fits(device) for device in self._store.headroom.devices]
         return self._order if all(fitting) else {}
 
-    def _fits(self, device: torch.device, workspaces: Workspaces) -> bool:
+    def _fits(self, device: torch.device) -> bool:
         """If it nearly does, the next plan leaves the room."""
         if self._rise_bytes is None:
             return False
         store, plan = self._store, self._controller.plan
-        gauge = store.headroom.read(device)
-        needed_bytes = self._rise_bytes[device] + (
-            workspaces[device].temporary_bytes if device in workspaces else 0
+        gauge, needed_bytes = (
+            store.headroom.read(device),
+            self._rise_bytes[device] + self._temporary_bytes[device],
         )
         missing_bytes = needed_bytes - gauge.spare_bytes
         if 0 < missing_bytes <= _WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device]):
-            ring_bytes = 0 if device == HOST else store.tiers.geometry.ring_bytes(device)
-            store.forecast.expect_spike(device, needed_bytes + ring_bytes + gauge.reserve_bytes // 16)
+            # A plan keeps neither of these free in a pass.
+            needed_bytes += gauge.fragment_bytes + store.tiers.geometry.ring_bytes(device) * (device != HOST)
+            store.forecast.expect_spike(device, needed_bytes + gauge.reserve_bytes // 16)
+            return missing_bytes <= gauge.reserve_bytes // 4  # A hook that finds memory short ends the step.
         return missing_bytes <= 0

@@ -252,9 +252,10 @@ class Pressure:
         swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
         # A plan leaves just enough for the last peak, so noise alone must not count as a shortage.
         expected = Counter({d: swing - gauges[d].reserve_bytes // 4 for d, swing in swings.items() if swing})
-        if self._store.unfinished.has_work:  # Its ring goes too.
-            expected -= Counter(
-                {d: self._store.ledger.held_bytes(d, ["staging"]) for d in gauges if d != HOST}
+        for gpu in gauges.keys() - {HOST} if self._store.unfinished.has_work else ():
+            # Those go with its gradients.
+            expected[gpu] -= (
+                self._store.ledger.held_bytes(gpu, ["staging"]) + gauges[gpu].binding.reclaimable_bytes
             )
         self.reserve(expected | self._kept_free, "in forward")
         if (gauge := self._headroom.latest[HOST]).is_resident_size:

@@ -23,8 +23,8 @@ _SLOT_EXTENTS = 4
 MOST_SLOT_EXTENTS = 8
 SMALLEST_EXTENT_BYTES = 64 * KiB
 # A slot must take much longer to move than Python needs to schedule it, and PCIe outruns disks tenfold.
-LARGEST_EXTENT_BYTES = {"cpu": 2 * MiB, "gpu": 256 * MiB}
-_SHARES_OF_A_MODEL = {"cpu": 128, "gpu": 32}
+LARGEST_EXTENT_BYTES = {"cpu": 2 * MiB, "gpu": 128 * MiB}
+_SHARES_OF_A_MODEL = {"cpu": 128, "gpu": 64}
 
 
 @dataclass

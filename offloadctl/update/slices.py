@@ -30,7 +30,7 @@ from offloadctl.update.work_items import WorkItem
 _WEIGHT, _GRADIENT = object(), object()
 """Keys beside those of a parameter's state."""
 # How many resident elements a device steps while one travels, at the least. PCIe is far slower than a GPU.
-_RESIDENT_PER_TRAVELLING = {"cpu": 2, "gpu": 8}
+_RESIDENT_PER_TRAVELLING = {"cpu": 2, "gpu": 5}
 
 
 class SlicedParam:
