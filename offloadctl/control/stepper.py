@@ -100,6 +100,8 @@ class Stepper:
         controller = self._controller
         if not self.continues_iteration:
             self._store.tiers.read_ahead()  # Where no hook of backward did, as for an engine's masters.
+        if controller.paged_devices:
+            controller.gradients.note(None)  # The last one. A plan that moved it would wait for the GPU.
         if cache and controller.plan_holds(cache.workspaces):
             if self._own_step_fits(cache):
                 cache.roomy_until = time.monotonic() + self._roomy_seconds(cache)
