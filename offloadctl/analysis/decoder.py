@@ -1,5 +1,6 @@
 """A transformer decoder in plain torch: a Llama of any size, or a stand-in for a model without code."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,8 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from offloadctl.policy.mistakes import describe
+
 LAYER_KEYS = ("num_hidden_layers", "n_layer", "num_layers", "n_layers")
-_EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
+# Keys whose numbers, lists and mappings have no bearing on how large a model is.
+_SIZELESS = re.compile(
+    r"architectures|auto_map|task_specific_params|quantization_config|id2label|label2id|pretraining_tp|n_ctx"
+    r"|.*(token|rope|rotary|window|drop|position|length|seq_len|eps).*"
+)
 _HEAD_WIDTH = 64
 
 
@@ -60,7 +67,10 @@ LLAMA = Style()
 def outline(config: Mapping[str, Any]) -> tuple[Shape, Style]:
     """Of a Hugging Face config. Raises a ValueError that says what is missing."""
 
+    read = set()
+
     def first(*keys: str, default: Any = None) -> Any:
+        read.update(keys)
         return next((config[key] for key in keys if config.get(key) is not None), default)
 
     def size(*keys: str, default: int | None = None) -> int:
@@ -69,7 +79,7 @@ def outline(config: Mapping[str, Any]) -> tuple[Shape, Style]:
             raise ValueError(f"it needs a whole number above 0 for {keys[0]}")
         return value
 
-    if first(*_EXPERT_KEYS, "is_encoder_decoder"):
+    if first("is_encoder_decoder"):
         raise ValueError("it is not a plain decoder")
     width, heads = size("hidden_size", "n_embd", "d_model"), size("num_attention_heads", "n_head", "n_heads")
     feed_forward = size("intermediate_size", "ffn_dim", "n_inner", default=4 * width)
@@ -82,6 +92,9 @@ def outline(config: Mapping[str, Any]) -> tuple[Shape, Style]:
         dropout=float(first("resid_pdrop", "hidden_dropout", "dropout", default=0)),
         attention_dropout=float(first("attn_pdrop", "attention_dropout", default=0)),
     )
+    for key, value in config.items():
+        if value and type(value) in (int, list, dict) and key not in read and not _SIZELESS.fullmatch(key):
+            raise ValueError(f"a plain decoder has no {describe(key)}")
     if "rms_norm_eps" in config:  # Llama and its kin.
         return shape, style
     is_rotary = any(key.startswith(("rope", "rotary")) for key in config)

@@ -25,11 +25,17 @@ class Model:
     """Of a built-in Llama's parameters. Any other model has a config."""
     config: dict[str, Any] = field(default_factory=dict)
 
+    def size(self, *keys: str) -> int | None:
+        """The first of these that the config has for text."""
+        for part in (self.config.get("text_config"), self.config.get("decoder"), self.config):
+            for key in keys if isinstance(part, dict) else ():
+                if isinstance(value := part.get(key), int) and value > 0:
+                    return value
+        return None
+
     @property
     def longest_sequence(self) -> int | None:
-        text = nested if isinstance(nested := self.config.get("text_config"), dict) else self.config
-        positions = text.get("max_position_embeddings") or text.get("n_positions")
-        return positions if isinstance(positions, int) and positions > 0 else None
+        return self.size("max_position_embeddings", "n_positions", "max_target_positions")
 
 
 def find_model(name: str) -> Model:

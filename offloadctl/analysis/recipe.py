@@ -38,6 +38,8 @@ class OptimizerName(StrEnum):
     ADAFACTOR = "adafactor"
     ADAGRAD = "adagrad"
     RMSPROP = "rmsprop"
+    ADAMW_8BIT = "adamw-8bit"
+    MUON = "muon"
 
     def of(self, params: Iterable["torch.Tensor"]) -> "torch.optim.Optimizer":
         import torch
@@ -48,7 +50,10 @@ class OptimizerName(StrEnum):
 
 
 PRECISION_HELP = "fp32, autocast (fp32 weights), bf16 or fp16 (with fp32 masters), or pure-bf16."
-OPTIMIZER_HELP = f"{', '.join(OptimizerName)}."
+BENCHED_OPTIMIZERS = [
+    name for name in OptimizerName if name not in (OptimizerName.ADAMW_8BIT, OptimizerName.MUON)
+]
+"""Those that are torch's own, and step a whole model."""
 
 _TORCH_OPTIMIZERS: dict[OptimizerName, tuple[str, dict[str, Any]]] = {
     OptimizerName.ADAMW: ("AdamW", {}),
@@ -59,4 +64,5 @@ _TORCH_OPTIMIZERS: dict[OptimizerName, tuple[str, dict[str, Any]]] = {
     OptimizerName.ADAFACTOR: ("Adafactor", {"foreach": False}),
     OptimizerName.ADAGRAD: ("Adagrad", {}),
     OptimizerName.RMSPROP: ("RMSprop", {}),
+    OptimizerName.MUON: ("Muon", {}),
 }

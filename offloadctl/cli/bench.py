@@ -17,7 +17,7 @@ from offloadctl.analysis.bench.workload import (
     choose_folder,
 )
 from offloadctl.analysis.pictures import check_picture_path
-from offloadctl.analysis.recipe import OPTIMIZER_HELP, PRECISION_HELP, OptimizerName, Precision
+from offloadctl.analysis.recipe import BENCHED_OPTIMIZERS, PRECISION_HELP, OptimizerName, Precision
 from offloadctl.cli import bench_tables
 from offloadctl.cli.output import ExitCode, JsonOption, print_json, progress, size_option, waiting
 from offloadctl.errors import OffloadError
@@ -65,7 +65,7 @@ def bench(
     ] = Precision.FP32,
     optimizer: Annotated[
         OptimizerName,
-        typer.Option(metavar="NAME", help=OPTIMIZER_HELP, rich_help_panel=_JOB),
+        typer.Option(metavar="NAME", help=f"{', '.join(BENCHED_OPTIMIZERS)}.", rich_help_panel=_JOB),
     ] = OptimizerName.ADAMW,
     device: Annotated[
         str,

@@ -1,29 +1,28 @@
 """`offloadctl plan`."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
-from rich.console import RenderableType
-from rich.text import Text
 
 from offloadctl.analysis.files import check_destination, write_whole
 from offloadctl.analysis.models import find_model
-from offloadctl.analysis.plan.job import Attention, Engine, Job
-from offloadctl.analysis.recipe import OPTIMIZER_HELP, PRECISION_HELP, OptimizerName, Precision
+from offloadctl.analysis.plan.job import (
+    LOSS_CHUNK_TOKENS,
+    ZERO_STAGES,
+    Attention,
+    Engine,
+    Job,
+    Lora,
+    UpdateOn,
+)
+from offloadctl.analysis.plan.settings import settle
+from offloadctl.analysis.recipe import PRECISION_HELP, OptimizerName, Precision
 from offloadctl.cli import output
 from offloadctl.errors import OffloadError
-from offloadctl.units import GiB, MiB, format_bytes
-
-if TYPE_CHECKING:
-    from offloadctl.analysis.plan.breakdown import Phase
-    from offloadctl.analysis.plan.estimate import Estimate, Outcome
-    from offloadctl.policy.placement import Tier
-
-_ZERO_STAGES = (Engine.NONE, Engine.ZERO1, Engine.ZERO2, Engine.ZERO3)
+from offloadctl.units import GiB
 
 
 def _job_option(*names: str, help: str, **settings: Any) -> Any:
@@ -32,6 +31,10 @@ def _job_option(*names: str, help: str, **settings: Any) -> Any:
 
 def _count(*names: str, help: str, **settings: Any) -> Any:
     return _job_option(*names, help=help, min=1, max=10**7, metavar="N", **settings)
+
+
+def _file_option(*names: str, help: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Files", **settings)
 
 
 def _size(*names: str, help: str, shown: str = "this machine's") -> Any:
@@ -44,9 +47,16 @@ def plan(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face name, a folder, a config.json, or a count such as 7B.")
     ],
-    precision: Annotated[Precision, _job_option(help=PRECISION_HELP, metavar="NAME")] = Job.precision,
-    optimizer: Annotated[OptimizerName, _job_option(help=OPTIMIZER_HELP, metavar="NAME")] = Job.optimizer,
-    batch: Annotated[int, _count(help="Sequences in one pass, on each rank.")] = Job.batch,
+    precision: Annotated[
+        Precision | None, _job_option(help=PRECISION_HELP, metavar="NAME", show_default=str(Job.precision))
+    ] = None,
+    optimizer: Annotated[
+        OptimizerName | None,
+        _job_option(help=f"{', '.join(OptimizerName)}.", metavar="NAME", show_default=str(Job.optimizer)),
+    ] = None,
+    batch: Annotated[
+        int | None, _count(help="Sequences in one pass, on each rank.", show_default="1")
+    ] = None,
     sequence: Annotated[
         int | None,
         _count(
@@ -56,10 +66,23 @@ def plan(
             show_default=f"{Job.sequence}, or the model's longest",
         ),
     ] = None,
-    accumulate: Annotated[int, _count(help="Passes to a step.")] = Job.accumulate,
+    accumulate: Annotated[int | None, _count(help="Passes to a step.", show_default="1")] = None,
     checkpointing: Annotated[bool, _job_option("--checkpointing", help="Recompute activations.")] = False,
     attention: Annotated[Attention, _job_option(help="sdpa stands for flash attention too.")] = Job.attention,
-    zero: Annotated[int, _job_option(help="DeepSpeed's ZeRO stage.", min=0, max=3, metavar="STAGE")] = 0,
+    chunked_loss: Annotated[
+        bool, _job_option("--chunked-loss", help=f"Make logits for {LOSS_CHUNK_TOKENS} tokens at a time.")
+    ] = False,
+    lora: Annotated[int | None, _count(help="Train only LoRA adapters of this rank.")] = None,
+    qlora: Annotated[int | None, _count(help="The same, on a model in 4 bits.")] = None,
+    lora_targets: Annotated[
+        str | None, _job_option(help="Such as q_proj,v_proj.", metavar="NAMES", show_default="all-linear")
+    ] = None,
+    reference: Annotated[bool, _job_option("--reference", help="With a frozen copy, as in DPO.")] = False,
+    averaged: Annotated[bool, _job_option("--averaged", "--ema", help="With an averaged copy.")] = False,
+    update_on: Annotated[UpdateOn | None, _job_option(help="As in a policy.", show_default="compute")] = None,
+    zero: Annotated[
+        int | None, _job_option(help="DeepSpeed's ZeRO stage.", min=0, max=3, metavar="STAGE")
+    ] = None,
     gemini: Annotated[bool, _job_option("--gemini", help="Under ColossalAI's Gemini.")] = False,
     ranks: Annotated[int, _count(help="Processes on all nodes together, each with one GPU.")] = Job.ranks,
     nodes: Annotated[int, _count(help="Machines.")] = Job.nodes,
@@ -70,144 +93,104 @@ def plan(
     disk_rate: Annotated[int, _size(help="What a node's disks move in a second.", shown="3GiB")] = 3 * GiB,
     compute_seconds: Annotated[
         float | None,
-        typer.Option(help="A step's time with nothing offloaded, if known.", rich_help_panel="The machine"),
+        typer.Option(
+            help="An iteration's time with nothing offloaded, if known.", rich_help_panel="The machine"
+        ),
     ] = None,
     folder: Annotated[
         Path | None, typer.Option(help="The folder for swap files.", rich_help_panel="The machine")
     ] = None,
-    write_policy: Annotated[
-        Path | None, typer.Option(help="Write the policy there, if the job fits.", metavar="FILE")
+    policy: Annotated[Path | None, _file_option(help="Plan under this policy.", metavar="FILE")] = None,
+    deepspeed: Annotated[
+        Path | None,
+        _file_option(
+            "--deepspeed", "--ds-config", help="Plan this ds_config, or accelerate's.", metavar="FILE"
+        ),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", help="Let --write-policy replace a file.")] = False,
+    adaptive: Annotated[
+        bool, _file_option("--adaptive", help="Let offloadctl decide what moves, whatever those two say.")
+    ] = False,
+    write_policy: Annotated[
+        Path | None, _file_option(help="Write the policy there, if the job fits.", metavar="FILE")
+    ] = None,
+    force: Annotated[bool, _file_option("--force", help="Let --write-policy replace a file.")] = False,
     as_json: output.JsonOption = False,
 ) -> None:
-    """Estimate whether a job fits, before renting the machine.
+    """Estimate whether a job fits and how fast it runs, before renting the machine.
 
     It traces the model without data, and downloads only its config. Exits with 1 if the job does not fit.
 
     Example: offloadctl plan 7B --precision bf16 --zero 3 --ranks 2 --gpu 24GiB --ram 128GiB
     """
-    if gemini and zero:
-        raise OffloadError("--zero and --gemini are different engines; give one of them")
+    if gemini and (zero or deepspeed):
+        raise OffloadError("DeepSpeed and --gemini are different engines; give one of them")
     if not (link_rate and disk_rate and (compute_seconds is None or 0 < compute_seconds < math.inf)):
         raise OffloadError("--link-rate, --disk-rate and --compute-seconds must be above 0")
     if ram == 0:
         raise OffloadError("nothing runs in 0 bytes of RAM; raise --ram, or leave it out")
     if folder and disk is None and not folder.is_dir():
         raise OffloadError(f"{folder}: no such folder; if it is on another machine, give --disk too")
-    engine = Engine.GEMINI if gemini else _ZERO_STAGES[zero]
-    job = Job(
-        precision,
-        optimizer,
-        batch,
-        sequence or Job.sequence,
-        accumulate,
-        checkpointing,
-        attention,
-        engine,
-        ranks,
-        nodes,
-    )
     if write_policy is not None:
         check_destination(write_policy, replace=force)
+    options = dict(
+        precision=precision,
+        optimizer=optimizer,
+        batch=batch,
+        sequence=sequence,
+        accumulate=accumulate,
+        checkpointing=checkpointing,
+        attention=attention,
+        engine=Engine.GEMINI if gemini else None if zero is None else ZERO_STAGES[zero],
+        ranks=ranks,
+        nodes=nodes,
+        lora=_adapters(lora, qlora, lora_targets),
+        reference=reference,
+        averaged=averaged,
+        chunked_loss=chunked_loss,
+        update_on=update_on,
+    )
+    given = {name: value for name, value in options.items() if value is not None}
 
     with output.waiting("Tracing the model"):
         source = find_model(model)
-        if sequence is None:
-            job = replace(job, sequence=min(job.sequence, source.longest_sequence or job.sequence))
-        from offloadctl.analysis.plan import estimate, machine, policy_file, traffic, verdict
+        from offloadctl.analysis.plan import advice, estimate, machine, policy_file, traffic, verdict
+        from offloadctl.cli import plan_tables
 
         hardware = machine.describe_machine(gpu, ram, disk, folder)
-        found = estimate.estimate(
-            source, job, hardware, traffic.Speeds(link_rate, disk_rate, compute_seconds)
-        )
-    policy = policy_file.policy_of(found) if found.with_offloadctl.fits else None
-    if policy and write_policy:
-        write_whole(write_policy, policy_file.policy_text(found).encode())
-    lines = verdict.verdict(found)
-    if policy and (hint := policy_file.usage_hint(found)):
-        lines.append(hint)
+        settings = settle(source, given, policy, deepspeed, adaptive, has_gpu=hardware.home == "gpu")
+        speeds = traffic.Speeds(link_rate, disk_rate, compute_seconds)
+        scenario = estimate.Scenario(settings.job, hardware, speeds, settings.policy)
+        estimator = estimate.Estimator(source)
+        found = estimator.estimate(scenario)
+        found = replace(found, notes=(*found.notes, *settings.notes))
+        advised = advice.Adviser(estimator, scenario, found).advise()
+    fitting = policy_file.policy_of(found, settings.policy) if found.with_offloadctl.fits else None
+    if fitting is not None and write_policy:
+        write_whole(write_policy, policy_file.policy_text(found, fitting).encode())
+    lines = verdict.verdict(found, advised)
     if as_json:
-        output.print_json(asdict(found) | {"verdict": lines, "policy": policy})
+        output.print_json(asdict(found) | {"verdict": lines, "advice": advised, "policy": fitting})
     else:
-        names = verdict.TIER_NAMES
+        headline = output.plain(lines[0], "bold")
         output.show(
-            *_inputs(found, names), *_tables(found, names), *lines, *(_costs(found) if policy else ())
+            headline, *lines[1:], "", *plan_tables.inputs(found, settings.policy), *plan_tables.peaks(found)
         )
     if write_policy:
         output.note(
-            f"Wrote {write_policy}." if policy else f"No policy fits, so {write_policy} was not written."
+            f"No policy fits, so {write_policy} was not written."
+            if fitting is None
+            else f"Wrote {write_policy}."
         )
     if not found.fits:
         raise typer.Exit(output.ExitCode.NO)
 
 
-def _inputs(found: "Estimate", names: "dict[Tier, str]") -> Iterator[str]:
-    job, machine = found.job, found.machine
-    settings = {
-        f"{job.precision}, {job.optimizer}, {job.batch} x {job.sequence} tokens": True,
-        f"{job.accumulate} passes a step": job.accumulate > 1,
-        "checkpointing": job.checkpointing,
-        "DDP" if job.engine == Engine.NONE else job.engine: job.engine != Engine.NONE or job.ranks > 1,
-        f"{job.ranks} ranks, {job.ranks_per_node} to a node": job.ranks > 1,
-    }
-    yield f"Model    {found.model}: {found.parameters:,} parameters, traced as {found.traced}"
-    yield f"Job      {', '.join(setting for setting, applies in settings.items() if applies)}"
-    yield "Machine  " + ", ".join(
-        (f"{names[tier]} {format_bytes(nbytes)}" if nbytes else f"no {names[tier]}")
-        + ("" if tier in machine.given else " (this machine)")
-        for tier, nbytes in machine.capacity_bytes.items()
-    )
-    yield from found.notes
-
-
-def _tables(found: "Estimate", names: "dict[Tier, str]") -> Iterator[RenderableType]:
-    columns = {
-        f">{names[tier]}\n{word}": (outcome, tier)
-        for word, outcome in (("without", found.without_offloadctl), ("with", found.with_offloadctl))
-        for tier, nbytes in outcome.peak_bytes.items()
-        if nbytes
-    }
-    phases = found.with_offloadctl.phases
-    yield output.plain("\nEstimated peaks of one GPU and one node, without and with offloadctl", "bold")
-    yield output.table(
-        ["", *columns], ([p, *(_total(*each, p) for each in columns.values())] for p in phases)
-    )
-    parts = [_fullest(*column) for column in columns.values()]
-    rows = [
-        [label, *(format_bytes(each[label]) if label in each else "" for each in parts)]
-        for label in dict.fromkeys(label for contents in parts for label in contents)
-        if any(each.get(label, 0) >= MiB for each in parts)
-    ]
-    yield output.plain("\nWhat fills each at its peak", "bold")
-    yield from (output.table(["", *columns], rows), "")
-
-
-def _total(outcome: "Outcome", tier: "Tier", phase: "Phase") -> Text:
-    size = format_bytes(sum(outcome.phases[phase][tier].values()))
-    overflows = any((each.phase, each.tier) == (phase, tier) for each in outcome.overflows)
-    return output.plain(f"! {size}", "bold red") if overflows else output.plain(size)
-
-
-def _fullest(outcome: "Outcome", tier: "Tier") -> dict[str, int]:
-    return max(
-        (usage[tier] for usage in outcome.phases.values()), key=lambda contents: sum(contents.values())
-    )
-
-
-def _costs(found: "Estimate") -> Iterator[str]:
-    traffic = found.traffic
-    moves = {
-        "to each GPU": traffic.to_gpu_bytes,
-        "back": traffic.from_gpu_bytes,
-        "read from disk": traffic.disk_read_bytes,
-        "written": traffic.disk_written_bytes,
-    }
-    if moved := ", ".join(f"{format_bytes(nbytes)} {where}" for where, nbytes in moves.items() if nbytes):
-        yield (
-            f"Transfers take about {traffic.transfer_seconds:.1f} s a step, beside "
-            f"{traffic.compute_seconds:.1f} s of computing: {moved}."
-        )
-    if traffic.disk_written_bytes:
-        terabytes = traffic.disk_written_bytes_per_day / 1e12
-        yield f"SSD writes: about {terabytes:,.1f} TB a day on each node, against the drives' rated TBW."
+def _adapters(rank: int | None, quantized_rank: int | None, targets: str | None) -> Lora | None:
+    if rank and quantized_rank:
+        raise OffloadError("--qlora is --lora on a model in 4 bits; give one of them")
+    if not (given_rank := rank or quantized_rank):
+        if targets is not None:
+            raise OffloadError("--lora-targets needs a rank; give --lora or --qlora too")
+        return None
+    names = () if targets in (None, "all-linear") else tuple(targets.replace(",", " ").split())
+    return Lora(given_rank, names, is_quantized=rank is None)

@@ -13,8 +13,9 @@ from offloadctl import units
 from offloadctl.errors import PolicyError
 from offloadctl.policy import values
 from offloadctl.policy.ds_file import mistakes_in, parse, read_text
-from offloadctl.policy.loader import load_policy
+from offloadctl.policy.loader import PolicySource, load_policy
 from offloadctl.policy.mistakes import SettingError, closest, describe, shorten
+from offloadctl.policy.schema import Policy
 
 _ZERO = "zero_optimization"
 _STATE, _PARAMS = "offload_optimizer", "offload_param"
@@ -42,6 +43,23 @@ class Translation:
     """What DeepSpeed should get."""
     notes: list[str]
     """A sentence for each offload setting that was dropped or left to DeepSpeed."""
+
+    def merged_with(self, policy: PolicySource, has_gpu: bool) -> Policy:
+        """The keys that `policy` sets replace the translation's, which gets a note for each."""
+        from_config, given = dict(self.policy), load_policy(policy).to_mapping()
+        shares = from_config.get("placement")
+        if not has_gpu and isinstance(shares, dict) and "gpu" in shares:
+            # What a ratio leaves on the accelerator is in RAM here.
+            on_disk = units.parse_share(str(shares.get("nvme", 0)))
+            from_config["placement"] = {"cpu": float(1 - on_disk), "nvme": float(on_disk)}
+        if isinstance(given.get("nvme"), dict) and "path" in from_config.get("nvme", ()):
+            given["nvme"] = from_config["nvme"] | given["nvme"]
+        if "placement" in given and "path" not in from_config.get("nvme", ()):
+            from_config.pop("nvme", None)  # The disk was off only as part of the placement that is replaced.
+        for key, value in from_config.items():
+            if given.get(key, value) != value:
+                self.notes.append(f"the policy's `{key}` replaces that of the offload blocks.")
+        return load_policy(from_config | given)
 
 
 @dataclass(frozen=True)

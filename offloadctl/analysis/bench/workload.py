@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from offloadctl.analysis.recipe import OptimizerName, Precision
+from offloadctl.analysis.recipe import BENCHED_OPTIMIZERS, OptimizerName, Precision
 from offloadctl.errors import OffloadError
 from offloadctl.policy.schema import Engine
 from offloadctl.sensors.disk import check_swap_folder, default_swap_folder
@@ -29,6 +29,10 @@ class Workload:
     random_weights: bool = False
     trust_remote_code: bool = False
     deterministic: bool = True
+
+    def __post_init__(self) -> None:
+        if self.optimizer not in BENCHED_OPTIMIZERS:
+            raise OffloadError(f"bench does not run {self.optimizer}; use {', '.join(BENCHED_OPTIMIZERS)}")
 
 
 @dataclass(frozen=True)

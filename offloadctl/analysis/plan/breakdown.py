@@ -4,9 +4,10 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from offloadctl.analysis.plan.footprint import Footprint
-from offloadctl.analysis.plan.job import Engine, Job
-from offloadctl.analysis.plan.trace import Moment, Trace
+from offloadctl.analysis.plan.footprint import FROZEN, GRADIENTS, MASTERS, PARAMETERS, STATE, Footprint
+from offloadctl.analysis.plan.job import Engine, Job, UpdateOn
+from offloadctl.analysis.plan.recorder import Moment
+from offloadctl.analysis.plan.trace import Trace
 from offloadctl.policy.placement import TIERS, Tier
 from offloadctl.units import GiB, MiB
 
@@ -15,9 +16,8 @@ Contents = Counter[str]
 """Bytes by what they are."""
 Usage = dict[Tier, Contents]
 
-PARAMETERS, GRADIENTS, MASTERS, STATE = "parameters", "gradients", "fp32 masters", "optimizer state"
-ACTIVATIONS, TEMPORARIES, BUFFERS = "activations", "step temporaries", "engine buffers"
-UNFINISHED, CASTS, WIDENED = "unfinished gradients", "autocast copies", "fp32 gradients"
+ACTIVATIONS, LOGITS, TEMPORARIES, BUFFERS = "activations", "logits", "step temporaries", "engine buffers"
+UNFINISHED, CASTS, WIDENED = "unfinished gradients", "copies of weights", "fp32 gradients"
 STAGING, HOLES, SAVING, RUNTIME = "staging", "freed, kept by malloc", "copies for saving", "runtime"
 
 # Python with torch and transformers imported, as measured with torch's CPU build.
@@ -49,11 +49,15 @@ class Breakdown:
     Below `home` it has the activations that leave, whose blocks are kept from one iteration to the next.
     """
     step_bytes: int
-    """What the update takes besides, on the device that computes."""
+    """What the update takes besides, where it runs."""
     rings: dict[Tier, int]
     paging_bytes: int = 0
     wrapped: bool = False
     trims_heap: bool = False
+
+    @property
+    def update_home(self) -> Tier:
+        return "cpu" if self.wrapped and self.job.update_on == UpdateOn.CPU else self.home
 
     @property
     def runtime(self) -> dict[Tier, int]:
@@ -81,18 +85,21 @@ class Breakdown:
     def in_a_pass(self, absent: tuple[str, ...] = (), at: Moment | None = None) -> Usage:
         """At the fullest moment of forward and backward, unless one is given."""
         gone_bytes = self.offloaded_activation_bytes
-        held_bytes, final_bytes = self.held[self.home][GRADIENTS], self.trace.moments[-1].gradient_bytes
+        at_home, highest_heap_bytes = self.held[self.home], self._hole_bytes(0)
         all_along = self.footprint.gradients_last or self.job.accumulate > 1
-        highest_heap_bytes, weight_bytes = self._hole_bytes(0), sum(self.footprint.weights)
+        lasting_bytes = at_home[GRADIENTS] * all_along
+        made_bytes, final_bytes = at_home[GRADIENTS] - lasting_bytes, self.trace.moments[-1].gradient_bytes
+        # An offloaded weight is cast again when it is needed.
+        cast_share = (at_home[PARAMETERS] + at_home[FROZEN]) / sum(self.footprint.sizes(PARAMETERS, FROZEN))
 
         def contents(moment: Moment) -> dict[str, int]:
             return {
                 # The first to leave are the last to come back.
                 ACTIVATIONS: moment.activation_bytes + max(moment.saved_bytes - gone_bytes, 0),
+                LOGITS: moment.logit_bytes,
                 UNFINISHED: moment.unfinished_bytes,
-                # An offloaded weight is cast again when it is needed.
-                CASTS: moment.cast_bytes * self.held[self.home][PARAMETERS] // weight_bytes,
-                GRADIENTS: held_bytes if all_along else held_bytes * moment.gradient_bytes // final_bytes,
+                CASTS: int(moment.cast_bytes * cast_share),
+                GRADIENTS: lasting_bytes + made_bytes * moment.gradient_bytes // final_bytes,
                 HOLES: max(highest_heap_bytes - moment.heap_bytes, 0),
             }
 
@@ -105,12 +112,10 @@ class Breakdown:
     def in_a_step(self, is_first: bool = False) -> Usage:
         # New state goes into the holes that the activations left.
         taken_bytes = self.trace.moments[-1].heap_bytes + is_first * self.held[self.home][STATE]
-        extra = {
-            TEMPORARIES: self.step_bytes,
-            WIDENED: self.footprint.widened_bytes,
-            HOLES: self._hole_bytes(taken_bytes),
-        }
-        return self._usage((), extra | {STAGING: self.rings.get("gpu", 0)})
+        extra = {WIDENED: self.footprint.widened_bytes, HOLES: self._hole_bytes(taken_bytes)}
+        usage = self._usage((), extra | {STAGING: self.rings.get("gpu", 0)})
+        usage[self.update_home] += Counter({TEMPORARIES: self.step_bytes})
+        return usage
 
     def _usage(self, absent: tuple[str, ...], at_home: dict[str, int] | None = None) -> Usage:
         usage = nowhere()
@@ -135,9 +140,7 @@ class Breakdown:
         if job.engine != Engine.GEMINI:
             # torch.save copies one storage at a time off the GPU.
             return (
-                max([*footprint.update.state, *footprint.masters, 0])
-                if (tier, self.home) == ("cpu", "gpu")
-                else 0
+                max(footprint.sizes(STATE, MASTERS), default=0) if (tier, self.home) == ("cpu", "gpu") else 0
             )
         # Rank 0 collects all state in RAM. On the way, every rank of the node unpickles each parameter's
         # state onto the first GPU, beside that GPU's own buffer for the gather.

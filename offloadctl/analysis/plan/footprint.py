@@ -1,53 +1,36 @@
-"""What one rank holds under each engine at its default settings, wherever that is placed."""
+"""What one rank holds under each engine, wherever that is placed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
-from offloadctl.analysis.plan.job import Engine, Job
-from offloadctl.analysis.plan.trace import Trace
+from offloadctl.analysis.plan.blueprint import Weight
+from offloadctl.analysis.plan.job import Engine, Job, UpdateOn
+from offloadctl.analysis.plan.state import Update, update_of
 from offloadctl.policy.placement import Kind
-from offloadctl.update.config import UpdateConfig
-from offloadctl.update.state_probe import StateProbe
-from offloadctl.update.units import unit_of
 
-# DeepSpeed's reduce_bucket_size, sub_group_size and stage3_max_live_parameters, in elements.
-_ZERO_BUCKET = 500_000_000
-_ZERO_SUB_GROUP = 1_000_000_000
-_ZERO_LIVE = 1_000_000_000
+PARAMETERS, FROZEN = "parameters", "frozen parameters"
+REFERENCE, AVERAGED = "reference model", "averaged model"
+GRADIENTS, MASTERS, STATE = "gradients", "fp32 masters", "optimizer state"
+WEIGHTS = (PARAMETERS, FROZEN, REFERENCE, AVERAGED)
+KINDS = dict.fromkeys(WEIGHTS, Kind.PARAMETER) | {
+    GRADIENTS: Kind.GRADIENT,
+    MASTERS: Kind.OPTIMIZER,
+    STATE: Kind.OPTIMIZER,
+}
+
 # The chunk in use, the next one, and one of gradients. A chunk holds at least the largest parameter.
 _GEMINI_GATHERED_CHUNKS = 3
-_BESIDE_THE_MODEL = (Kind.OPTIMIZER, Kind.ACTIVATION)
-_BUT_WEIGHTS = (*_BESIDE_THE_MODEL, Kind.GRADIENT)
-_EVERYTHING = (*_BUT_WEIGHTS, Kind.PARAMETER)
-
-
-@dataclass(frozen=True)
-class Update:
-    """The optimizer's part."""
-
-    state: list[int]
-    largest_state_bytes: int
-    """All that belongs to one tensor."""
-    largest_bytes: int
-    """Of the tensors that it steps."""
-    temporary_bytes: int
-    """Of its own, undivided step."""
-    temporaries: float
-    """In sizes of what is stepped."""
-    is_sliced: bool
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Each list has the bytes of single tensors."""
-
-    weights: list[int]
-    gradients: list[int]
-    masters: list[int]
+    tensors: dict[str, list[int]]
+    """The bytes of single tensors, by what they are. State is in `update`."""
     update: Update
-    movable: tuple[Kind, ...] = _BESIDE_THE_MODEL
-    """In the order in which they leave."""
+    staying: tuple[str, ...] = ()
+    """What the engine does not let go."""
     gradients_last: bool = False
     """Whether they are there between steps too."""
     bucket_bytes: int = 0
@@ -58,97 +41,109 @@ class Footprint:
     widened_away_bytes: int = 0
     """What that copy takes instead among the state, once gradients may leave."""
 
-
-def _update(job: Job, shapes: list[torch.Size], on_gpu: bool) -> Update:
-    """Asks the real optimizer, through the controller's probe."""
-    dtype = torch.float32 if job.precision.update_bytes == 4 else torch.bfloat16
-    optimizer = job.optimizer.of([torch.zeros(1, requires_grad=True)])
-    probe, group = StateProbe(optimizer), optimizer.param_groups[0]
-    if on_gpu and group["foreach"] is None and not group.get("fused"):
-        group["foreach"] = True
-    states, temporaries = {}, 0.0
-    for shape in set(shapes):
-        param = torch.empty(shape, dtype=dtype, device="meta")
-        # Adagrad may create state only in its constructor, and the probe then starts from that.
-        optimizer.state[param] = optimizer.state[group["params"][0]]
-        profile = probe.profile(group, param, UpdateConfig(False, on_cpu=True), {})
-        states[shape] = [tensor.nbytes for tensor in profile.state_of(param).values()]
-        temporaries = max(temporaries, profile.temporaries)
-    sizes = [shape.numel() * dtype.itemsize for shape in shapes]
-    # ZeRO-3 steps one sub-group at a time.
-    at_once = sum(sizes) if group["foreach"] and job.engine != Engine.ZERO3 else max(sizes)
-    return Update(
-        state=[nbytes for shape in shapes for nbytes in states[shape]],
-        largest_state_bytes=max(map(sum, states.values())),
-        largest_bytes=max(sizes),
-        temporary_bytes=int(temporaries * at_once),
-        temporaries=temporaries,
-        is_sliced=unit_of(optimizer) == "slice" and (on_gpu or dtype == torch.float32),
-    )
+    def sizes(self, *labels: str) -> list[int]:
+        return [n for label in labels for n in (self.update.state if label == STATE else self.tensors[label])]
 
 
 def _pieces(elements: int, most: int) -> list[int]:
     return [min(most, elements - start) for start in range(0, elements, most)]
 
 
-def _plain(job: Job, trace: Trace, on_gpu: bool, wrapped: bool) -> Footprint:
-    weights = [shape.numel() * job.precision.weight_bytes for shape in trace.shapes]
-    masters = [4 * shape.numel() for shape in trace.shapes] if job.precision.has_masters else []
-    alone = Footprint(weights, weights, masters, _update(job, trace.shapes, on_gpu))
-    alone = replace(alone, widened_bytes=0 if wrapped else sum(masters))
-    if job.ranks == 1:
-        return replace(alone, movable=_EVERYTHING)
-    return replace(alone, bucket_bytes=sum(weights))
+def _share(amount: int, job: Job) -> int:
+    return -(-amount // job.ranks)
 
 
-def _zero(job: Job, trace: Trace, on_gpu: bool) -> Footprint:
-    width, share = job.precision.weight_bytes, -(-trace.parameters // job.ranks)
+def _flat(elements: int) -> Weight:
+    """An engine's fp32 master."""
+    return Weight(torch.Size([elements]), 4 * elements, is_trained=True, is_inner_matrix=False)
+
+
+def _plain(job: Job, trained: list[Weight], on_gpu: bool, wrapped: bool) -> Footprint:
+    weights = [weight.nbytes for weight in trained]
+    # Adapters may be in fp32 beside a 16-bit model.
+    has_masters = job.precision.has_masters and trained[0].nbytes < 4 * trained[0].shape.numel()
+    masters = [2 * nbytes for nbytes in weights] if has_masters else []
+    return Footprint(
+        {PARAMETERS: weights, GRADIENTS: weights, MASTERS: masters},
+        update_of(job, trained, on_gpu),
+        staying=(PARAMETERS, FROZEN, GRADIENTS) if job.ranks > 1 else (),
+        bucket_bytes=sum(weights) if job.ranks > 1 else 0,
+        widened_bytes=0 if wrapped else sum(masters),
+    )
+
+
+def _zero(job: Job, weights: Sequence[Weight], on_gpu: bool, steps_on_gpu: bool) -> Footprint:
+    elements = sum(weight.shape.numel() for weight in weights if weight.is_trained)
+    width, share, bucket = job.precision.weight_bytes, _share(elements, job), job.zero.reduce_bucket_size
     # On the CPU, the part of a bucket that is never touched takes no memory.
-    bucket_bytes = width * (_ZERO_BUCKET if on_gpu else min(_ZERO_BUCKET, trace.parameters))
+    bucket_bytes = width * (bucket if on_gpu else min(bucket, elements))
     if job.engine != Engine.ZERO3:
+        # Under stage 1 a pass holds all gradients, and the rank's share leaves only after it.
+        has_all = job.engine == Engine.ZERO1
         return Footprint(
-            weights=[trace.parameters * width],
-            gradients=[width * (trace.parameters if job.engine == Engine.ZERO1 else share)],
-            masters=[4 * share],
-            update=_update(job, [torch.Size([share])], on_gpu),
-            movable=_BUT_WEIGHTS,
+            {
+                PARAMETERS: [width * elements],
+                GRADIENTS: [width * (elements if has_all else share)],
+                MASTERS: [4 * share],
+            },
+            update_of(job, [_flat(share)], steps_on_gpu),
+            staying=(PARAMETERS, FROZEN, GRADIENTS) if has_all else (PARAMETERS, FROZEN),
             bucket_bytes=bucket_bytes,
             widened_bytes=4 * share,
             widened_away_bytes=4 * share,
         )
-    groups, has_masters = _pieces(share, _ZERO_SUB_GROUP), job.precision.has_masters
+    # A sub-group holds whole partitions.
+    least = _share(max(weight.shape.numel() for weight in weights if weight.is_trained), job)
+    groups, has_masters = _pieces(share, max(job.zero.sub_group_size, least)), job.precision.has_masters
+    live_bytes = width * max(job.zero.stage3_max_live_parameters, least * job.ranks)
     return Footprint(
-        weights=[width * elements for elements in groups],
-        gradients=[width * share],
-        masters=[4 * elements for elements in groups] if has_masters else [],
-        update=_update(job, [torch.Size([elements]) for elements in groups], on_gpu),
-        movable=_EVERYTHING if has_masters else _BUT_WEIGHTS,
+        {
+            PARAMETERS: [width * group for group in groups],
+            GRADIENTS: [width * share],
+            MASTERS: [4 * group for group in groups] if has_masters else [],
+        },
+        update_of(job, [_flat(group) for group in groups], steps_on_gpu),
+        staying=() if has_masters else (PARAMETERS,),
         gradients_last=True,
         bucket_bytes=bucket_bytes,
-        gathered_bytes=width * min(trace.parameters, _ZERO_LIVE),
+        gathered_bytes=min(sum(weight.nbytes for weight in weights), live_bytes),
         widened_bytes=4 * groups[0],
         widened_away_bytes=4 * share,
     )
 
 
-def _gemini(job: Job, trace: Trace, on_gpu: bool, wrapped: bool) -> Footprint:
-    shares = [-(-shape.numel() // job.ranks) for shape in trace.shapes]
+def _gemini(job: Job, trained: list[Weight], on_gpu: bool, wrapped: bool) -> Footprint:
+    shares = [_share(weight.shape.numel(), job) for weight in trained]
     weights = [2 * share for share in shares]
-    update = _update(job, [torch.Size([share]) for share in shares], on_gpu)
+    update = update_of(job, [_flat(share) for share in shares], on_gpu)
     return Footprint(
-        weights=weights,
-        # With masters of its own, Gemini writes gradients over the 16-bit weights.
-        gradients=weights if wrapped or job.accumulate > 1 else [],
-        masters=[4 * share for share in shares],
+        {
+            PARAMETERS: weights,
+            # With masters of its own, Gemini writes gradients over the 16-bit weights.
+            GRADIENTS: weights if wrapped or job.accumulate > 1 else [],
+            MASTERS: [4 * share for share in shares],
+        },
         # By itself it takes only fused optimizers.
-        update=update if wrapped else replace(update, temporary_bytes=0),
-        movable=_EVERYTHING,
-        gathered_bytes=_GEMINI_GATHERED_CHUNKS * 2 * max(shape.numel() for shape in trace.shapes),
+        update if wrapped else replace(update, temporary_bytes=0),
+        staying=(FROZEN,),
+        gathered_bytes=_GEMINI_GATHERED_CHUNKS * max(weight.nbytes for weight in trained),
     )
 
 
-def footprint_of(job: Job, trace: Trace, on_gpu: bool, wrapped: bool) -> Footprint:
+def footprint_of(job: Job, weights: Sequence[Weight], on_gpu: bool, wrapped: bool) -> Footprint:
     """`wrapped` is with offloadctl."""
+    trained = [weight for weight in weights if weight.is_trained]
+    steps_on_gpu = on_gpu and not (wrapped and job.update_on == UpdateOn.CPU)
     if job.engine == Engine.NONE:
-        return _plain(job, trace, on_gpu, wrapped)
-    return _gemini(job, trace, on_gpu, wrapped) if job.engine == Engine.GEMINI else _zero(job, trace, on_gpu)
+        footprint = _plain(job, trained, steps_on_gpu, wrapped)
+    elif job.engine == Engine.GEMINI:
+        footprint = _gemini(job, trained, steps_on_gpu, wrapped)
+    else:
+        footprint = _zero(job, weights, on_gpu, steps_on_gpu)
+    sizes = [_share(w.nbytes, job) if job.engine == Engine.ZERO3 else w.nbytes for w in weights]
+    untrained = {
+        FROZEN: [nbytes for nbytes, weight in zip(sizes, weights, strict=True) if not weight.is_trained],
+        REFERENCE: sizes if job.reference else [],
+        AVERAGED: sizes if job.averaged else [],
+    }
+    return replace(footprint, tensors=footprint.tensors | untrained)

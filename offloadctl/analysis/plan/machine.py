@@ -9,6 +9,8 @@ from offloadctl.policy.placement import Tier
 from offloadctl.sensors import disk
 from offloadctl.sensors.host import HostSensor
 
+TIER_NAMES: dict[Tier, str] = {"gpu": "GPU", "cpu": "RAM", "nvme": "disk"}
+
 
 @dataclass(frozen=True)
 class Machine:

@@ -6,53 +6,46 @@ from dataclasses import replace
 
 import torch
 
-from offloadctl.analysis.plan.breakdown import (
-    ACTIVATIONS,
-    GRADIENTS,
-    MASTERS,
-    PARAMETERS,
-    STATE,
-    WIDENED,
-    Breakdown,
-    Usage,
-    nowhere,
-)
-from offloadctl.analysis.plan.footprint import Footprint, footprint_of
+from offloadctl.analysis.plan.breakdown import ACTIVATIONS, WIDENED, Breakdown, Usage, nowhere
+from offloadctl.analysis.plan.footprint import GRADIENTS, KINDS, MASTERS, STATE, WEIGHTS, footprint_of
 from offloadctl.analysis.plan.job import Engine, Job
+from offloadctl.analysis.plan.limits import limits_of
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
 from offloadctl.control.planner import Plan, Situation, fetch_bytes, make_plan, margin_bytes
 from offloadctl.memory.forecast import Room
-from offloadctl.memory.headroom import DEFAULT_RESERVE
 from offloadctl.policy.placement import TIERS, Item, Kind, Tier
+from offloadctl.policy.schema import Policy, Shares
 from offloadctl.tiers.tiers import Geometry
 from offloadctl.update.plan import PROXY_TEMPORARIES
 
-_KINDS = {
-    PARAMETERS: Kind.PARAMETER,
-    GRADIENTS: Kind.GRADIENT,
-    MASTERS: Kind.OPTIMIZER,
-    STATE: Kind.OPTIMIZER,
-}
 _DEVICES: dict[Tier, str] = {"gpu": "cuda:0", "cpu": "cpu"}
+# In the order in which they leave.
+_POLICY_KINDS = {
+    "optimizer": Kind.OPTIMIZER,
+    "activations": Kind.ACTIVATION,
+    "gradients": Kind.GRADIENT,
+    "parameters": Kind.PARAMETER,
+}
 
 
-def _tensors(footprint: Footprint) -> list[tuple[str, int]]:
-    sizes = (footprint.weights, footprint.gradients, footprint.masters, footprint.update.state)
-    return [(label, nbytes) for label, each in zip(_KINDS, sizes, strict=True) for nbytes in each]
+def _has_own_masters(job: Job) -> bool:
+    """Whether any masters are offloadctl's, and not the engine's."""
+    return job.engine in (Engine.NONE, Engine.GEMINI)
+
+
+def _home_of(label: str, breakdown: Breakdown) -> Tier:
+    is_the_updates = label == STATE or (label == MASTERS and _has_own_masters(breakdown.job))
+    return breakdown.update_home if is_the_updates else breakdown.home
 
 
 def at_home(job: Job, trace: Trace, home: Tier, wrapped: bool) -> Breakdown:
     """Nothing offloaded."""
-    footprint, held = footprint_of(job, trace, home == "gpu", wrapped), nowhere()
-    for label, nbytes in _tensors(footprint):
-        held[home][label] += nbytes
-    return Breakdown(job, trace, footprint, home, held, footprint.update.temporary_bytes, {}, wrapped=wrapped)
-
-
-def checkpoint_bytes(breakdown: Breakdown) -> int:
-    """One rank's. The controller keeps that much of the disk free."""
-    return sum(nbytes for label, nbytes in _tensors(breakdown.footprint) if label != GRADIENTS)
+    footprint, held = footprint_of(job, trace.weights, home == "gpu", wrapped), nowhere()
+    made = Breakdown(job, trace, footprint, home, held, footprint.update.temporary_bytes, {}, wrapped=wrapped)
+    for label in KINDS:
+        held[_home_of(label, made)][label] = sum(footprint.sizes(label))
+    return made
 
 
 def _peak_bytes(breakdown: Breakdown) -> int:
@@ -62,59 +55,65 @@ def _peak_bytes(breakdown: Breakdown) -> int:
 class Placer:
     """For one rank, which has an equal share of its node's RAM and disk."""
 
-    def __init__(self, job: Job, trace: Trace, machine: Machine) -> None:
-        self._home = machine.home
+    def __init__(self, job: Job, trace: Trace, machine: Machine, policy: Policy) -> None:
+        self._home, self._policy = machine.home, policy
+        self._shares = policy.placement if isinstance(policy.placement, Shares) else None
         self._resident = resident = at_home(job, trace, machine.home, wrapped=True)
-        self._footprint = resident.footprint
-        self.limits = {
-            tier: nbytes // (1 if tier == "gpu" else job.ranks_per_node)
-            for tier, nbytes in machine.capacity_bytes.items()
-        }
-        self.limits["nvme"] = max(self.limits["nvme"] - checkpoint_bytes(resident), 0)
+        self._footprint = footprint = resident.footprint
+        self.checkpoint_bytes = sum(footprint.sizes(*WEIGHTS, MASTERS, STATE))
+        """The controller keeps that much of the disk free."""
+        self.limits = limits_of(machine, policy, job.ranks_per_node, self.checkpoint_bytes)
+        self._most, self._reserves = self.limits.most_bytes, self.limits.reserve_bytes
         self._memories: list[Tier] = list(resident.runtime)
-        room_bytes = min(self.limits[tier] for tier in self._memories)
-        self._geometry = Geometry.choose(self._home, sum(self._footprint.weights), room_bytes)
+        room_bytes = min(self._most[tier] for tier in self._memories)
+        self._geometry = Geometry.choose(self._home, sum(footprint.sizes(*WEIGHTS)), room_bytes)
         self._rings = {t: self._geometry.ring_bytes(torch.device(_DEVICES[t])) for t in self._memories}
-        self._has_stand_ins = job.precision.has_masters and job.engine in (Engine.NONE, Engine.GEMINI)
+        self._updates_apart = resident.update_home != self._home
+        self._has_stand_ins = self._updates_apart or (
+            _has_own_masters(job) and bool(footprint.sizes(MASTERS))
+        )
 
     @property
     def choices(self) -> list[tuple[Kind, ...]]:
         """What may be let go, from the least to the most."""
-        movable = self._footprint.movable
-        return [movable[: count + 1] for count in range(len(movable))]
-
-    def reserve_bytes(self, tier: Tier) -> int:
-        return 0 if tier == "nvme" else DEFAULT_RESERVE.of(self.limits[tier])
+        footprint, named = self._footprint, self._policy.offload
+        free = {KINDS[label] for label in KINDS if label not in footprint.staying and footprint.sizes(label)}
+        free |= {Kind.OPTIMIZER, Kind.GRADIENT} if footprint.widened_away_bytes else {Kind.OPTIMIZER}
+        # Under fixed shares, activations move only when they are named.
+        free |= {Kind.ACTIVATION} if named is not None or not self._shares else set()
+        kinds = tuple(
+            k for name, k in _POLICY_KINDS.items() if k in free and (named is None or name in named)
+        )
+        return [kinds] if self._shares or not kinds else [kinds[: count + 1] for count in range(len(kinds))]
 
     def breakdown(self, kinds: Sequence[Kind]) -> Breakdown:
-        tensors = _tensors(self._footprint)
-        # Under stage 1 a pass holds all gradients, and the rank's share leaves only after it.
-        staying = GRADIENTS if self._resident.job.engine == Engine.ZERO1 else None
-        items = [
-            Item(nbytes, _DEVICES[self._home], _KINDS[label] in kinds and label != staying, _KINDS[label])
-            for label, nbytes in tensors
-        ]
+        labels, items = [], []
+        for label, kind in KINDS.items():
+            home, is_free = _DEVICES[_home_of(label, self._resident)], label not in self._footprint.staying
+            for nbytes in self._footprint.sizes(label):
+                labels.append(label)
+                items.append(Item(nbytes, home, is_free and kind in kinds, kind))
         if Kind.GRADIENT in kinds and (nbytes := self._footprint.widened_away_bytes):
-            tensors.append((WIDENED, nbytes))
+            labels.append(WIDENED)
             items.append(Item(nbytes, _DEVICES[self._home]))
         plan = self._plan(items, kinds, paging_bytes=0)
         if plan.paging:
             plan = self._plan(items, kinds, self._paging_bytes())
-        held, splits = nowhere(), plan.splits
-        for (label, _), split in zip(tensors, splits, strict=True):
+        held = nowhere()
+        for (label, split), count in Counter(zip(labels, plan.splits, strict=True)).items():
             for tier, nbytes in zip(TIERS, split, strict=True):
-                held[tier][label] += nbytes
-        gone = self._resident.held[self._home] - held[self._home]
+                held[tier][label] += count * nbytes
+        has_moved = self._updates_apart or self._resident.held[self._home] - held[self._home]
         placed = self._streamed(held, kinds, self._paging_bytes() if plan.paging else 0)
         if Kind.ACTIVATION in kinds:
             placed = self._with_activations_away(placed)
-        return placed if gone or placed.offloaded_activation_bytes else self._unmoved()
+        return placed if has_moved or placed.offloaded_activation_bytes else self._unmoved()
 
     def _with_activations_away(self, placed: Breakdown) -> Breakdown:
         """No plan places them: what overflows in a pass takes the room that the plan has left below."""
         home, trace, usage = self._home, placed.trace, placed.in_a_pass()
         last = max(trace.moments, key=lambda moment: moment.saved_bytes)
-        limit_bytes, reserve_bytes = self.limits[home], self.reserve_bytes(home)
+        limit_bytes, reserve_bytes = self._most[home], self._reserves[home]
         kept_free_bytes = margin_bytes(trace.largest_activation.nbytes, reserve_bytes)
         # By then the last module has its margin, and the loss has yet to use it.
         cautious_bytes = max(usage[home].total(), placed.in_a_pass(at=last)[home].total() + kept_free_bytes)
@@ -122,10 +121,12 @@ class Placer:
         needed_bytes = min(usage[home].total() - limit_bytes, last.saved_bytes)
         held = {tier: contents.copy() for tier, contents in placed.held.items()}
         for tier in TIERS[TIERS.index(home) + 1 :]:
-            room_bytes = self.limits[tier] - self.reserve_bytes(tier) - usage[tier].total()
+            room_bytes = self._most[tier] - self._reserves[tier] - usage[tier].total()
             # As in a plan, what fits nowhere is shown on the disk.
             nbytes = max(min(wanted_bytes, room_bytes), needed_bytes * (tier == "nvme"), 0)
-            held[tier][ACTIVATIONS] = nbytes
+            held[tier][ACTIVATIONS] = (
+                int(getattr(self._shares, tier) * last.saved_bytes) if self._shares else nbytes
+            )
             wanted_bytes, needed_bytes = wanted_bytes - nbytes, needed_bytes - nbytes
         return replace(placed, held=held)
 
@@ -134,7 +135,7 @@ class Placer:
         home, breakdown = self._home, self._resident
         divided = replace(breakdown, step_bytes=self._streamed_step_bytes())
         breakdown = divided if self._has_stand_ins else breakdown
-        is_roomy = _peak_bytes(breakdown) <= self.limits[home] - self.reserve_bytes(home)
+        is_roomy = _peak_bytes(breakdown) <= self._most[home] - self._reserves[home]
         return breakdown if is_roomy else replace(divided, trims_heap=True)
 
     def _streamed(self, held: Usage, kinds: Sequence[Kind], paging_bytes: int) -> Breakdown:
@@ -161,14 +162,15 @@ class Placer:
         # An engine gathers from its partitions into buffers that are counted already.
         is_plain = self._resident.job.engine == Engine.NONE
         return fetch_bytes(
-            is_plain * max(self._footprint.weights), self._geometry, self.reserve_bytes(self._home)
+            is_plain * max(self._footprint.sizes(*WEIGHTS)), self._geometry, self._reserves[self._home]
         )
 
     def _plan(self, items: list[Item], kinds: Sequence[Kind], paging_bytes: int) -> Plan:
         situations = {
             torch.device(_DEVICES[t]): self._situation(t, kinds, paging_bytes) for t in self._memories
         }
-        return make_plan(items, situations, self._geometry, self.limits["nvme"])
+        shares = (self._shares, kinds) if self._shares else None
+        return make_plan(items, situations, self._geometry, self._most["nvme"], shares)
 
     def _situation(self, tier: Tier, kinds: Sequence[Kind], paging_bytes: int) -> Situation:
         """As after an iteration that was measured with its paging."""
@@ -186,7 +188,9 @@ class Placer:
                 usage[tier].total() - held[tier].total()
                 for usage in (bare.in_a_pass(), lean.in_a_pass(), bare.in_a_step())
             )
-        limit_bytes, reserve_bytes = self.limits[tier], self.reserve_bytes(tier)
+        elif self._updates_apart:
+            step_bytes += self._streamed_step_bytes()
+        limit_bytes, reserve_bytes = self._most[tier], self._reserves[tier]
         step_room_bytes = limit_bytes - reserve_bytes - step_bytes
         # Short of RAM the runtime makes do with one slot, but an estimate should not count on that.
         spare_slot_bytes = self._rings[tier] - self._geometry.slot_bytes if tier == "cpu" else 0

@@ -4,10 +4,11 @@ from typing import Any
 
 import yaml
 
-from offloadctl.analysis.plan.breakdown import PARAMETERS
 from offloadctl.analysis.plan.estimate import Estimate
-from offloadctl.analysis.plan.job import Engine
+from offloadctl.analysis.plan.footprint import AVERAGED, FROZEN, PARAMETERS, REFERENCE
+from offloadctl.analysis.plan.job import Engine, UpdateOn
 from offloadctl.memory.headroom import DEFAULT_RESERVE
+from offloadctl.policy.schema import Policy
 from offloadctl.policy.values import spell_path
 from offloadctl.units import MiB, round_up, spell_size
 
@@ -16,15 +17,23 @@ def _needs_the_model(estimate: Estimate) -> bool:
     return bool(estimate.offload.pages or estimate.offload.activation_bytes)
 
 
-def policy_of(estimate: Estimate) -> dict[str, Any]:
+def policy_of(estimate: Estimate, given: Policy | None) -> dict[str, Any]:
+    """The user's own if there is one, with what the job's options ask of it."""
+    job, policy = estimate.job, _adaptive(estimate) if given is None else given.to_mapping()
+    if job.precision.has_masters and job.engine == Engine.NONE:
+        policy["master_weights"] = True
+    if job.update_on == UpdateOn.CPU or "update_on" in policy:
+        policy["update_on"] = job.update_on.value
+    return policy
+
+
+def _adaptive(estimate: Estimate) -> dict[str, Any]:
     """Adaptive, so that the controller corrects the estimate. It has limits only for the sizes given."""
     job, machine = estimate.job, estimate.machine
     policy: dict[str, Any] = {"placement": "adaptive"}
     if _needs_the_model(estimate):
         # Written out, it makes a forgotten `model=` an error.
         policy["offload"] = "all"
-    if job.precision.has_masters and job.engine == Engine.NONE:
-        policy["master_weights"] = True
     for tier in machine.given:
         key = "node_limit" if tier != "gpu" and job.ranks_per_node > 1 else "limit"
         if nbytes := machine.capacity_bytes[tier]:
@@ -44,12 +53,14 @@ def usage_hint(estimate: Estimate) -> str | None:
     """What the training script must do besides passing the policy."""
     if estimate.job.engine != Engine.NONE or not _needs_the_model(estimate):
         return None
-    wrapping = "Pass model= to AdaptiveOffload"
-    is_built_offloaded = PARAMETERS in estimate.offload.pages
-    return f"{wrapping}, and build the model inside offloaded_init." if is_built_offloaded else f"{wrapping}."
+    pages, steps = estimate.offload.pages, ["Pass model= to AdaptiveOffload"]
+    steps += ["build the model inside offloaded_init"] * (PARAMETERS in pages or FROZEN in pages)
+    if copies := [f"the {label}" for label in (REFERENCE, AVERAGED) if label in pages]:
+        steps.append(f"give {' and '.join(copies)} to opt.manage")
+    return f"{', and '.join(steps)}."
 
 
-def policy_text(estimate: Estimate) -> str:
+def policy_text(estimate: Estimate, policy: dict[str, Any]) -> str:
     comments = ["Written by offloadctl plan, from estimates.", usage_hint(estimate)]
     text = "".join(f"# {line}\n" for line in comments if line)
-    return text + yaml.safe_dump(policy_of(estimate), sort_keys=False, default_flow_style=False)
+    return text + yaml.safe_dump(policy, sort_keys=False, default_flow_style=False)

@@ -1,47 +1,28 @@
 """Runs one forward and backward pass on tensors that have no data, and counts the bytes that are alive."""
 
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
-from torch.nn import functional
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.nn.modules.module import register_module_forward_pre_hook
 
-from offloadctl.analysis.plan.job import Job
+from offloadctl.analysis.plan.blueprint import Blueprint, Weight
+from offloadctl.analysis.plan.dataless import Dataless, gpu_kernels
+from offloadctl.analysis.plan.job import LOSS_CHUNK_TOKENS
+from offloadctl.analysis.plan.layers import Repeats
+from offloadctl.analysis.plan.recorder import LoopError, Mark, Moment, Recorder
+from offloadctl.analysis.plan.work import Work
 from offloadctl.analysis.recipe import Precision
-from offloadctl.tensors.operators import tensors_in
-from offloadctl.units import MiB
 
-LOGITS = "the logits"
-_TRACED_LAYERS = 3
-# glibc gives a larger block a mapping of its own, which goes back to the system when it is freed.
-_LARGEST_HEAP_BLOCK_BYTES = 32 * MiB
-
-
-class Moment(NamedTuple):
-    """What a pass holds besides the weights."""
-
-    activation_bytes: int = 0
-    saved_bytes: int = 0
-    """Further activations, which autograd alone keeps for later. Only these can leave."""
-    cast_bytes: int = 0
-    """Autocast's copies of weights."""
-    unfinished_bytes: int = 0
-    """Gradients that backward has yet to hand over. A tied weight's waits for the whole pass."""
-    gradient_bytes: int = 0
-    heap_bytes: int = 0
-    """The part of all that which would lie in malloc's heap, on the CPU."""
-
-
-def _change(field: str, nbytes: int) -> Moment:
-    return Moment(**{field: nbytes}, heap_bytes=nbytes * (abs(nbytes) <= _LARGEST_HEAP_BLOCK_BYTES))
+THE_LOGITS = "the logits"
+# For a model that loops over chunks of the sequence, or over its tokens. Neither is a usual size of a layer,
+# so that what grows with the square of the sequence can be told by its shape.
+_SHORT_SEQUENCES = (512, 24)
+# Zero is often the padding.
+_TOKEN = 7
 
 
 @dataclass(frozen=True)
@@ -52,207 +33,163 @@ class Activation:
 
 @dataclass(frozen=True)
 class Trace:
-    shapes: list[torch.Size]
-    """Of the parameters."""
+    weights: tuple[Weight, ...]
     moments: list[Moment]
-    """After each allocation and release."""
+    """Those that may be the fullest, and last the end of backward."""
     surge_bytes: int
     """The largest rise between two of the controller's chances to evict."""
-    largest_activation: Activation
+    logits: Activation
+    largest_other: Activation
+    forward: Work
+    backward: Work
+    """With what checkpointing computes again."""
+    approximations: tuple[str, ...] = ()
 
     @property
-    def parameters(self) -> int:
-        return sum(shape.numel() for shape in self.shapes)
+    def largest_activation(self) -> Activation:
+        return max(self.logits, self.largest_other, key=lambda each: each.nbytes)
 
+    @property
+    def peak_activation_bytes(self) -> int:
+        return max(each.activation_bytes + each.logit_bytes + each.saved_bytes for each in self.moments)
 
-class _Recorder(TorchDispatchMode):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.changes: list[Moment] = []
-        self.is_backward = False
-        self._shapes = {shape for p in model.parameters() for shape in (p.shape, p.shape[::-1])}
-        self._weights = {param.untyped_storage() for param in model.parameters()}
-        self._known = weakref.WeakSet([*self._weights, *(b.untyped_storage() for b in model.buffers())])
-        self._releases: weakref.WeakKeyDictionary[torch.UntypedStorage, Any] = weakref.WeakKeyDictionary()
-        self._activations: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._saved: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Tensor]]]
-        self._saved = weakref.WeakKeyDictionary()
-        """Autograd's aliases of each activation that is in use."""
-        self._idle: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.largest = (0, torch.Size())
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            result = operator(*args, **(kwargs or {}))
-        except DataDependentOutputException:
-            # Models ask whether to skip a layer, or whether a value has overflowed.
-            return False
-        for tensor in tensors_in((result,)):
-            if (storage := tensor.untyped_storage()) not in self._known:
-                field = self._field(tensor, operator, args)
-                self._known.add(storage)
-                self._count(storage, field)
-                if field == "activation_bytes":
-                    self._activations.add(storage)
-                    self.largest = max(self.largest, (storage.nbytes(), tensor.shape))
-        return result
-
-    def _count(self, storage: torch.UntypedStorage, field: str) -> None:
-        """Under this field from now on."""
-        if release := self._releases.get(storage):
-            release()
-        self.changes.append(_change(field, storage.nbytes()))
-        self._releases[storage] = weakref.finalize(
-            storage, self.changes.append, _change(field, -storage.nbytes())
+    def scaled(self, factor: float, of_logits: float | None = None) -> "Trace":
+        """With activations that many times as large."""
+        of_logits = factor if of_logits is None else of_logits
+        return replace(
+            self,
+            moments=[
+                Moment(int(a * factor), int(logits * of_logits), int(s * factor), *rest, int(heap * factor))
+                for a, logits, s, *rest, heap in self.moments
+            ],
+            surge_bytes=int(self.surge_bytes * factor),
+            logits=replace(self.logits, nbytes=int(self.logits.nbytes * of_logits)),
+            largest_other=replace(self.largest_other, nbytes=int(self.largest_other.nbytes * factor)),
+            forward=Work().plus(self.forward, factor),
+            backward=Work().plus(self.backward, factor),
         )
 
-    def pack(self, tensor: Tensor) -> Tensor:
-        alias = tensor.detach()
-        if (storage := alias.untyped_storage()) in self._activations:
-            self._saved.setdefault(storage, []).append(weakref.ref(alias))
-        return alias
-
-    def unpack(self, alias: Tensor) -> Tensor:
-        if (storage := alias.untyped_storage()) in self._idle:
-            self._idle.remove(storage)
-            self._count(storage, "activation_bytes")
-        return alias
-
-    def before_module(self, *_: object) -> None:
-        """The controller takes saved tensors over here, so those of the loss never leave."""
-        self.changes.append(Moment())
-        for storage, references in [] if self.is_backward else list(self._saved.items()):
-            aliases = sum(reference() is not None for reference in references)
-            # One user is `storage` itself.
-            if torch._C._storage_Use_Count(storage._cdata) == aliases + 1:
-                del self._saved[storage]
-                self._idle.add(storage)
-                self._count(storage, "saved_bytes")
-
-    def _field(self, tensor: Tensor, operator: Any, args: Any) -> str:
-        if operator is torch.ops.aten._to_copy.default and args[0].untyped_storage() in self._weights:
-            return "cast_bytes"
-        if not self.is_backward:
-            # An activation can have a weight's shape, and so will its gradient.
-            self._shapes.discard(tensor.shape)
-        return "unfinished_bytes" if tensor.shape in self._shapes else "activation_bytes"
-
-    def on_gradient(self, param: Tensor) -> None:
-        assert param.grad is not None
-        self._releases.pop(param.grad.untyped_storage())()
-        self.changes.append(_change("gradient_bytes", param.nbytes))
+    def with_chunked_loss(self, tokens: int) -> "Trace":
+        return self.scaled(1, of_logits=min(LOSS_CHUNK_TOKENS / tokens, 1))
 
 
-@contextmanager
-def _gpu_kernels() -> Iterator[None]:
-    """Picks the CPU's operators that keep for backward what a GPU's keep.
+class Tracer:
+    """For one model, at any batch and sequence. It takes the blueprint's module over."""
 
-    A function mode would not reach the second pass that checkpointing makes.
-    """
-    attention = functional.scaled_dot_product_attention
+    def __init__(self, blueprint: Blueprint, precision: Precision, on_gpu: bool) -> None:
+        self.blueprint = blueprint
+        self.leaves_layers_out = True
+        self._model, self._precision, self._on_gpu = blueprint.module, precision, on_gpu
+        self._dataless = Dataless()
+        self._dataless.take_over(self._model)
+        self._repeats = Repeats(self._model)
+        self._longest: int | None = None
+        """Of the sequences that are worth trying, once a loop has been met."""
 
-    def attend(*args: Any, **kwargs: Any) -> Tensor:
-        # A GPU's fused attention handles dropout. The CPU's falls back on whole matrices of scores.
-        kwargs["dropout_p"] = 0.0
-        return attention(*args[:4], **kwargs)
+    def trace(self, batch: int, sequence: int) -> Trace:
+        if self.leaves_layers_out:
+            # A layer may leave something aside for a later one.
+            with suppress(Exception):
+                return self._of_any_length(batch, sequence)
+            self.leaves_layers_out = False
+        return self._of_any_length(batch, sequence)
 
-    def drop(values: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        return torch.native_dropout(values, p, True)[0] if training and p else values
+    def _of_any_length(self, batch: int, sequence: int) -> Trace:
+        """A loop over a long sequence takes minutes to follow. As many tokens in short ones take as much room."""
+        shorter = [n for n in _SHORT_SEQUENCES if n < sequence and self.blueprint.takes_text]
+        lengths = [n for n in (sequence, *shorter) if n <= (self._longest or n)]
+        for length in lengths:
+            rows = -(-batch * sequence // length)
+            try:
+                trace = self._run(rows, length, sequence / length, stops_at_loops=length != lengths[-1])
+                break
+            except LoopError:
+                self._longest = length - 1
+        if length == sequence:
+            return trace
+        note = f"It loops over the sequence, so its tokens were traced in sequences of {length}."
+        trace = trace.scaled(batch * sequence / (rows * length))
+        return replace(trace, approximations=(*trace.approximations, note))
 
-    with patch.multiple(functional, scaled_dot_product_attention=attend, dropout=drop):
-        yield
+    def _run(self, batch: int, sequence: int, stretch: float, stops_at_loops: bool) -> Trace:
+        model, head = self._model, self.blueprint.head
+        vocabulary = len(head.get_parameter("weight")) if head else -1
+        recorder = Recorder(model, self._dataless, vocabulary, sequence, stretch)
+        recorder.stops_at_loops = stops_at_loops
+        self._repeats.begin(recorder if self.leaves_layers_out else None)
+        with ExitStack() as stack:
+            stack.callback(model.zero_grad)
+            stack.enter_context(register_module_forward_pre_hook(recorder.before_module))
+            for param in filter(lambda param: param.requires_grad, model.parameters()):
+                stack.enter_context(param.register_post_accumulate_grad_hook(recorder.on_gradient))
+            if self._on_gpu:
+                stack.enter_context(gpu_kernels())
+            with recorder:
+                autocast = torch.autocast("cpu", enabled=self._precision == Precision.AUTOCAST)
+                with autocast, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
+                    loss = model(torch.full((batch, sequence + 1), _TOKEN))
+                recorder.is_backward, turn = True, recorder.mark()
+                loss.backward()
+            changes, approximations = list(recorder.changes), tuple(self._unused_parts())
+        periods = self._repeats.periods()
+        forward = _work(Mark(0, Work()), turn, periods)
+        nbytes, shape = recorder.largest["activation_bytes"]
+        is_square = len(shape) > 2 and shape[-2:] == (sequence, sequence)
+        return Trace(
+            self.blueprint.weights,
+            _moments(changes, periods),
+            _surge_bytes(changes),
+            Activation(recorder.largest.get("logit_bytes", (0,))[0], THE_LOGITS),
+            Activation(
+                nbytes, "attention's scores" if is_square else f"a tensor of {' x '.join(map(str, shape))}"
+            ),
+            forward,
+            _work(turn, recorder.mark(), periods),
+            approximations,
+        )
+
+    def _unused_parts(self) -> Iterator[str]:
+        left_out = {param for layer in self._repeats.left_out for param in layer.parameters()}
+        trained = {name: param for name, param in self._model.named_parameters() if param.requires_grad}
+        parts: Counter[str] = Counter()
+        for name, param in trained.items():
+            if param.grad is None and param not in left_out:
+                parts[next(part for part in name.split(".") if part != "model")] += param.numel()
+        # Less than a thousandth is a pooler or the like.
+        if 1000 * parts.total() > sum(param.numel() for param in trained.values()):
+            yield (
+                f"The batch does not reach {parts.total():,} of the trained parameters, most of them in "
+                f"{parts.most_common(1)[0][0]}. They are counted with their gradients and state, but the "
+                "activations of other inputs, such as images, are not."
+            )
 
 
-class _Stack:
-    """Equal layers, of which only three are run. The changes of the middle one stand for those left out."""
-
-    def __init__(self, layers: nn.ModuleList) -> None:
-        self.left_out = len(layers) - _TRACED_LAYERS
-        del layers[_TRACED_LAYERS:]
-        self._layers = layers
-        self._marks: dict[tuple[str, int], int] = {}
-
-    def watch(self, changes: list[Moment]) -> None:
-        def marker(*key: Any) -> Callable[..., None]:
-            def mark(*_: object) -> None:
-                # Checkpointing calls each layer a second time.
-                self._marks.setdefault(key, len(changes))
-
-            return mark
-
-        for index in (1, 2):
-            self._layers[index].register_forward_pre_hook(marker("forward", index))
-            for param in self._layers[index].parameters():
-                param.register_post_accumulate_grad_hook(marker("backward", index))
-
-    def periods(self) -> Iterator[slice]:
-        for direction in ("forward", "backward"):
-            # There are none in a tower that text does not pass through.
-            if marks := sorted(at for (name, _), at in self._marks.items() if name == direction):
-                yield slice(*marks)
+def _work(start: Mark, end: Mark, periods: list[tuple[Mark, Mark, int]]) -> Work:
+    work = end.work.plus(start.work, -1)
+    for first, last, repeats in periods:
+        if start.changes <= first.changes and last.changes <= end.changes:
+            work = work.plus(last.work, repeats).plus(first.work, -repeats)
+    return work
 
 
-def _stacks(module: nn.Module) -> Iterator[_Stack]:
-    for child in module.children():
-        if isinstance(child, nn.ModuleList) and len(child) > _TRACED_LAYERS:
-            layouts = {tuple((name, p.shape) for name, p in layer.named_parameters()) for layer in child}
-            has_own_weights = len(list(child.parameters())) == len(child) * len(next(iter(layouts)))
-            if len(layouts) == 1 and has_own_weights:
-                yield _Stack(child)
-        else:
-            yield from _stacks(child)
-
-
-def _make_fake(model: nn.Module, dtype: torch.dtype) -> None:
-    """`to_empty` would part tied weights."""
-    fakes = {p: nn.Parameter(torch.empty(p.shape, dtype=dtype)) for p in model.parameters()}
-    for module in model.modules():
-        for name, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, fakes[param])
-        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
-            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
+def _moments(changes: list[Moment], periods: list[tuple[Mark, Mark, int]]) -> list[Moment]:
+    changes = list(changes)
+    for start, end, repeats in sorted(periods, reverse=True):
+        # Memory grows or shrinks evenly over equal layers, so it is fullest in the first or the last.
+        period = changes[start.changes : end.changes]
+        between = Moment(*((repeats - 1) * sum(column) for column in zip(*period, strict=True)))
+        changes[end.changes : end.changes] = [between, *period]
+    moments = list(map(Moment, *map(accumulate, zip(*changes, strict=True))))
+    rises = [change.total_bytes for change in changes]
+    # A module's call changes nothing, and is kept because activations leave there.
+    is_kept = (rise == 0 or rise > 0 > then for rise, then in zip(rises, rises[1:], strict=False))
+    return list(dict.fromkeys(m for m, keep in zip(moments, is_kept, strict=False) if keep)) + moments[-1:]
 
 
 def _surge_bytes(changes: list[Moment]) -> int:
     """The controller looks when a module is called, which an empty change marks, and at each gradient."""
     rise = most = 0
     for change in changes:
-        rise = 0 if change.gradient_bytes or not any(change) else rise + sum(change) - change.heap_bytes
+        rise = 0 if change.gradient_bytes or not any(change) else rise + change.total_bytes
         most = max(most, rise)
     return most
-
-
-def _activation(nbytes: int, shape: torch.Size, model: nn.Module, job: Job) -> Activation:
-    vocabularies = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
-    if vocabularies and shape[-1:] == (max(vocabularies),):
-        return Activation(nbytes, LOGITS)
-    if len(shape) > 2 and shape[-2:] == (job.sequence, job.sequence):
-        return Activation(nbytes, "attention's scores")
-    return Activation(nbytes, f"a tensor of {' x '.join(map(str, shape))}")
-
-
-def trace(model: nn.Module, job: Job, on_gpu: bool) -> Trace:
-    """Uses up the model, which is on the meta device."""
-    shapes = [param.shape for param in model.parameters()]
-    stacks = list(_stacks(model))
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        _make_fake(model.train(), torch.float32 if job.precision.weight_bytes == 4 else torch.bfloat16)
-        recorder = _Recorder(model)
-        for param in model.parameters():
-            param.register_post_accumulate_grad_hook(recorder.on_gradient)
-        for module in model.modules():
-            module.register_forward_pre_hook(recorder.before_module)
-        for stack in stacks:
-            stack.watch(recorder.changes)
-        with _gpu_kernels() if on_gpu else nullcontext(), recorder:
-            autocast = torch.autocast("cpu", enabled=job.precision == Precision.AUTOCAST)
-            with autocast, torch.autograd.graph.saved_tensors_hooks(recorder.pack, recorder.unpack):
-                loss = model(torch.zeros(job.batch, job.sequence + 1, dtype=torch.long))
-            recorder.is_backward = True
-            loss.backward()
-    changes = list(recorder.changes)
-    periods = [(period, stack.left_out) for stack in stacks for period in stack.periods()]
-    for period, left_out in sorted(periods, key=lambda pair: -pair[0].start):
-        changes[period] *= left_out + 1
-    moments = list(map(Moment, *map(accumulate, zip(*changes, strict=True))))
-    return Trace(shapes, moments, _surge_bytes(recorder.changes), _activation(*recorder.largest, model, job))

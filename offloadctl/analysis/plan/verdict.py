@@ -1,26 +1,59 @@
-"""An estimate's conclusion in words: whether it fits, why not, and what would help."""
+"""An estimate's conclusion in words: whether it fits, how long it takes, and what would help."""
 
-from offloadctl.analysis.plan import breakdown
+from collections.abc import Iterator, Sequence
+
+from offloadctl.analysis.plan.advice import Advice
+from offloadctl.analysis.plan.breakdown import ACTIVATIONS, LOGITS
 from offloadctl.analysis.plan.estimate import Estimate, Outcome, Overflow
-from offloadctl.analysis.plan.job import Attention, Job
-from offloadctl.analysis.plan.trace import LOGITS
-from offloadctl.policy.placement import Tier
+from offloadctl.analysis.plan.machine import TIER_NAMES
+from offloadctl.analysis.plan.policy_file import usage_hint
+from offloadctl.analysis.plan.traffic import SSD_ENDURANCE_BYTES
 from offloadctl.units import format_bytes
 
-TIER_NAMES: dict[Tier, str] = {"gpu": "GPU", "cpu": "RAM", "nvme": "disk"}
+_TIGHT = ", but with little to spare, so it may not"
 
 
-def verdict(estimate: Estimate) -> list[str]:
+def verdict(estimate: Estimate, advice: Sequence[Advice]) -> list[str]:
     lines = [
+        _headline(estimate),
+        *(f"  {note}" for note in estimate.notes),
         f"Without offloadctl: {_conclusion(estimate.without_offloadctl)}",
         f"With offloadctl: {_conclusion(estimate.with_offloadctl)}",
     ]
-    return [*lines, _least_offload(estimate) if estimate.with_offloadctl.fits else _remedy(estimate)]
+    if estimate.with_offloadctl.fits:
+        lines += filter(None, [_least_offload(estimate), usage_hint(estimate), *_costs(estimate)])
+    else:
+        lines += _causes(estimate)
+    if advice:
+        lines.append("Any of these would make it faster:" if estimate.fits else "It fits with any of these:")
+    width = max((len(each.options) for each in advice), default=0)
+    for each in advice:
+        gain = f", {each.speedup:.1f} times the tokens a second" if each.speedup else ""
+        lines.append(f"  {each.options:{width}}  {each.what}: {_spelt(each.iteration_seconds)}{gain}")
+    return lines
+
+
+def _spelt(seconds: float) -> str:
+    return f"{seconds:,.0f} s" if seconds >= 9.95 else f"{max(seconds, 0.001):.2g} s"
+
+
+def _headline(estimate: Estimate) -> str:
+    plain, offloaded, traffic = estimate.without_offloadctl, estimate.with_offloadctl, estimate.traffic
+    if not estimate.fits:
+        answer = "It does not fit."
+    else:
+        needs_none = not offloaded.fits or (plain.keeps_reserve and not estimate.offload.total_bytes)
+        how, outcome = ("without offloading", plain) if needs_none else ("with offloadctl", offloaded)
+        seconds = traffic.compute_seconds if needs_none else traffic.iteration_seconds
+        answer = (
+            f"It fits {how}, at about {_spelt(seconds)} an iteration{_TIGHT * (not outcome.keeps_reserve)}."
+        )
+    return answer + " This is an approximation:" * bool(estimate.notes)
 
 
 def _conclusion(outcome: Outcome) -> str:
     if outcome.fits:
-        return "fits." if outcome.keeps_reserve else "fits, but with under 10% to spare, so it may not."
+        return f"fits{_TIGHT * (not outcome.keeps_reserve)}."
     first = outcome.overflows[0]
     what, nbytes = _largest_part(outcome, first)
     return (
@@ -44,55 +77,47 @@ def _least_offload(estimate: Estimate) -> str:
         if contents
     )
     what = f"{offload.share_of_state:.0%} of the optimizer's state"
-    what += " and masters" if estimate.job.precision.has_masters else ""
+    what += " and masters" if estimate.job.precision.has_masters and not estimate.job.lora else ""
     others = [f"{format_bytes(offload.activation_bytes)} of activations"] * bool(offload.activation_bytes)
     others += offload.pages
-    what += f", with {' and '.join(others)}" if others else ""
-    mover = "Each rank" if estimate.job.ranks > 1 else "It"
-    return f"The least offload that fits: {what}. {mover} moves {places}."
+    return f"{'Each rank' if estimate.job.ranks > 1 else 'It'} moves {places}: {', '.join([what, *others])}."
 
 
-def _remedy(estimate: Estimate) -> str:
-    outcome = estimate.with_offloadctl
+def _costs(estimate: Estimate) -> Iterator[str]:
+    traffic = estimate.traffic
+    moves = {
+        "to each GPU": traffic.to_gpu_bytes,
+        "back": traffic.from_gpu_bytes,
+        "read from disk": traffic.disk_read_bytes,
+        "written": traffic.disk_written_bytes,
+    }
+    if moved := ", ".join(f"{format_bytes(nbytes)} {where}" for where, nbytes in moves.items() if nbytes):
+        yield (
+            f"Transfers take {_spelt(traffic.transfer_seconds)} an iteration, and computing "
+            f"{_spelt(traffic.compute_seconds)}: {moved}."
+        )
+    if traffic.ssd_days is not None:
+        yield (
+            f"Each node writes {traffic.disk_written_bytes_per_day / 1e12:,.1f} TB a day. A typical SSD, rated "
+            f"for {SSD_ENDURANCE_BYTES // 10**12:,} TB, would last {traffic.ssd_days:,.{int(traffic.ssd_days < 10)}f} days."
+        )
+
+
+def _causes(estimate: Estimate) -> Iterator[str]:
+    outcome, largest = estimate.with_offloadctl, estimate.largest_activation
     in_memory = [overflow for overflow in outcome.overflows if overflow.tier != "nvme"]
     worst = max(in_memory or outcome.overflows, key=lambda each: each.needed_bytes - each.available_bytes)
-    missing = format_bytes(worst.needed_bytes - worst.available_bytes)
+    (what, nbytes), tier = _largest_part(outcome, worst), TIER_NAMES[worst.tier]
+    if worst.tier in outcome.limited_by_policy:
+        yield f"The policy limits the {tier} to less than the machine has."
     if not in_memory:
-        could_recompute = estimate.offload.activation_bytes > 0 and not estimate.job.checkpointing
-        return (
-            f"Offloading needs {missing} more RAM or disk on each node. "
-            f"Swap files leave {format_bytes(estimate.checkpoint_bytes)} of the disk free for a checkpoint."
-            + " With --checkpointing, fewer activations have to leave."
-            * could_recompute
+        yield f"Swap files leave {format_bytes(estimate.checkpoint_bytes)} of the disk free for a checkpoint."
+    elif what in (ACTIVATIONS, LOGITS):
+        yield (
+            f"Activations cannot leave the {tier} while they are in use. One operator works on {largest.name}, "
+            f"with {format_bytes(largest.nbytes)} for each copy."
         )
-    what, nbytes = _largest_part(outcome, worst)
-    if what == breakdown.ACTIVATIONS:
-        largest = estimate.largest_activation
-        return (
-            f"Activations cannot leave the {TIER_NAMES[worst.tier]} while they are in use, and "
-            f"{format_bytes(nbytes)} are at once. One operator works on {largest.name}, with "
-            f"{format_bytes(largest.nbytes)} for each copy. {missing} is missing. "
-            f"Try {', '.join(_for_activations(estimate))}."
-        )
-    return (
-        f"Offloading cannot help: the cause is {what}, {format_bytes(nbytes)}, which cannot leave the "
-        f"{TIER_NAMES[worst.tier]}. {missing} is missing. Try {', '.join(_measures(what, estimate.job))}."
-    )
-
-
-def _for_activations(estimate: Estimate) -> list[str]:
-    job, are_logits = estimate.job, estimate.largest_activation.name == LOGITS
-    measures = {
-        "a loss that computes the logits in chunks": are_logits,
-        "--attention sdpa": job.attention == Attention.EAGER and not are_logits,
-        "a smaller --batch": job.batch > 1,
-        "a shorter --sequence": True,
-    }
-    return [measure for measure, applies in measures.items() if applies]
-
-
-def _measures(cause: str, job: Job) -> list[str]:
-    if cause == breakdown.GRADIENTS and job.engine.shards_weights:
-        return ["more --ranks"]
-    is_replicated = job.ranks > 1 and not job.engine.shards_weights
-    return ["--zero 3" if is_replicated and cause != breakdown.RUNTIME else "more memory"]
+    else:
+        yield f"The cause is {what}, {format_bytes(nbytes)}, which cannot leave the {tier} in this job."
+    if estimate.logit_bytes:
+        yield f"Of the activations, the logits and their copies take up to {format_bytes(estimate.logit_bytes)}."

@@ -1,0 +1,187 @@
+"""Builds the model that a config names, from transformers' own code alone, for `plan` to trace."""
+
+import inspect
+import json
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import constants as hub_constants
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers import masking_utils
+from transformers.models.auto import modeling_auto
+
+from offloadctl.errors import OffloadError
+from offloadctl.policy.mistakes import describe
+from offloadctl.update.inner import replaced
+
+# For a config that names no class. The whole model comes before any part of it, such as Whisper's decoder.
+_USUAL_CLASSES = (
+    modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES,
+    modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    modeling_auto.MODEL_MAPPING_NAMES,
+)
+_TEXT = "input_ids"
+
+
+def _named(settings: dict[str, Any]) -> object:
+    names = settings.get("architectures")
+    return names[0] if isinstance(names, list) and names else names or None
+
+
+def _class_called(name: object) -> Any:
+    found = getattr(transformers, name, None) if isinstance(name, str) and name.isidentifier() else None
+    is_model = isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)
+    return found if is_model and getattr(found, "config_class", None) else None
+
+
+def _has_type(settings: dict[str, Any]) -> bool:
+    return isinstance(kind := settings.get("model_type"), str) and kind in transformers.CONFIG_MAPPING
+
+
+def has_code_for(settings: dict[str, Any]) -> bool:
+    return _has_type(settings) or _class_called(_named(settings)) is not None
+
+
+def _without_code(value: Any) -> Any:
+    """Drops the keys that can name code on the Hub, a model's own or a kernel, or another file to read."""
+    if not isinstance(value, dict):
+        return value
+    kept = (k for k in value if k not in ("auto_map", "configuration_files") and "_implementation" not in k)
+    return {key: _without_code(value[key]) for key in kept}
+
+
+def _read(settings: dict[str, Any]) -> Any:
+    """From a file, because only then does transformers decode and correct a config as it does for users."""
+    if not _has_type(settings):
+        settings = settings | {"model_type": _class_called(_named(settings)).config_class.model_type}
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(_without_code(settings)))
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def _usual_class(kind: str) -> Any:
+    for names in _USUAL_CLASSES:
+        if name := names.get(kind):
+            return getattr(transformers, name if isinstance(name, str) else name[0])
+    raise OffloadError(f'transformers has no usual class for {kind}; name one under "architectures"')
+
+
+def _parts(config: Any) -> Iterator[Any]:
+    yield config
+    for key in config.sub_configs:
+        if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
+            yield from _parts(part)
+
+
+class Architecture(nn.Module):
+    """Called with a token more than the sequence has, it returns the loss."""
+
+    def __init__(
+        self, settings: dict[str, Any], dtype: torch.dtype, is_eager: bool, checkpointing: bool
+    ) -> None:
+        super().__init__()
+        # Some configs would fetch another model's.
+        with replaced(hub_constants, HF_HUB_OFFLINE=True):
+            config = _read(settings)
+            cls = _class_called(_named(settings)) or _usual_class(config.model_type)
+            for part in _parts(config):
+                part.use_cache = False
+            # A class for text alone may be named beside a config that has a vision tower too.
+            config = next((part for part in _parts(config) if isinstance(part, cls.config_class)), config)
+            # None is SDPA for the models that have it.
+            self.model = cls._from_config(
+                config, dtype=dtype, attn_implementation="eager" if is_eager else None
+            )
+            if checkpointing:
+                if not self.model.supports_gradient_checkpointing:
+                    raise OffloadError(
+                        f"{cls.__name__} cannot recompute its layers; leave out --checkpointing"
+                    )
+                self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self._dtype = dtype
+        self._arguments = inspect.signature(self.model.forward).parameters
+        self._main_input = self._choose_input()
+        self._predicts_tokens = "labels" in self._arguments and self.head is not None
+        self.origin = f"{cls.__name__} of transformers {transformers.__version__}"
+        self.approximations = list(self._approximations(settings))
+        for part in _parts(self.model.config):
+            # Losses and poolers ask for it, and no batch here is padded.
+            if getattr(part, "pad_token_id", 0) is None:
+                part.pad_token_id = 0
+
+    @property
+    def head(self) -> nn.Module | None:
+        """The layer that makes the logits."""
+        head = self.model.get_output_embeddings()
+        return head if isinstance(head, nn.Linear) else None
+
+    @property
+    def takes_text(self) -> bool:
+        return self._main_input == _TEXT
+
+    def _choose_input(self) -> str:
+        for name in (_TEXT, "input_features", "pixel_values"):
+            if name in self._arguments:
+                return name
+        raise OffloadError(
+            f"{type(self.model).__name__} takes {self.model.main_input_name}, and plan makes up only text, "
+            "spectrograms and images; give a count such as 7B"
+        )
+
+    def _approximations(self, settings: dict[str, Any]) -> Iterator[str]:
+        name, named = type(self.model).__name__, _named(settings)
+        if named is not None and _class_called(named) is None:
+            yield f"transformers has no class {describe(named)}, so {name} stands in for it."
+        elif not _has_type(settings) or "auto_map" in settings:
+            yield f"The model may come with code of its own. That is never run, so {name} stands in for it."
+        if not self._predicts_tokens:
+            yield "Its loss is left out, since it predicts no tokens."
+        if not self.takes_text:
+            yield f"Each sample is {self._main_input} of {' x '.join(map(str, self._sample_shape()))}."
+        sources = {type(module).__module__ for module in self.model.modules()}
+        if any("use_kernel_func_from_hub_with_fallback" in vars(sys.modules[source]) for source in sources):
+            yield (
+                "Its recurrent layers are traced as plain torch runs them. Fused kernels, such as those of "
+                "mamba-ssm and flash-linear-attention, take less memory and time."
+            )
+
+    def _sample_shape(self) -> tuple[int, ...]:
+        """Of an image or a sound."""
+        config = self.model.config
+        if self._main_input == "pixel_values" and (size := getattr(config, "image_size", None)):
+            return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
+        if self._main_input == "input_features" and hasattr(config, "max_source_positions"):
+            # Whisper's encoder takes only this length, which its convolutions halve.
+            return (config.num_mel_bins, 2 * config.max_source_positions)
+        raise OffloadError(
+            f"{type(self.model).__name__} takes {self._main_input}, whose size its config does not give; "
+            "give a count such as 7B"
+        )
+
+    def forward(self, tokens: Tensor) -> Any:
+        # transformers shifts the labels itself, so the token that is over is dropped.
+        tokens = tokens[:, :-1].contiguous()
+        inputs = {self._main_input: tokens}
+        if not self.takes_text:
+            inputs[self._main_input] = torch.zeros(len(tokens), *self._sample_shape(), dtype=self._dtype)
+        if "decoder_input_ids" in self._arguments:
+            inputs["decoder_input_ids"] = tokens
+        if self._predicts_tokens:
+            inputs["labels"] = tokens
+        # Unable to read a large batch, transformers would take it for packed, and build masks for it.
+        with replaced(masking_utils, find_packed_sequence_indices=lambda *_, **__: None):
+            outputs = self.model(**inputs)
+        if (loss := getattr(outputs, "loss", None)) is not None:
+            return loss.sum()
+        return sum(leaf.sum() for leaf in tree_leaves(outputs) if getattr(leaf, "requires_grad", False))
