@@ -8,12 +8,13 @@ import torch
 
 from offloadctl import _native
 from offloadctl.analysis.findings import Diagnosis, TierRoom
+from offloadctl.errors import OffloadError
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import home_tier
 from offloadctl.policy.schema import Policy
 from offloadctl.sensors.cpu import usable_cores
 from offloadctl.sensors.host import HostSensor
-from offloadctl.tiers.gpu import DRIVER_LIBRARIES
+from offloadctl.tiers.gpu import DRIVER_LIBRARIES, open_driver
 from offloadctl.tiers.tiers import HOST, LARGEST_EXTENT_BYTES
 from offloadctl.units import format_bytes
 
@@ -30,7 +31,7 @@ def examine(diagnosis: Diagnosis, policy: Policy) -> None:
     for gpu in gpus:
         try:
             _check_gpu(diagnosis, policy, gpu)
-        except (RuntimeError, OSError) as error:
+        except (RuntimeError, OSError, OffloadError) as error:
             reason = str(error).strip().partition("\n")[0]
             fix = "Check the driver and the GPU's other users with nvidia-smi."
             diagnosis.add(str(gpu), "problem", f"cannot be used: {reason}", fix)
@@ -84,16 +85,18 @@ def _check_gpu(diagnosis: Diagnosis, policy: Policy, gpu: torch.device) -> None:
         if headroom.has_unified_memory:
             detail = "its memory is the host's RAM, so only the disk relieves it"
             diagnosis.add(str(gpu), "warning", detail, "Point nvme.path at a fast local disk.")
-    with closing(_native.CudaDevice(DRIVER_LIBRARIES[gpu.type], gpu.index)) as driver:
-        if driver.pin(_native.SlabPool().take(LARGEST_EXTENT_BYTES["gpu"])):
-            diagnosis.add("pinning", "ok", f"works for {gpu}")
-        else:
+    with closing(open_driver(gpu)) as driver:
+        try:
+            driver.pin(_native.SlabPool().take(LARGEST_EXTENT_BYTES["gpu"]))
+        except _native.CudaError as refusal:
             diagnosis.add(
                 "pinning",
                 "warning",
-                f"the driver refuses to pin memory for {gpu}, so copies are slower",
+                f"the driver refuses to pin memory for {gpu}, so copies are slower: {refusal}",
                 "WSL and some virtual machines limit pinning: use native Linux if speed matters.",
             )
+        else:
+            diagnosis.add("pinning", "ok", f"works for {gpu}")
 
 
 def _explain_no_gpu(diagnosis: Diagnosis, policy: Policy) -> None:

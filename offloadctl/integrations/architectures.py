@@ -31,7 +31,9 @@ _USUAL_CLASSES = (
     modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     modeling_auto.MODEL_MAPPING_NAMES,
 )
-_TEXT = "input_ids"
+_TEXT, _IMAGE, _SPECTROGRAM, _SOUND = "input_ids", "pixel_values", "input_features", "input_values"
+# For configs that give none: ImageNet's size, and ten seconds at 16 kHz.
+_USUAL_IMAGE_SIZE, _USUAL_SOUND_SAMPLES = 224, 160_000
 
 
 def _named(settings: dict[str, Any]) -> object:
@@ -111,10 +113,10 @@ class Architecture(nn.Module):
                 self.model.gradient_checkpointing_enable({"use_reentrant": False})
         self._dtype = dtype
         self._arguments = inspect.signature(self.model.forward).parameters
-        self._main_input = self._choose_input()
+        self._inputs = [self._main_input()]
         self._predicts_tokens = "labels" in self._arguments and self.head is not None
         self.origin = f"{cls.__name__} of transformers {transformers.__version__}"
-        self.approximations = list(self._approximations(settings))
+        self._settings = settings
         for part in _parts(self.model.config):
             # Losses and poolers ask for it, and no batch here is padded.
             if getattr(part, "pad_token_id", 0) is None:
@@ -128,18 +130,27 @@ class Architecture(nn.Module):
 
     @property
     def takes_text(self) -> bool:
-        return self._main_input == _TEXT
+        return _TEXT in self._inputs
 
-    def _choose_input(self) -> str:
-        for name in (_TEXT, "input_features", "pixel_values"):
+    def _main_input(self) -> str:
+        for name in (_TEXT, _SPECTROGRAM, _IMAGE, _SOUND):
             if name in self._arguments:
                 return name
+        required = [name for name, each in self._arguments.items() if each.default is each.empty]
         raise OffloadError(
-            f"{type(self.model).__name__} takes {self.model.main_input_name}, and plan makes up only text, "
-            "spectrograms and images; give a count such as 7B"
+            f"{type(self.model).__name__} takes {(required or list(self._arguments))[0]}, and plan makes up "
+            "only text, images and sound; give a count such as 7B"
         )
 
-    def _approximations(self, settings: dict[str, Any]) -> Iterator[str]:
+    def add_input(self) -> bool:
+        """For a model that fails on text alone. Returns whether there was something to add."""
+        if self._inputs == [_TEXT] and _IMAGE in self._arguments:
+            self._inputs.append(_IMAGE)
+            return True
+        return False
+
+    def approximations(self) -> Iterator[str]:
+        settings = self._settings
         name, named = type(self.model).__name__, _named(settings)
         if named is not None and _class_called(named) is None:
             yield f"transformers has no class {describe(named)}, so {name} stands in for it."
@@ -147,8 +158,9 @@ class Architecture(nn.Module):
             yield f"The model may come with code of its own. That is never run, so {name} stands in for it."
         if not self._predicts_tokens:
             yield "Its loss is left out, since it predicts no tokens."
-        if not self.takes_text:
-            yield f"Each sample is {self._main_input} of {' x '.join(map(str, self._sample_shape()))}."
+        for each in self._inputs:
+            if each != _TEXT:
+                yield f"Each sample has {each} of {' x '.join(map(str, self._sample_shape(each)))}."
         sources = {type(module).__module__ for module in self.model.modules()}
         if any("use_kernel_func_from_hub_with_fallback" in vars(sys.modules[source]) for source in sources):
             yield (
@@ -156,27 +168,34 @@ class Architecture(nn.Module):
                 "mamba-ssm and flash-linear-attention, take less memory and time."
             )
 
-    def _sample_shape(self) -> tuple[int, ...]:
-        """Of an image or a sound."""
-        config = self.model.config
-        if self._main_input == "pixel_values" and (size := getattr(config, "image_size", None)):
-            return (getattr(config, "num_channels", 3), *((size, size) if isinstance(size, int) else size))
-        if self._main_input == "input_features" and hasattr(config, "max_source_positions"):
+    def _sample_shape(self, name: str) -> tuple[int, ...]:
+        def setting(key: str, default: Any = None) -> Any:
+            return next(filter(None, (getattr(part, key, None) for part in _parts(self.model.config))), default)
+
+        if name == _IMAGE:
+            size = setting("image_size", _USUAL_IMAGE_SIZE)
+            return (setting("num_channels", 3), *((size, size) if isinstance(size, int) else size))
+        if name == _SOUND:
+            return (_USUAL_SOUND_SAMPLES,)
+        if setting("num_mel_bins") and setting("max_source_positions"):
             # Whisper's encoder takes only this length, which its convolutions halve.
-            return (config.num_mel_bins, 2 * config.max_source_positions)
+            return (setting("num_mel_bins"), 2 * setting("max_source_positions"))
         raise OffloadError(
-            f"{type(self.model).__name__} takes {self._main_input}, whose size its config does not give; "
+            f"{type(self.model).__name__} takes {name}, whose size its config does not give; "
             "give a count such as 7B"
         )
 
     def forward(self, tokens: Tensor) -> Any:
         # transformers shifts the labels itself, so the token that is over is dropped.
         tokens = tokens[:, :-1].contiguous()
-        inputs = {self._main_input: tokens}
-        if not self.takes_text:
-            inputs[self._main_input] = torch.zeros(len(tokens), *self._sample_shape(), dtype=self._dtype)
+        inputs = {
+            name: tokens if name == _TEXT else torch.zeros(len(tokens), *self._sample_shape(name), dtype=self._dtype)
+            for name in self._inputs
+        }
         if "decoder_input_ids" in self._arguments:
             inputs["decoder_input_ids"] = tokens
+        if "mm_token_type_ids" in self._arguments:
+            inputs["mm_token_type_ids"] = torch.zeros_like(tokens)  # All are text.
         if self._predicts_tokens:
             inputs["labels"] = tokens
         # Unable to read a large batch, transformers would take it for packed, and build masks for it.

@@ -18,16 +18,13 @@ NODE = ("--gpu", "24GiB", "--ram", "64GiB", "--disk", "1TB")
 
 
 @pytest.fixture(autouse=True)
-def _traces_are_shared(monkeypatch, cache={}, trace=estimate.trace):  # noqa: B006
+def _traces_are_shared(monkeypatch, cache={}, make=estimate.Estimator):  # noqa: B006
     """Many tests plan one model for different machines."""
+    monkeypatch.setattr(estimate, "Estimator", lambda m: cache.setdefault(m.name, make(m)) if m.count else make(m))
 
-    def cached(model, job, on_gpu):
-        key = (repr(model), job.precision, job.batch, job.sequence, job.checkpointing, job.attention, on_gpu)
-        if key not in cache:
-            cache[key] = trace(model, job, on_gpu)
-        return cache[key]
 
-    monkeypatch.setattr(estimate, "trace", cached)
+def said(plan):
+    return " ".join(plan["verdict"])
 
 
 def plan_7b(command, *options):
@@ -98,8 +95,8 @@ def test_parameters_move_only_under_engines_that_shard_them(command):
     small = ("--ranks", 2, "--gpu", "10GiB", "--ram", "256GiB")
     replicated, sharded = (plan_7b(command, *small, "--zero", stage) for stage in (2, 3))
     assert (replicated.code, replicated.json["policy"]) == (1, None)
-    assert "Offloading cannot help" in replicated.json["verdict"][-1]
-    assert "--zero 3" in replicated.json["verdict"][-1]
+    assert "cannot leave the GPU" in said(replicated.json)
+    assert "--zero 3" in said(replicated.json)
     assert sharded.code == 0
     assert "parameters" in sharded.json["offload"]["pages"]
 
@@ -121,7 +118,7 @@ def test_activations_leave_after_state_and_before_gradients_to_ram_and_then_disk
     assert (tighter["offload"]["pages"], tighter["offload"]["share_of_state"] > 0.99) == ([], True)
     assert tight["offload"]["bytes"]["nvme"] == {}
     assert tight["with_offloadctl"]["peak_bytes"]["gpu"] == pytest.approx(54 * GiB, rel=0.03)
-    assert "model=" in tight["verdict"][-1]
+    assert "model=" in said(tight)
     link_bytes = tight["offload"]["total_bytes"] + moved[1]
     assert tight["traffic"]["transfer_seconds"] == pytest.approx(link_bytes / (20 * GiB))
 
@@ -131,7 +128,7 @@ def test_activations_leave_after_state_and_before_gradients_to_ram_and_then_disk
     assert spilled["traffic"]["disk_written_bytes"] == 3 * on_disk
     assert spilled["traffic"]["to_gpu_bytes"] == spilled["offload"]["total_bytes"] + 2 * (in_ram + on_disk)
     refused = plan("--ram", "90GiB", "--gpu", "40GiB", "--disk", 0)
-    assert (refused["fits"], "more RAM or disk" in refused["verdict"][-1]) == (False, True)
+    assert (refused["fits"], "more RAM" in said(refused)) == (False, True)
 
 
 @pytest.mark.parametrize(
@@ -144,8 +141,8 @@ def test_activations_leave_after_state_and_before_gradients_to_ram_and_then_disk
 def test_what_one_operator_works_on_is_named_when_it_does_not_fit(command, job, name, nbytes, remedy):
     outcome = plan_7b(command, *job.split(), "--disk", "100TB")
     assert (outcome.code, outcome.json["largest_activation"]) == (1, {"nbytes": nbytes, "name": name})
-    assert name in outcome.json["verdict"][-1]
-    assert remedy in outcome.json["verdict"][-1]
+    assert name in said(outcome.json)
+    assert remedy in said(outcome.json)
 
 
 @pytest.mark.parametrize(
@@ -163,13 +160,14 @@ def test_transfers_and_wear_follow_the_placement(command):
     assert traffic["to_gpu_bytes"] == traffic["from_gpu_bytes"] == plan["offload"]["total_bytes"]
     assert traffic["disk_read_bytes"] == traffic["disk_written_bytes"] == on_disk > 0
     assert traffic["transfer_seconds"] == pytest.approx(2 * on_disk / 2e9)
-    assert traffic["disk_written_bytes_per_day"] == pytest.approx(on_disk * 86_400 / (5 + on_disk / 1e9))
+    assert traffic["disk_written_bytes_per_day"] == pytest.approx(on_disk * 86_400 / traffic["iteration_seconds"])
+    assert on_disk / 1e9 <= traffic["iteration_seconds"] <= 5 + on_disk / 1e9
 
 
 def test_a_job_that_does_not_fit_exits_with_1_and_writes_no_policy(command, tmp_path):
     outcome = plan_7b(command, "--disk", 0, "--write-policy", tmp_path / "policy.yaml")
     assert (outcome.code, outcome.json["fits"]) == (1, False)
-    assert "more RAM or disk" in outcome.json["verdict"][-1]
+    assert "more disk" in said(outcome.json)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -226,9 +224,9 @@ def test_a_models_own_code_is_never_run(command, tmp_path):
         ('{"model_type": "llama", ', "is not valid JSON"),
         ("[]", "a JSON object"),
         ("{}", "hidden_size"),
-        (json.dumps(LLAMA | {"hidden_size": "wide"}), "cannot run this model"),
+        (json.dumps(LLAMA | {"hidden_size": "wide"}), "cannot build this model"),
         (json.dumps(LLAMA | {"num_hidden_layers": 10**9}), "1 to 1024 layers"),
-        ('{"model_type": "vit"}', "not a language model"),
+        ('{"model_type": "patchtst"}', "takes past_values"),
     ],
 )
 def test_a_broken_config_ends_with_one_line(command, tmp_path, config, message):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from offloadctl import AdaptiveOffload
-from offloadctl.analysis.decoder import Decoder, Shape, outline
-from offloadctl.analysis.plan import breakdown
-from offloadctl.analysis.plan.blueprint import decoder_for
-from offloadctl.analysis.plan.job import Attention, Job
-from offloadctl.analysis.plan.trace import trace
+from offloadctl.analysis.decoder import Decoder, Shape
+from offloadctl.analysis.models import Model
+from offloadctl.analysis.plan import blueprint, breakdown
+from offloadctl.analysis.plan.job import Attention, Job, Lora
+from offloadctl.analysis.plan.trace import Tracer
 from offloadctl.analysis.recipe import Precision
 from offloadctl.units import MiB
 from tests.children import run_child, status_bytes
@@ -24,19 +24,31 @@ LLAMA = SIZES | dict(model_type="llama", intermediate_size=160, num_key_value_he
 BERT = SIZES | dict(model_type="bert", intermediate_size=256)
 T5 = dict(model_type="t5", vocab_size=500, d_model=64, d_kv=16, d_ff=256, num_heads=4, num_layers=2)
 T5 |= dict(decoder_start_token_id=0)
+EXPERTS = LLAMA | dict(model_type="qwen3_moe", num_hidden_layers=9, mlp_only_layers=[0, 2, 4, 6])
+EXPERTS |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48)
+HYBRID = LLAMA | dict(model_type="qwen3_5_text", num_hidden_layers=8, head_dim=16)
+HYBRID |= dict(linear_key_head_dim=16, linear_value_head_dim=16, linear_num_key_heads=2, linear_num_value_heads=4)
+MAMBA = dict(model_type="mamba", vocab_size=500, num_hidden_layers=2, hidden_size=64)
 JOB = Job(batch=2, sequence=96)
 
 
+def tracer(config, job, on_gpu=False):
+    return Tracer(blueprint.build(Model("model", config=config), job), job.precision, on_gpu)
+
+
+def traced_peak(config, job, on_gpu=False):
+    return peak_of(tracer(config, job, on_gpu).trace(job.batch, job.sequence))
+
+
+def peak_of(trace):
+    return max(moment.total_bytes for moment in trace.moments)
+
+
 def build(config, job):
-    from offloadctl.integrations.hub import LanguageModel
+    from offloadctl.integrations.architectures import Architecture
 
-    return LanguageModel(config, job.attention.value, job.checkpointing)
-
-
-def traced_peak(make, job, on_gpu=False):
-    with torch.device("meta"):
-        model = make()
-    return max(sum(moment) - moment.heap_bytes for moment in trace(model, job, on_gpu).moments)
+    dtype = torch.float32 if job.precision.weight_bytes == 4 else torch.bfloat16
+    return Architecture(config, dtype, job.attention == Attention.EAGER, job.checkpointing)
 
 
 def allocated_peak(model, job):
@@ -59,23 +71,47 @@ def allocated_peak(model, job):
 )
 def test_a_trace_of_three_layers_finds_the_real_peak_of_six(config, job):
     real = allocated_peak(build(config, job), job)
-    assert traced_peak(lambda: build(config, job), job) == pytest.approx(real, rel=0.03)
-    assert traced_peak(lambda: decoder_for(job, *outline(config)), job) == pytest.approx(real, rel=0.1)
+    assert traced_peak(config, job) == pytest.approx(real, rel=0.03)
+    assert traced_peak(config | dict(model_type="unknown"), job) == pytest.approx(real, rel=0.1)
 
 
-@pytest.mark.parametrize("config", [BERT, T5], ids=["bert", "t5"])
-def test_encoders_are_traced_too(config):
-    real = allocated_peak(build(config, JOB), JOB)
-    assert traced_peak(lambda: build(config, JOB), JOB) == pytest.approx(real, rel=0.03)
+@pytest.mark.parametrize("config", [BERT, T5, EXPERTS, HYBRID], ids=lambda config: config["model_type"])
+def test_other_families_are_traced_as_they_allocate(config):
+    assert traced_peak(config, JOB) == pytest.approx(allocated_peak(build(config, JOB), JOB), rel=0.03)
+
+
+def test_a_loop_over_the_tokens_is_traced_in_short_sequences_that_take_as_much():
+    trace = tracer(MAMBA, JOB).trace(JOB.batch, JOB.sequence)
+    assert "sequences of 24" in trace.approximations[0]
+    assert peak_of(trace) == pytest.approx(allocated_peak(build(MAMBA, JOB), JOB), rel=0.1)
+
+
+@pytest.mark.parametrize("config", [EXPERTS, T5 | dict(num_layers=5)], ids=["experts", "t5"])
+def test_leaving_equal_layers_out_changes_neither_memory_nor_work(config):
+    job = replace(JOB, checkpointing=True)
+    some, whole = tracer(config, job), tracer(config, job)
+    whole.leaves_layers_out = False
+    short, full = (each.trace(job.batch, job.sequence) for each in (some, whole))
+    assert some.leaves_layers_out
+    assert peak_of(short) == pytest.approx(peak_of(full), rel=0.01)
+    assert short.moments[-1] == full.moments[-1]
+    assert (*short.forward, *short.backward) == pytest.approx((*full.forward, *full.backward), rel=0.01)
+
+
+def test_adapters_keep_what_pefts_keep():
+    import peft
+
+    job = replace(JOB, precision=Precision.BF16, lora=Lora(8))
+    module = build(LLAMA, job)
+    peft.get_peft_model(module.model, peft.LoraConfig(r=8, target_modules="all-linear"))
+    assert traced_peak(LLAMA, job) == pytest.approx(allocated_peak(module, job), rel=0.03)
 
 
 def test_with_checkpointing_each_further_layer_adds_only_its_input_to_what_can_leave():
     job = replace(JOB, checkpointing=True)
 
     def saved_bytes(layers):
-        with torch.device("meta"):
-            model = build(LLAMA | dict(num_hidden_layers=layers), job)
-        moments = trace(model, job, on_gpu=False).moments
+        moments = tracer(LLAMA | dict(num_hidden_layers=layers), job).trace(job.batch, job.sequence).moments
         assert min(moment.saved_bytes for moment in moments) == moments[-1].saved_bytes == 0
         return max(moment.saved_bytes for moment in moments)
 
@@ -83,11 +119,8 @@ def test_with_checkpointing_each_further_layer_adds_only_its_input_to_what_can_l
 
 
 def test_on_a_gpu_attention_with_dropout_keeps_no_scores():
-    shape, style = outline(GPT2 | dict(n_positions=4096))
-    short, long = (
-        traced_peak(lambda: Decoder(shape, style), replace(JOB, sequence=n), on_gpu=True)
-        for n in (2048, 4096)
-    )
+    config = GPT2 | dict(n_positions=4096)
+    short, long = (traced_peak(config, replace(JOB, sequence=n), on_gpu=True) for n in (2048, 4096))
     assert long / short == pytest.approx(2, rel=0.05)
 
 

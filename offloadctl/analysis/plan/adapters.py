@@ -1,4 +1,4 @@
-"""Gives a model LoRA adapters, and a 4-bit base, that keep for backward what PEFT's and bitsandbytes' keep."""
+"""LoRA adapters and a 4-bit base, which keep for backward what those of PEFT and bitsandbytes keep."""
 
 from functools import partial
 from typing import Any

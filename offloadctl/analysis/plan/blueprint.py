@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -37,8 +37,10 @@ class Blueprint:
     """Whose code the module is."""
     head: nn.Module | None
     """The layer that makes the logits."""
-    approximations: tuple[str, ...] = ()
+    approximations: Callable[[], Iterable[str]] = tuple
     takes_text: bool = True
+    add_input: Callable[[], bool] = bool
+    """After a pass has failed. Returns whether the module now gives its model more than text."""
     parameters: int = 0
     """The model's own, without adapters."""
     weights: tuple[Weight, ...] = ()
@@ -77,9 +79,7 @@ def _of_config(model: Model, job: Job, dtype: torch.dtype) -> Blueprint:
         if architectures.has_code_for(model.config):
             is_eager = job.attention == Attention.EAGER
             module = architectures.Architecture(model.config, dtype, is_eager, job.checkpointing)
-            return Blueprint(
-                module, module.origin, module.head, tuple(module.approximations), module.takes_text
-            )
+            return Blueprint(module, module.origin, module.head, module.approximations, module.takes_text, module.add_input)
         kind = model.config.get("model_type")
         obstacle = f"transformers has no model_type {describe(kind)}" if kind else "it has no model_type"
     try:
@@ -89,12 +89,12 @@ def _of_config(model: Model, job: Job, dtype: torch.dtype) -> Blueprint:
             f"{model.name}: {obstacle}, and the config alone is not enough: {error}; give a count such as 7B"
         ) from None
     guess = f"The count and the layers are those of a plain decoder of its sizes, since {obstacle}."
-    return Blueprint(decoder, f"a plain decoder of its sizes, since {obstacle}", decoder.head, (guess,))
+    return Blueprint(decoder, f"a plain decoder of its sizes, since {obstacle}", decoder.head, lambda: [guess])
 
 
 def _for_training(blueprint: Blueprint, job: Job, dtype: torch.dtype) -> Blueprint:
     """Adds the adapters, if any, and lists the weights."""
-    module, approximations = blueprint.module.train(), blueprint.approximations
+    module, notes = blueprint.module.train(), []
     parameters = sum(param.numel() for param in module.parameters())
     ends = [each for each in module.modules() if isinstance(each, nn.Embedding) or each is blueprint.head]
     outer, quantized = {param for end in ends for param in end.parameters()}, set()
@@ -105,9 +105,7 @@ def _for_training(blueprint: Blueprint, job: Job, dtype: torch.dtype) -> Bluepri
         adapt(module, layers, job.lora, dtype if is_cast else torch.float32)
         quantized = {layer.weight for layer in layers.values() if job.lora.is_quantized}
         if any("expert" in name and param.dim() == 3 for name, param in module.named_parameters()):
-            approximations += (
-                "Its experts are no linear layers, so they get no adapters, and keep their bits.",
-            )
+            notes.append("Its experts are no linear layers, so they get no adapters, and keep their bits.")
     weights = tuple(
         Weight(
             param.shape,
@@ -119,7 +117,7 @@ def _for_training(blueprint: Blueprint, job: Job, dtype: torch.dtype) -> Bluepri
     )
     if not any(weight.is_trained for weight in weights):
         raise OffloadError(f"{blueprint.origin} has nothing to train")
-    return replace(blueprint, parameters=parameters, weights=weights, approximations=approximations)
+    return replace(blueprint, parameters=parameters, weights=weights, approximations=lambda: [*blueprint.approximations(), *notes])
 
 
 def _is_too_long(model: Model, job: Job) -> bool:

@@ -188,5 +188,5 @@ class Estimator:
             surge_bytes=trace.surge_bytes,
             largest_activation=trace.largest_activation,
             logit_bytes=max(moment.logit_bytes for moment in trace.moments),
-            notes=(*blueprint.approximations, *trace.approximations, *caveats(self._model, job)),
+            notes=(*blueprint.approximations(), *trace.approximations, *caveats(self._model, job)),
         )

@@ -89,7 +89,7 @@ class Job:
             raise OffloadError("Gemini takes no quantized weights; use --lora")
         if self.engine != Engine.NONE and self.optimizer in (OptimizerName.ADAFACTOR, OptimizerName.MUON):
             raise OffloadError(
-                f"{self.optimizer} needs whole matrices, which ZeRO and Gemini flatten; use another --optimizer"
+                f"{self.optimizer} needs whole matrices, which ZeRO and Gemini flatten; use another"
             )
 
     @property

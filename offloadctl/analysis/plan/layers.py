@@ -2,7 +2,8 @@
 
 Of each kind of layer, the first, the second and the last are run. The others hand their input on, and what
 was recorded for the second counts once more for each. The first and the last will not do for that, since
-what all layers share, such as a mask, is taken up and freed in them.
+what all layers share, such as a mask, is taken up and freed in them. Only if a layer is slow to trace does
+the first stand for all.
 """
 
 import weakref
@@ -17,6 +18,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from offloadctl.analysis.plan.recorder import Mark, Recorder
+
+# Of a forward pass. An ordinary layer has a few hundred.
+_OPERATORS_OF_A_SLOW_LAYER = 600
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,13 @@ class _Sample:
     nodes: list[int]
     """The sequence numbers between which its nodes of the graph lie."""
     outputs: tuple[list[object], Any] | None = None
+    is_slow: bool = False
     repeats: int = 0
 
     def stands_for(self, inputs: list[Tensor]) -> bool:
         """Whether it had such inputs, and gave back the like of the first."""
-        is_like = self.outputs is not None and self.inputs == list(map(_like, inputs))
-        return is_like and self.outputs is not None and self.inputs[0] in self.outputs[0]
+        likes = list(map(_like, inputs))
+        return self.outputs is not None and self.inputs == likes and likes[0] in self.outputs[0]
 
     def repeat(self, inputs: list[Tensor]) -> Any:
         assert self.outputs is not None
@@ -81,7 +86,7 @@ def _stacks(module: nn.Module) -> Iterator[list[list[nn.Module]]]:
         kinds = defaultdict(list)
         for layer in child.children() if isinstance(child, nn.ModuleList) else ():
             kinds[_kind(layer)].append(layer)
-        if any(len(layers) > 3 for layers in kinds.values()):
+        if any(len(layers) > 1 for layers in kinds.values()):
             yield list(kinds.values())
         else:
             yield from _stacks(child)
@@ -101,6 +106,7 @@ class Repeats:
         self.left_out: set[nn.Module] = set()
         self._samples: list[_Sample] = []
         self._latest: dict[nn.Module, _Sample] = {}
+        """By the first layer of its kind."""
         self._last_outputs: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._backward_marks: list[tuple[int, _Sample]] = []
         """Those still to be set, the next one last."""
@@ -125,17 +131,17 @@ class Repeats:
             self._backward_marks += [(node, last) for node in last.nodes]
         # Experts are a list of equal layers too, but none takes the output of another.
         follows = bool(inputs) and inputs[0].untyped_storage() in self._last_outputs
-        sample = self._latest.get(equals[1]) if layer in equals[2:-1] and follows else None
-        if sample and sample.stands_for(inputs):
+        sample = self._latest.get(equals[0]) if follows else None
+        if sample and (sample.is_slow or layer in equals[2:-1]) and sample.stands_for(inputs):
             self.left_out.add(layer)
             output = sample.repeat(inputs)
-        elif len(equals) > 3 and layer is equals[1]:
-            self._latest[layer] = sample = _Sample(list(map(_like, inputs)), [mark], [node])
+        else:
+            self._latest[equals[0]] = sample = _Sample(list(map(_like, inputs)), [mark], [node])
             self._samples.append(sample)
+            operators = self._recorder.operators
             leaves, layout = tree_flatten(output := forward(*args, **kwargs))
             sample.outputs = (list(map(_like, leaves)), layout)
-        else:
-            output = forward(*args, **kwargs)
+            sample.is_slow = self._recorder.operators - operators > _OPERATORS_OF_A_SLOW_LAYER
         self._last_outputs = weakref.WeakSet(tensor.untyped_storage() for tensor in _tensors(output))
         return output
 

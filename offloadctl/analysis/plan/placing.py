@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from offloadctl.analysis.plan.breakdown import ACTIVATIONS, WIDENED, Breakdown, Usage, nowhere
-from offloadctl.analysis.plan.footprint import GRADIENTS, KINDS, MASTERS, STATE, WEIGHTS, footprint_of
+from offloadctl.analysis.plan.footprint import FROZEN, GRADIENTS, KINDS, MASTERS, PARAMETERS, STATE, WEIGHTS, footprint_of
 from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.limits import limits_of
 from offloadctl.analysis.plan.machine import Machine
@@ -60,7 +60,7 @@ class Placer:
         self._shares = policy.placement if isinstance(policy.placement, Shares) else None
         self._resident = resident = at_home(job, trace, machine.home, wrapped=True)
         self._footprint = footprint = resident.footprint
-        self.checkpoint_bytes = sum(footprint.sizes(*WEIGHTS, MASTERS, STATE))
+        self.checkpoint_bytes = sum(footprint.sizes(PARAMETERS, FROZEN, MASTERS, STATE))
         """The controller keeps that much of the disk free."""
         self.limits = limits_of(machine, policy, job.ranks_per_node, self.checkpoint_bytes)
         self._most, self._reserves = self.limits.most_bytes, self.limits.reserve_bytes

@@ -18,7 +18,7 @@ from offloadctl.units import MiB
 _LARGEST_HEAP_BLOCK_BYTES = 32 * MiB
 # An operator that makes more equal tensors than this between two module calls is in a loop.
 _MOST_REPEATS = 64
-# About ten seconds' worth.
+# About six seconds' worth.
 _MOST_OPERATORS = 40_000
 
 
@@ -54,6 +54,10 @@ class LoopError(Exception):
     """The model runs a loop in Python, most likely over the tokens."""
 
 
+class TooLongError(Exception):
+    """The pass has more operators than can be followed while the user waits."""
+
+
 class Recorder(TorchDispatchMode):
     def __init__(
         self, model: nn.Module, dataless: Dataless, vocabulary: int, tokens: int, stretch: float
@@ -80,7 +84,7 @@ class Recorder(TorchDispatchMode):
         self._saved = weakref.WeakKeyDictionary()
         """Autograd's aliases of each activation that is in use."""
         self._repeats: Counter[Hashable] = Counter()
-        self._operators = 0
+        self.operators = 0
 
     def mark(self) -> Mark:
         return Mark(len(self.changes), self.work)
@@ -89,9 +93,9 @@ class Recorder(TorchDispatchMode):
         if operator is torch.ops.prim.device.default:
             return args[0].device
         self.on_backward()
-        self._operators += 1
-        if self._operators > _MOST_OPERATORS:
-            raise ValueError(f"a pass runs over {_MOST_OPERATORS:,} operators, too many to follow")
+        self.operators += 1
+        if self.operators > _MOST_OPERATORS:
+            raise TooLongError(f"a pass runs over {_MOST_OPERATORS:,} operators, too many to follow")
         result = self._dataless.run(operator, args, kwargs or {})
         self.work = self.work.plus(work_of(operator, args, result, self._stretch))
         for tensor in tensors_in((result,)):

@@ -85,7 +85,7 @@ def settle(
             )
         if job.precision.has_masters and not policy.master_weights:
             notes.append(
-                f"{job.precision} is planned with fp32 masters, for which the policy lacks master_weights: true. "
+                f"{job.precision} is planned with fp32 masters, but the policy lacks master_weights: true. "
                 "--precision pure-bf16 has none."
             )
     if not policy.is_adaptive and not is_adaptive and policy.placement.gpu and not has_gpu:  # type: ignore[union-attr]

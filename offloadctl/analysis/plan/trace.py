@@ -2,18 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from offloadctl.analysis.plan.blueprint import Blueprint, Weight
-from offloadctl.analysis.plan.dataless import Dataless, gpu_kernels
+from offloadctl.analysis.plan.dataless import Dataless, conversions_in_place, gpu_kernels
 from offloadctl.analysis.plan.job import LOSS_CHUNK_TOKENS
 from offloadctl.analysis.plan.layers import Repeats
-from offloadctl.analysis.plan.recorder import LoopError, Mark, Moment, Recorder
+from offloadctl.analysis.plan.recorder import LoopError, Mark, Moment, Recorder, TooLongError
 from offloadctl.analysis.plan.work import Work
 from offloadctl.analysis.recipe import Precision
 
@@ -87,15 +87,21 @@ class Tracer:
         """Of the sequences that are worth trying, once a loop has been met."""
 
     def trace(self, batch: int, sequence: int) -> Trace:
-        if self.leaves_layers_out:
-            # A layer may leave something aside for a later one.
-            with suppress(Exception):
-                return self._of_any_length(batch, sequence)
-            self.leaves_layers_out = False
-        return self._of_any_length(batch, sequence)
+        try:
+            return self._of_any_length(batch, sequence)
+        except TooLongError:
+            raise
+        except Exception:
+            if self.leaves_layers_out and self._repeats.left_out:
+                self.leaves_layers_out = False  # One of them may have left something aside for a later one.
+            elif self.blueprint.add_input():
+                self.leaves_layers_out = True
+            else:
+                raise
+        return self.trace(batch, sequence)
 
     def _of_any_length(self, batch: int, sequence: int) -> Trace:
-        """A loop over a long sequence takes minutes to follow. As many tokens in short ones take as much room."""
+        """A loop over a long sequence takes minutes. As many tokens in short ones take as much room."""
         shorter = [n for n in _SHORT_SEQUENCES if n < sequence and self.blueprint.takes_text]
         lengths = [n for n in (sequence, *shorter) if n <= (self._longest or n)]
         for length in lengths:
@@ -122,6 +128,7 @@ class Tracer:
             stack.enter_context(register_module_forward_pre_hook(recorder.before_module))
             for param in filter(lambda param: param.requires_grad, model.parameters()):
                 stack.enter_context(param.register_post_accumulate_grad_hook(recorder.on_gradient))
+            stack.enter_context(conversions_in_place())
             if self._on_gpu:
                 stack.enter_context(gpu_kernels())
             with recorder:
@@ -179,10 +186,12 @@ def _moments(changes: list[Moment], periods: list[tuple[Mark, Mark, int]]) -> li
         period = changes[start.changes : end.changes]
         between = Moment(*((repeats - 1) * sum(column) for column in zip(*period, strict=True)))
         changes[end.changes : end.changes] = [between, *period]
-    moments = list(map(Moment, *map(accumulate, zip(*changes, strict=True))))
+    # What all layers share may have been freed in a repeated one.
+    columns = ([max(nbytes, 0) for nbytes in accumulate(column)] for column in zip(*changes, strict=True))
+    moments = list(map(Moment, *columns))
     rises = [change.total_bytes for change in changes]
     # A module's call changes nothing, and is kept because activations leave there.
-    is_kept = (rise == 0 or rise > 0 > then for rise, then in zip(rises, rises[1:], strict=False))
+    is_kept = (rise == 0 or rise > 0 > then for rise, then in pairwise(rises))
     return list(dict.fromkeys(m for m, keep in zip(moments, is_kept, strict=False) if keep)) + moments[-1:]
 
 

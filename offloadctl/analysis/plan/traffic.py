@@ -91,7 +91,7 @@ def _compute_seconds(breakdown: Breakdown) -> list[float]:
 
 
 def _over_the_link(breakdown: Breakdown) -> tuple[_Moves, ...]:
-    held, footprint = breakdown.held, breakdown.footprint
+    held = breakdown.held
     away: Contents = held["cpu"] + held["nvme"] if breakdown.home == "gpu" else Counter()
     forward, backward, step = _moves(away, breakdown.job.accumulate)
     if breakdown.update_home != breakdown.home:

@@ -96,10 +96,10 @@ def _costs(estimate: Estimate) -> Iterator[str]:
             f"Transfers take {_spelt(traffic.transfer_seconds)} an iteration, and computing "
             f"{_spelt(traffic.compute_seconds)}: {moved}."
         )
-    if traffic.ssd_days is not None:
+    if (days := traffic.ssd_days) is not None:
         yield (
-            f"Each node writes {traffic.disk_written_bytes_per_day / 1e12:,.1f} TB a day. A typical SSD, rated "
-            f"for {SSD_ENDURANCE_BYTES // 10**12:,} TB, would last {traffic.ssd_days:,.{int(traffic.ssd_days < 10)}f} days."
+            f"Each node writes {traffic.disk_written_bytes_per_day / 1e12:,.1f} TB a day. A typical SSD, "
+            f"rated for {SSD_ENDURANCE_BYTES // 10**12:,} TB, would last {days:,.{int(days < 10)}f} days."
         )
 
 
@@ -114,10 +114,10 @@ def _causes(estimate: Estimate) -> Iterator[str]:
         yield f"Swap files leave {format_bytes(estimate.checkpoint_bytes)} of the disk free for a checkpoint."
     elif what in (ACTIVATIONS, LOGITS):
         yield (
-            f"Activations cannot leave the {tier} while they are in use. One operator works on {largest.name}, "
-            f"with {format_bytes(largest.nbytes)} for each copy."
+            f"Activations cannot leave the {tier} while they are in use. One operator works on "
+            f"{largest.name}, with {format_bytes(largest.nbytes)} for each copy."
         )
     else:
         yield f"The cause is {what}, {format_bytes(nbytes)}, which cannot leave the {tier} in this job."
     if estimate.logit_bytes:
-        yield f"Of the activations, the logits and their copies take up to {format_bytes(estimate.logit_bytes)}."
+        yield f"The logits and their copies take up to {format_bytes(estimate.logit_bytes)}."
