@@ -1,6 +1,5 @@
 """`offloadctl plan`."""
 
-import math
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -91,6 +90,14 @@ def plan(
     disk: Annotated[int | None, _size(help="Each node's free disk space, or 0 for no disk.")] = None,
     link_rate: Annotated[int, _size(help="What a GPU copies in a second.", shown="20GiB")] = 20 * GiB,
     disk_rate: Annotated[int, _size(help="What a node's disks move in a second.", shown="3GiB")] = 3 * GiB,
+    gpu_rate: Annotated[int, _size(help="A GPU's memory bandwidth.", shown="1500GB")] = 1500 * 10**9,
+    ram_rate: Annotated[int, _size(help="A node's memory bandwidth.", shown="100GB")] = 100 * 10**9,
+    tflops: Annotated[
+        float | None,
+        typer.Option(
+            help="What matrix products sustain.", rich_help_panel="The machine", show_default="an A100's"
+        ),
+    ] = None,
     compute_seconds: Annotated[
         float | None,
         typer.Option(
@@ -124,8 +131,9 @@ def plan(
     """
     if gemini and (zero or deepspeed):
         raise OffloadError("DeepSpeed and --gemini are different engines; give one of them")
-    if not (link_rate and disk_rate and (compute_seconds is None or 0 < compute_seconds < math.inf)):
-        raise OffloadError("--link-rate, --disk-rate and --compute-seconds must be above 0")
+    speeds = (link_rate, disk_rate, gpu_rate, ram_rate, tflops, compute_seconds)
+    if not all(speed is None or 1e-6 < speed < 1e18 for speed in speeds):
+        raise OffloadError("the rates, --tflops and --compute-seconds must be above 0, and finite")
     if ram == 0:
         raise OffloadError("nothing runs in 0 bytes of RAM; raise --ram, or leave it out")
     if folder and disk is None and not folder.is_dir():
@@ -153,13 +161,12 @@ def plan(
 
     with output.waiting("Tracing the model"):
         source = find_model(model)
-        from offloadctl.analysis.plan import advice, estimate, machine, policy_file, traffic, verdict
+        from offloadctl.analysis.plan import advice, estimate, machine, policy_file, verdict
         from offloadctl.cli import plan_tables
 
         hardware = machine.describe_machine(gpu, ram, disk, folder)
         settings = settle(source, given, policy, deepspeed, adaptive, has_gpu=hardware.home == "gpu")
-        speeds = traffic.Speeds(link_rate, disk_rate, compute_seconds)
-        scenario = estimate.Scenario(settings.job, hardware, speeds, settings.policy)
+        scenario = estimate.Scenario(settings.job, hardware, machine.Speeds(*speeds), settings.policy)
         estimator = estimate.Estimator(source)
         found = estimator.estimate(scenario)
         found = replace(found, notes=(*found.notes, *settings.notes))

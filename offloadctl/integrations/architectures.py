@@ -170,7 +170,9 @@ class Architecture(nn.Module):
 
     def _sample_shape(self, name: str) -> tuple[int, ...]:
         def setting(key: str, default: Any = None) -> Any:
-            return next(filter(None, (getattr(part, key, None) for part in _parts(self.model.config))), default)
+            return next(
+                filter(None, (getattr(part, key, None) for part in _parts(self.model.config))), default
+            )
 
         if name == _IMAGE:
             size = setting("image_size", _USUAL_IMAGE_SIZE)
@@ -189,7 +191,9 @@ class Architecture(nn.Module):
         # transformers shifts the labels itself, so the token that is over is dropped.
         tokens = tokens[:, :-1].contiguous()
         inputs = {
-            name: tokens if name == _TEXT else torch.zeros(len(tokens), *self._sample_shape(name), dtype=self._dtype)
+            name: tokens
+            if name == _TEXT
+            else torch.zeros(len(tokens), *self._sample_shape(name), dtype=self._dtype)
             for name in self._inputs
         }
         if "decoder_input_ids" in self._arguments:

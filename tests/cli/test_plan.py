@@ -20,7 +20,9 @@ NODE = ("--gpu", "24GiB", "--ram", "64GiB", "--disk", "1TB")
 @pytest.fixture(autouse=True)
 def _traces_are_shared(monkeypatch, cache={}, make=estimate.Estimator):  # noqa: B006
     """Many tests plan one model for different machines."""
-    monkeypatch.setattr(estimate, "Estimator", lambda m: cache.setdefault(m.name, make(m)) if m.count else make(m))
+    monkeypatch.setattr(
+        estimate, "Estimator", lambda m: cache.setdefault(m.name, make(m)) if m.count else make(m)
+    )
 
 
 def said(plan):
@@ -160,7 +162,9 @@ def test_transfers_and_wear_follow_the_placement(command):
     assert traffic["to_gpu_bytes"] == traffic["from_gpu_bytes"] == plan["offload"]["total_bytes"]
     assert traffic["disk_read_bytes"] == traffic["disk_written_bytes"] == on_disk > 0
     assert traffic["transfer_seconds"] == pytest.approx(2 * on_disk / 2e9)
-    assert traffic["disk_written_bytes_per_day"] == pytest.approx(on_disk * 86_400 / traffic["iteration_seconds"])
+    assert traffic["disk_written_bytes_per_day"] == pytest.approx(
+        on_disk * 86_400 / traffic["iteration_seconds"]
+    )
     assert on_disk / 1e9 <= traffic["iteration_seconds"] <= 5 + on_disk / 1e9
 
 

@@ -9,7 +9,7 @@ import torch
 from offloadctl import AdaptiveOffload
 from offloadctl.analysis.decoder import Decoder, Shape
 from offloadctl.analysis.models import Model
-from offloadctl.analysis.plan import blueprint, breakdown
+from offloadctl.analysis.plan import blueprint, breakdown, layers
 from offloadctl.analysis.plan.job import Attention, Job, Lora
 from offloadctl.analysis.plan.trace import Tracer
 from offloadctl.analysis.recipe import Precision
@@ -27,7 +27,9 @@ T5 |= dict(decoder_start_token_id=0)
 EXPERTS = LLAMA | dict(model_type="qwen3_moe", num_hidden_layers=9, mlp_only_layers=[0, 2, 4, 6])
 EXPERTS |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48)
 HYBRID = LLAMA | dict(model_type="qwen3_5_text", num_hidden_layers=8, head_dim=16)
-HYBRID |= dict(linear_key_head_dim=16, linear_value_head_dim=16, linear_num_key_heads=2, linear_num_value_heads=4)
+HYBRID |= dict(
+    linear_key_head_dim=16, linear_value_head_dim=16, linear_num_key_heads=2, linear_num_value_heads=4
+)
 MAMBA = dict(model_type="mamba", vocab_size=500, num_hidden_layers=2, hidden_size=64)
 JOB = Job(batch=2, sequence=96)
 
@@ -98,6 +100,12 @@ def test_leaving_equal_layers_out_changes_neither_memory_nor_work(config):
     assert (*short.forward, *short.backward) == pytest.approx((*full.forward, *full.backward), rel=0.01)
 
 
+def test_the_first_of_slow_layers_stands_for_all(monkeypatch):
+    whole = traced_peak(EXPERTS, JOB)
+    monkeypatch.setattr(layers, "_OPERATORS_OF_A_SLOW_LAYER", 0)
+    assert traced_peak(EXPERTS, JOB) == pytest.approx(whole, rel=0.02)
+
+
 def test_adapters_keep_what_pefts_keep():
     import peft
 
@@ -110,8 +118,8 @@ def test_adapters_keep_what_pefts_keep():
 def test_with_checkpointing_each_further_layer_adds_only_its_input_to_what_can_leave():
     job = replace(JOB, checkpointing=True)
 
-    def saved_bytes(layers):
-        moments = tracer(LLAMA | dict(num_hidden_layers=layers), job).trace(job.batch, job.sequence).moments
+    def saved_bytes(count):
+        moments = tracer(LLAMA | dict(num_hidden_layers=count), job).trace(job.batch, job.sequence).moments
         assert min(moment.saved_bytes for moment in moments) == moments[-1].saved_bytes == 0
         return max(moment.saved_bytes for moment in moments)
 

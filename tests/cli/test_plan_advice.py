@@ -90,5 +90,7 @@ def test_the_disk_that_it_asks_for_has_room_for_a_checkpoint_and_little_more(com
     assert {"--ram", "--accumulate"} <= advised(plan).keys()
     faster = command("plan", *job, "--disk", disk, "--ram", advised(plan)["--ram"]).json
     assert (faster["traffic"]["disk_written_bytes"], faster["traffic"]["ssd_days"]) == (0, None)
-    assert plan["traffic"]["ssd_days"] == pytest.approx(1200e12 / plan["traffic"]["disk_written_bytes_per_day"])
+    assert plan["traffic"]["ssd_days"] == pytest.approx(
+        1200e12 / plan["traffic"]["disk_written_bytes_per_day"]
+    )
     assert any("SSD" in line and "days" in line for line in plan["verdict"])

@@ -73,7 +73,7 @@ def test_a_reference_and_an_averaged_model_are_copies_without_state(command):
     assert held(copied, "reference model") == held(copied, "averaged model") == held(alone, "parameters")
     assert held(copied, "optimizer state") == held(alone, "optimizer state")
     assert copied["checkpoint_bytes"] == alone["checkpoint_bytes"]
-    assert copied["traffic"]["compute_seconds"] > 1.2 * alone["traffic"]["compute_seconds"]
+    assert copied["traffic"]["compute_seconds"] > 1.1 * alone["traffic"]["compute_seconds"]
 
 
 @pytest.mark.parametrize("name", ["adamw-8bit", "muon"])
@@ -136,7 +136,9 @@ def test_a_ds_config_gives_the_job_and_options_come_first(command, file):
 
 
 def test_what_a_ds_config_leaves_open_or_is_not_planned_is_in_the_verdict(command, file):
-    config = dict(zero_optimization=dict(stage=2), bf16=dict(enabled="auto"), tensor_parallel=dict(autotp_size=2))
+    config = dict(
+        zero_optimization=dict(stage=2), bf16=dict(enabled="auto"), tensor_parallel=dict(autotp_size=2)
+    )
     verdict = " ".join(command("plan", "1M", "--deepspeed", file(config), *NODE).json["verdict"])
     assert "--precision" in verdict
     assert "tensor_parallel.autotp_size" in verdict

@@ -79,7 +79,9 @@ def _of_config(model: Model, job: Job, dtype: torch.dtype) -> Blueprint:
         if architectures.has_code_for(model.config):
             is_eager = job.attention == Attention.EAGER
             module = architectures.Architecture(model.config, dtype, is_eager, job.checkpointing)
-            return Blueprint(module, module.origin, module.head, module.approximations, module.takes_text, module.add_input)
+            return Blueprint(
+                module, module.origin, module.head, module.approximations, module.takes_text, module.add_input
+            )
         kind = model.config.get("model_type")
         obstacle = f"transformers has no model_type {describe(kind)}" if kind else "it has no model_type"
     try:
@@ -89,7 +91,9 @@ def _of_config(model: Model, job: Job, dtype: torch.dtype) -> Blueprint:
             f"{model.name}: {obstacle}, and the config alone is not enough: {error}; give a count such as 7B"
         ) from None
     guess = f"The count and the layers are those of a plain decoder of its sizes, since {obstacle}."
-    return Blueprint(decoder, f"a plain decoder of its sizes, since {obstacle}", decoder.head, lambda: [guess])
+    return Blueprint(
+        decoder, f"a plain decoder of its sizes, since {obstacle}", decoder.head, lambda: [guess]
+    )
 
 
 def _for_training(blueprint: Blueprint, job: Job, dtype: torch.dtype) -> Blueprint:
@@ -117,7 +121,12 @@ def _for_training(blueprint: Blueprint, job: Job, dtype: torch.dtype) -> Bluepri
     )
     if not any(weight.is_trained for weight in weights):
         raise OffloadError(f"{blueprint.origin} has nothing to train")
-    return replace(blueprint, parameters=parameters, weights=weights, approximations=lambda: [*blueprint.approximations(), *notes])
+    return replace(
+        blueprint,
+        parameters=parameters,
+        weights=weights,
+        approximations=lambda: [*blueprint.approximations(), *notes],
+    )
 
 
 def _is_too_long(model: Model, job: Job) -> bool:

@@ -9,10 +9,10 @@ from offloadctl.analysis.plan.breakdown import Breakdown, Phase
 from offloadctl.analysis.plan.footprint import GRADIENTS, MASTERS, STATE, WEIGHTS
 from offloadctl.analysis.plan.job import Job
 from offloadctl.analysis.plan.limits import Limits, limits_of, sharers
-from offloadctl.analysis.plan.machine import Machine
+from offloadctl.analysis.plan.machine import Machine, Speeds
 from offloadctl.analysis.plan.placing import Placer, at_home
 from offloadctl.analysis.plan.trace import Activation, Trace, Tracer
-from offloadctl.analysis.plan.traffic import Speeds, Traffic, traffic_of
+from offloadctl.analysis.plan.traffic import Traffic, traffic_of
 from offloadctl.policy.placement import TIERS, Tier
 from offloadctl.policy.schema import Policy
 
@@ -183,7 +183,7 @@ class Estimator:
             without_offloadctl=plain,
             with_offloadctl=outcome,
             offload=_offload(breakdown),
-            traffic=traffic_of(breakdown, scenario.speeds),
+            traffic=traffic_of(breakdown, scenario.speeds, placer.defers_step(breakdown)),
             checkpoint_bytes=placer.checkpoint_bytes * job.ranks_per_node,
             surge_bytes=trace.surge_bytes,
             largest_activation=trace.largest_activation,

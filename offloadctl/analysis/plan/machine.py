@@ -26,6 +26,21 @@ class Machine:
         return "gpu" if self.capacity_bytes["gpu"] else "cpu"
 
 
+@dataclass(frozen=True)
+class Speeds:
+    link_bytes_per_second: int
+    """Of each GPU, in each direction."""
+    disk_bytes_per_second: int
+    """Of a node's disks, for reads and writes together."""
+    gpu_bytes_per_second: int
+    ram_bytes_per_second: int
+    """What kernels read and write: on each GPU, and on all of a node's cores."""
+    tflops: float | None = None
+    """What products of matrices sustain, at the job's precision."""
+    compute_seconds: float | None = None
+    """Of an iteration with nothing offloaded. It replaces what the last three would give."""
+
+
 def describe_machine(
     gpu_bytes: int | None = None,
     ram_bytes: int | None = None,

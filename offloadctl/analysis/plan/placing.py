@@ -7,11 +7,21 @@ from dataclasses import replace
 import torch
 
 from offloadctl.analysis.plan.breakdown import ACTIVATIONS, WIDENED, Breakdown, Usage, nowhere
-from offloadctl.analysis.plan.footprint import FROZEN, GRADIENTS, KINDS, MASTERS, PARAMETERS, STATE, WEIGHTS, footprint_of
+from offloadctl.analysis.plan.footprint import (
+    FROZEN,
+    GRADIENTS,
+    KINDS,
+    MASTERS,
+    PARAMETERS,
+    STATE,
+    WEIGHTS,
+    footprint_of,
+)
 from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.limits import limits_of
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
+from offloadctl.control.deferral import _WORTHWHILE_SHARE
 from offloadctl.control.planner import Plan, Situation, fetch_bytes, make_plan, margin_bytes
 from offloadctl.memory.forecast import Room
 from offloadctl.policy.placement import TIERS, Item, Kind, Tier
@@ -109,10 +119,22 @@ class Placer:
             placed = self._with_activations_away(placed)
         return placed if has_moved or placed.offloaded_activation_bytes else self._unmoved()
 
+    def defers_step(self, placed: Breakdown) -> bool:
+        """Whether the step ends under the next forward pass, by the rules of control/deferral.py."""
+        home, named = self._home, self._policy.offload
+        gone = self._resident.held[home] - placed.held[home]
+        is_paged = any(KINDS[label] != Kind.OPTIMIZER for label in gone)
+        is_divided = placed.job.engine == Engine.NONE and self._footprint.update.is_sliced
+        if is_paged or not is_divided or not (named is None or "parameters" in named):
+            return False
+        last = placed.trace.last_module
+        spare_bytes = self._most[home] - self._reserves[home] - placed.in_a_step()[home].total()
+        return last.activation_bytes + last.saved_bytes - spare_bytes <= _WORTHWHILE_SHARE * gone.total()
+
     def _with_activations_away(self, placed: Breakdown) -> Breakdown:
         """No plan places them: what overflows in a pass takes the room that the plan has left below."""
         home, trace, usage = self._home, placed.trace, placed.in_a_pass()
-        last = max(trace.moments, key=lambda moment: moment.saved_bytes)
+        last = trace.last_module
         limit_bytes, reserve_bytes = self._most[home], self._reserves[home]
         kept_free_bytes = margin_bytes(trace.largest_activation.nbytes, reserve_bytes)
         # By then the last module has its margin, and the loss has yet to use it.

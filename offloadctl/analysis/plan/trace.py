@@ -50,6 +50,11 @@ class Trace:
         return max(self.logits, self.largest_other, key=lambda each: each.nbytes)
 
     @property
+    def last_module(self) -> Moment:
+        """Where the forward pass calls it, and the most can leave."""
+        return max(self.moments, key=lambda moment: moment.saved_bytes)
+
+    @property
     def peak_activation_bytes(self) -> int:
         return max(each.activation_bytes + each.logit_bytes + each.saved_bytes for each in self.moments)
 

@@ -1,4 +1,7 @@
-"""What a placement costs in every iteration: bytes moved, time, and wear of the disk."""
+"""What a placement costs in every iteration: bytes moved, time, and wear of the disk.
+
+This is the one place that follows the runtime's schedule. benchmarks/plan_clock.py holds it against that.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -14,22 +17,15 @@ from offloadctl.analysis.plan.footprint import (
     REFERENCE,
     STATE,
 )
+from offloadctl.analysis.plan.machine import Speeds
 from offloadctl.analysis.plan.work import Work
 from offloadctl.analysis.recipe import Precision
 
 # What a consumer drive of 2 TB is rated for.
 SSD_ENDURANCE_BYTES = 1200 * 10**12
 _DAY_SECONDS = 86_400
-
-
-@dataclass(frozen=True)
-class Speeds:
-    link_bytes_per_second: int
-    """Of each GPU, in each direction."""
-    disk_bytes_per_second: int
-    """Of a node's disks, for reads and writes together."""
-    compute_seconds: float | None = None
-    """Of an iteration with nothing offloaded."""
+# Round figures for products of matrices: an A100 in 16 bits and in fp32, and a server's CPU.
+_GPU_TFLOPS, _GPU_FP32_TFLOPS, _CPU_TFLOPS = 220, 17, 0.3
 
 
 @dataclass(frozen=True)
@@ -49,70 +45,73 @@ class Traffic:
     """Until a typical drive has been written as much as it is rated for."""
 
 
-class _Device(NamedTuple):
-    operations_per_second: float
-    bytes_per_second: float
-
-    def seconds(self, work: Work) -> float:
-        return work.operations / self.operations_per_second + work.touched_bytes / self.bytes_per_second
-
-
-# Round figures for what training sustains: an A100 in 16 bits and in fp32, and a server's CPU.
-_GPU, _GPU_FP32, _CPU = _Device(200e12, 1.5e12), _Device(17e12, 1.5e12), _Device(0.3e12, 0.1e12)
-
-
 class _Moves(NamedTuple):
     fetched_bytes: int
     stored_bytes: int
 
 
-def _moves(away: Contents, passes: int) -> tuple[_Moves, _Moves, _Moves]:
-    """In all forward passes, in all backward passes, and in the step."""
-    weights, updated = away[PARAMETERS] + away[FROZEN], away[STATE] + away[MASTERS] + away[PARAMETERS]
-    gradients, updated = away[GRADIENTS], updated + away[AVERAGED] + away[WIDENED]
-    return (
+def _moves(away: Contents, passes: int) -> list[_Moves]:
+    """By phase: all forward passes, all backward passes, clipping, and the step."""
+    weights, gradients = away[PARAMETERS] + away[FROZEN], away[GRADIENTS]
+    updated = sum(away[label] for label in (STATE, MASTERS, PARAMETERS, AVERAGED, WIDENED))
+    return [
         _Moves(passes * (weights + away[REFERENCE]), passes * away[ACTIVATIONS]),
         _Moves(passes * (weights + away[ACTIVATIONS]) + (passes - 1) * gradients, passes * gradients),
+        _Moves(2 * gradients, gradients),
         _Moves(updated + gradients, updated),
-    )
-
-
-def _compute_seconds(breakdown: Breakdown) -> list[float]:
-    """By phase, as `_moves` has them."""
-    job, trace, footprint = breakdown.job, breakdown.trace, breakdown.footprint
-    devices = {"gpu": _GPU_FP32 if job.precision == Precision.FP32 else _GPU, "cpu": _CPU}
-    device = devices[breakdown.home]
-    stepped_bytes = 2 * sum(footprint.sizes(STATE, MASTERS, PARAMETERS)) + sum(footprint.sizes(GRADIENTS))
-    return [
-        job.accumulate * (1 + job.reference) * device.seconds(trace.forward),
-        job.accumulate * device.seconds(trace.backward),
-        devices[breakdown.update_home].seconds(Work(touched_bytes=stepped_bytes)),
     ]
 
 
-def _over_the_link(breakdown: Breakdown) -> tuple[_Moves, ...]:
+def _over_the_link(breakdown: Breakdown) -> list[_Moves]:
     held = breakdown.held
     away: Contents = held["cpu"] + held["nvme"] if breakdown.home == "gpu" else Counter()
-    forward, backward, step = _moves(away, breakdown.job.accumulate)
+    moves = _moves(away, breakdown.job.accumulate)
     if breakdown.update_home != breakdown.home:
-        weight_bytes, gradient_bytes = (held["gpu"][label] for label in (PARAMETERS, GRADIENTS))
-        step = _Moves(weight_bytes + away[AVERAGED], weight_bytes + gradient_bytes + away[AVERAGED])
-    return forward, backward, step
+        # What the optimizer steps goes down with its gradients, and comes up again.
+        weights, gradients = (held["gpu"][label] for label in (PARAMETERS, GRADIENTS))
+        if breakdown.footprint.widened_away_bytes:
+            weights, gradients = held["gpu"][MASTERS], breakdown.footprint.widened_away_bytes - away[WIDENED]
+        moves[-1] = _Moves(weights + away[AVERAGED], weights + gradients + away[AVERAGED])
+    return moves
 
 
-def traffic_of(breakdown: Breakdown, speeds: Speeds) -> Traffic:
-    job, compute = breakdown.job, _compute_seconds(breakdown)
-    if speeds.compute_seconds is not None:
-        compute = [seconds * speeds.compute_seconds / sum(compute) for seconds in compute]
+def _compute_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
+    """By phase."""
+    job, trace, footprint = breakdown.job, breakdown.trace, breakdown.footprint
+    gpu_tflops = _GPU_FP32_TFLOPS if job.precision == Precision.FP32 else _GPU_TFLOPS
+    tflops = speeds.tflops or (gpu_tflops if breakdown.home == "gpu" else _CPU_TFLOPS)
+    rates = {"gpu": speeds.gpu_bytes_per_second, "cpu": speeds.ram_bytes_per_second / job.ranks_per_node}
+    rate, gradient_bytes = rates[breakdown.home], sum(footprint.sizes(GRADIENTS))
+
+    def of_passes(work: Work) -> float:
+        products = max(work.operations / (tflops * 1e12), work.factor_bytes / rate)
+        return job.accumulate * (products + work.touched_bytes / rate)
+
+    stepped_bytes = 2 * sum(footprint.sizes(STATE, MASTERS, PARAMETERS)) + gradient_bytes
+    seconds = [
+        of_passes(trace.forward) * (1 + job.reference),
+        of_passes(trace.backward) + 3 * (job.accumulate - 1) * gradient_bytes / rate,
+        3 * gradient_bytes / rate,
+        stepped_bytes / rates[breakdown.update_home],
+    ]
+    return [each * (speeds.compute_seconds or sum(seconds)) / sum(seconds) for each in seconds]
+
+
+def traffic_of(breakdown: Breakdown, speeds: Speeds, defers_step: bool) -> Traffic:
+    job, compute = breakdown.job, _compute_seconds(breakdown, speeds)
     link, disk = _over_the_link(breakdown), _moves(breakdown.held["nvme"], job.accumulate)
-    # The link works both ways at once, and beside the disk.
+    # The link works both ways at once, beside the disk and beside the computing.
     transfers = [
         max(max(a) / speeds.link_bytes_per_second, job.ranks_per_node * sum(b) / speeds.disk_bytes_per_second)
         for a, b in zip(link, disk, strict=True)
     ]
-    seconds = sum(map(max, compute, transfers))
+    phases = list(map(max, compute, transfers))
+    if defers_step:
+        # The first forward pass runs in the time in which the step leaves the device idle.
+        idle_seconds = phases[-1] - compute[-1] * (breakdown.update_home == breakdown.home)
+        phases[0] -= min(compute[0] / job.accumulate / (1 + job.reference), idle_seconds)
     up, down = map(sum, zip(*link, strict=True))
     read, written = (job.ranks_per_node * sum(column) for column in zip(*disk, strict=True))
-    per_day = round(written * _DAY_SECONDS / seconds)
+    per_day = round(written * _DAY_SECONDS / sum(phases))
     days = SSD_ENDURANCE_BYTES / per_day if per_day else None
-    return Traffic(speeds, up, down, read, written, sum(transfers), sum(compute), seconds, per_day, days)
+    return Traffic(speeds, up, down, read, written, sum(transfers), sum(compute), sum(phases), per_day, days)

@@ -18,11 +18,13 @@ _ATTENTION = {
 class Work(NamedTuple):
     operations: float = 0.0
     """Floating-point ones, in products of matrices."""
+    factor_bytes: float = 0.0
+    """What those read and write."""
     touched_bytes: float = 0.0
     """What all other operators read and write."""
 
     def plus(self, other: "Work", times: float = 1) -> "Work":
-        return Work(self[0] + times * other[0], self[1] + times * other[1])
+        return Work(*(own + times * more for own, more in zip(self, other, strict=True)))
 
 
 def work_of(operator: Any, args: Any, result: Any, stretch: float) -> Work:
@@ -30,7 +32,7 @@ def work_of(operator: Any, args: Any, result: Any, stretch: float) -> Work:
     name = operator.overloadpacket
     if name in _LEFT_FACTOR:
         left, right = args[_LEFT_FACTOR[name] :][:2]
-        return Work(2 * left.numel() * right.shape[-1])
+        return Work(2 * left.numel() * right.shape[-1], left.nbytes + right.nbytes + result.nbytes)
     if name in _ATTENTION:
         at, causal_at, products = _ATTENTION[name]
         share = 0.5 if len(args) > causal_at and args[causal_at] else 1
@@ -41,4 +43,6 @@ def work_of(operator: Any, args: Any, result: Any, stretch: float) -> Work:
         return Work(4 * args[0].numel() * args[2].shape[1:].numel())
     if operator.is_view or name in (aten._unsafe_view, aten.empty, aten.empty_like):
         return Work()
-    return Work(touched_bytes=sum(tensor.nbytes for tensor in tensors_in((*args, result))))
+    # An expanded tensor is larger than its memory.
+    sizes = (min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors_in((*args, result)))
+    return Work(touched_bytes=sum(sizes))
