@@ -67,7 +67,7 @@ LLAMA = Style()
 def outline(config: Mapping[str, Any]) -> tuple[Shape, Style]:
     """Of a Hugging Face config. Raises a ValueError that says what is missing."""
 
-    read = set()
+    read: set[str] = set()
 
     def first(*keys: str, default: Any = None) -> Any:
         read.update(keys)

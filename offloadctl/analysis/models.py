@@ -27,11 +27,9 @@ class Model:
 
     def size(self, *keys: str) -> int | None:
         """The first of these that the config has for text."""
-        for part in (self.config.get("text_config"), self.config.get("decoder"), self.config):
-            for key in keys if isinstance(part, dict) else ():
-                if isinstance(value := part.get(key), int) and value > 0:
-                    return value
-        return None
+        parts = (self.config.get("text_config"), self.config.get("decoder"), self.config)
+        values = (part.get(key) for part in parts if isinstance(part, dict) for key in keys)
+        return next((value for value in values if isinstance(value, int) and value > 0), None)
 
     @property
     def longest_sequence(self) -> int | None:

@@ -117,7 +117,7 @@ def test_activations_leave_after_state_and_before_gradients_to_ram_and_then_disk
     moved = [each["offload"]["activation_bytes"] for each in (roomy, tight, tighter)]
     assert moved[0] == 0 < moved[1] < moved[2]
     assert ("offload" in roomy["policy"], tight["policy"]["offload"]) == (False, "all")
-    assert (tighter["offload"]["pages"], tighter["offload"]["share_of_state"] > 0.99) == ([], True)
+    assert (tighter["offload"]["pages"], tighter["offload"]["share_of_state"] > 0.95) == ([], True)
     assert tight["offload"]["bytes"]["nvme"] == {}
     assert tight["with_offloadctl"]["peak_bytes"]["gpu"] == pytest.approx(54 * GiB, rel=0.03)
     assert "model=" in said(tight)

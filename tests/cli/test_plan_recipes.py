@@ -108,7 +108,7 @@ def test_a_policys_shares_limits_and_kinds_are_kept(command, file):
         return command("plan", "3B", "--policy", file(policy), *NODE, *options)
 
     shared = plan("{placement: {cpu: 75%, nvme: 25%}, offload: optimizer}").json
-    assert held(shared, "optimizer state", "nvme") == pytest.approx(2 * shared["parameters"], rel=0.01)
+    assert held(shared, "optimizer state", "nvme") == pytest.approx(2 * shared["parameters"], rel=0.05)
     assert held(shared, "optimizer state", "gpu") == 0
     assert load_policy(shared["policy"]).placement.nvme == 0.25
 

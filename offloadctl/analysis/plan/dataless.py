@@ -35,7 +35,7 @@ def _is_small(result: object) -> bool:
     return all(tensor.nbytes <= _LARGEST_REAL_BYTES for tensor in tensors_in((result,)))
 
 
-def _outline(value: Any) -> Hashable:
+def _outline(value: Any) -> tuple[Any, ...]:
     """All of an argument that the shape of a result can depend on."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype

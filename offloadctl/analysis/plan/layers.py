@@ -8,7 +8,7 @@ the first stand for all.
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -70,7 +70,7 @@ class _Sample:
         return tree_unflatten(leaves, self.outputs[1])
 
 
-def _kind(layer: nn.Module) -> Hashable:
+def _kind(layer: nn.Module) -> tuple[object, ...]:
     """Numbers are left out of the settings, because one of them is the layer's own."""
     shapes = [(name, param.shape, param.requires_grad) for name, param in layer.named_parameters()]
     settings = [

@@ -65,7 +65,8 @@ def settle(
     has_gpu: bool,
 ) -> Settings:
     """`options` has those of a job's fields that were given. They come before what the files say."""
-    given, policy, notes = dict(options), load_policy(policy_file), []
+    given, policy = dict(options), load_policy(policy_file)
+    notes: list[str] = []
     if ds_file:
         translation = translate_file(str(ds_file))
         with mistakes_in(str(ds_file)):
@@ -88,9 +89,9 @@ def settle(
                 f"{job.precision} is planned with fp32 masters, but the policy lacks master_weights: true. "
                 "--precision pure-bf16 has none."
             )
-    if not policy.is_adaptive and not is_adaptive and policy.placement.gpu and not has_gpu:  # type: ignore[union-attr]
-        raise OffloadError(f"{policy_file}: placement.gpu needs a GPU; give --gpu")
     policy = adaptive(policy) if is_adaptive else policy
+    if policy.placement != "adaptive" and policy.placement.gpu and not has_gpu:
+        raise OffloadError(f"{policy_file}: placement.gpu needs a GPU; give --gpu")
     return Settings(job, policy if policy_file or policy != Policy() else None, notes)
 
 
@@ -106,7 +107,7 @@ class _DsConfig:
             if value is True or value == "cpu" or (isinstance(value, int) and value > 1):
                 self._notes.append(f"The ds_config's {'.'.join(path)} is not planned for.")
         readers = {"engine": self._engine, "precision": self._precision, "optimizer": self._optimizer}
-        found = {name: read() for name, read in readers.items() if name not in self._given}
+        found: dict[str, Any] = {name: read() for name, read in readers.items() if name not in self._given}
         found |= self._batches() | {"zero": self._sizes(model)}
         return {name: value for name, value in found.items() if value is not None}
 

@@ -64,8 +64,13 @@ class Trace:
         return replace(
             self,
             moments=[
-                Moment(int(a * factor), int(logits * of_logits), int(s * factor), *rest, int(heap * factor))
-                for a, logits, s, *rest, heap in self.moments
+                moment._replace(
+                    activation_bytes=int(moment.activation_bytes * factor),
+                    logit_bytes=int(moment.logit_bytes * of_logits),
+                    saved_bytes=int(moment.saved_bytes * factor),
+                    heap_bytes=int(moment.heap_bytes * factor),
+                )
+                for moment in self.moments
             ],
             surge_bytes=int(self.surge_bytes * factor),
             logits=replace(self.logits, nbytes=int(self.logits.nbytes * of_logits)),

@@ -80,7 +80,8 @@ def _least_offload(estimate: Estimate) -> str:
     what += " and masters" if estimate.job.precision.has_masters and not estimate.job.lora else ""
     others = [f"{format_bytes(offload.activation_bytes)} of activations"] * bool(offload.activation_bytes)
     others += offload.pages
-    return f"{'Each rank' if estimate.job.ranks > 1 else 'It'} moves {places}: {', '.join([what, *others])}."
+    what += f", with {', '.join(others)}" if others else ""
+    return f"{'Each rank' if estimate.job.ranks > 1 else 'It'} moves {places}: {what}."
 
 
 def _costs(estimate: Estimate) -> Iterator[str]:

@@ -5,11 +5,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from offloadctl import units
 from offloadctl.errors import OffloadError
 from offloadctl.integrations.deepspeed.seams import deepspeed, seam
 from offloadctl.policy.from_deepspeed import Translation, translate
-from offloadctl.policy.loader import PolicySource, load_policy
+from offloadctl.policy.loader import PolicySource
 from offloadctl.policy.schema import Policy
 
 CONFIG_OPTIONS = ("deepspeed_config", "deepscale_config")
@@ -81,18 +80,4 @@ def translate_adaptively(config: Mapping[str, Any]) -> Translation:
 
 
 def merged_policy(translation: Translation, policy: PolicySource) -> Policy:
-    """The keys that `policy` sets replace the translation's, which gets a note for each."""
-    from_config, given = dict(translation.policy), load_policy(policy).to_mapping()
-    shares = from_config.get("placement")
-    if deepspeed.get_accelerator().device_name() == "cpu" and isinstance(shares, dict) and "gpu" in shares:
-        # What a ratio leaves on the accelerator is in RAM here.
-        on_disk = units.parse_share(str(shares.get("nvme", 0)))
-        from_config["placement"] = {"cpu": float(1 - on_disk), "nvme": float(on_disk)}
-    if isinstance(given.get("nvme"), dict) and "path" in from_config.get("nvme", ()):
-        given["nvme"] = from_config["nvme"] | given["nvme"]
-    if "placement" in given and "path" not in from_config.get("nvme", ()):
-        from_config.pop("nvme", None)  # The disk was off only as part of the placement that is replaced.
-    for key, value in from_config.items():
-        if given.get(key, value) != value:
-            translation.notes.append(f"the policy's `{key}` replaces that of the offload blocks.")
-    return load_policy(from_config | given)
+    return translation.merged_with(policy, has_gpu=deepspeed.get_accelerator().device_name() != "cpu")
