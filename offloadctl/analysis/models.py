@@ -84,7 +84,7 @@ def _fetch_config(name: str) -> dict[str, Any]:
     if not has_transformers():
         raise OffloadError(
             f"{name}: no such file or folder, and a name on the Hugging Face Hub needs transformers; "
-            "pip install 'offloadctl[transformers]', or give a parameter count"
+            "pip install transformers, or give a parameter count"
         )
     from offloadctl.integrations import hub
 

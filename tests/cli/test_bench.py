@@ -298,7 +298,7 @@ def test_an_unknown_name_is_one_line(bench, hub_folder, monkeypatch):
 
 def test_without_transformers_the_extra_is_named(bench, monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    assert "offloadctl[transformers]" in bench("--model=gpt2").error_line
+    assert "pip install transformers" in bench("--model=gpt2").error_line
 
 
 @pytest.mark.parametrize(

@@ -204,7 +204,7 @@ def test_a_folder_saved_on_windows_needs_no_transformers(command, tmp_path, monk
     monkeypatch.setattr(models, "find_spec", lambda name: None)
     plan = command("plan", tmp_path, *NODE, "--json").json
     assert (plan["parameters"], "not installed" in plan["traced"]) == (6_738_415_616, True)
-    assert "offloadctl[transformers]" in command("plan", "some/name").error_line
+    assert "pip install transformers" in command("plan", "some/name").error_line
 
 
 def test_a_model_with_few_positions_is_planned_at_its_longest(command, tmp_path):

@@ -31,7 +31,7 @@ class Learner:
 
 def _hub_model(workload: Workload) -> "CausalModel":
     if not has_transformers():
-        raise OffloadError("Hugging Face models need transformers: pip install 'offloadctl[transformers]'")
+        raise OffloadError("Hugging Face models need transformers: pip install transformers")
     from offloadctl.integrations import hub
 
     hub.silence()
