@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
+from offloadctl.control import holes
 from offloadctl.control.controller import Controller
 from offloadctl.control.deferral import Deferral
 from offloadctl.control.watch import Watch
@@ -92,8 +93,12 @@ class Pressure:
         self._kept_free = self._spike_bytes if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
-        self._weigh_trims()
-        self._headroom.heap.tolerated_bytes = 0 if is_first else self._tolerated_hole_bytes()
+        holes.weigh_trims(self._store, controller)
+        self._headroom.heap.tolerated_bytes = 0
+        if self._watches_heap and not is_first:
+            self._headroom.heap.tolerated_bytes = holes.tolerated_bytes(
+                self._store, controller, self._spike_bytes[HOST]
+            )
         is_offloading = bool(controller.plan.streaming or controller.paged_devices)
         is_offloading |= controller.activations.are_wanted
         self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
@@ -104,31 +109,6 @@ class Pressure:
         for shard in filter(is_dense_and_real, map(local, self.trainable())):
             spikes[shard.device] = max(spikes[shard.device], TIED_GRADIENTS * shard.nbytes)
         return spikes
-
-    def _tolerated_hole_bytes(self) -> int:
-        """A trim costs page faults in every pass, which is slower than having a little more state on disk."""
-        controller = self._controller
-        if controller.paged_devices or not self._watches_heap:
-            return 0
-        room = self._forecast.room(HOST, self._headroom.latest[HOST])
-        unused_bytes = room.peak_bytes - self._store.ledger.committed_bytes(HOST)
-        if not controller.is_saving_ram:
-            return max(unused_bytes, 0) + self._forecast.kept_for_holes_bytes
-        # Until a peak has shown them, they come on top of the planned one, so the reserve must hold them.
-        most_bytes = unused_bytes + room.reserve_bytes * 3 // 4
-        most_bytes = min(most_bytes, self._spike_bytes[HOST], controller.plan.managed[HOST] // 2)
-        return max(most_bytes + self._forecast.kept_for_holes_bytes, 0)
-
-    def _weigh_trims(self) -> None:
-        """Doing without a little more state is cheaper than trims that come again and again."""
-        controller, reserve_bytes = self._controller, self._headroom.latest[HOST].reserve_bytes
-        if self._headroom.heap.has_trimmed_in_vain() and controller.is_saving_ram:
-            has_state = self._store.ledger.held_bytes(HOST, [Kind.OPTIMIZER]) > reserve_bytes // 8
-            may_grow = (
-                controller.policy.is_adaptive and self._forecast.kept_for_holes_bytes < reserve_bytes // 2
-            )
-            if has_state and may_grow:
-                self._forecast.keep_for_holes(reserve_bytes // 8)
 
     def monitor(self) -> float:
         if self._forecast.is_paused or not self._store.lock.acquire(blocking=False):
