@@ -16,7 +16,7 @@ try:
     from transformers.trainer import Trainer
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{error}. Run: pip install 'offloadctl[transformers]'", name=error.name
+        f"{error}. Run: pip install transformers accelerate", name=error.name
     ) from error
 
 from offloadctl.errors import OffloadError

@@ -1,6 +1,8 @@
 """Trains through random pressure, policy changes, user accesses and disk faults, all drawn from one seed.
 
-The user does what each error says: load a checkpoint, or else try again.
+The user does what each error says: load a checkpoint, or else try again. The run must end with plain
+torch's bits. A failure names its seed, which OFFLOADCTL_FAULT_SEED replays in test_simulation.py.
+OFFLOADCTL_LONG_TESTS=1 runs many more.
 """
 
 import copy

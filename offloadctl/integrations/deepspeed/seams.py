@@ -13,7 +13,7 @@ try:
     import deepspeed as deepspeed
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{error}. Run: pip install 'offloadctl[deepspeed]'", name=error.name
+        f"{error}. Run: pip install deepspeed", name=error.name
     ) from error
 
 ENGINE = "runtime.engine.DeepSpeedEngine"

@@ -17,7 +17,7 @@ try:
     from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"{error}. Run: pip install 'offloadctl[lightning]'", name=error.name
+        f"{error}. Run: pip install lightning", name=error.name
     ) from error
 
 
