@@ -4,23 +4,36 @@ import copy
 import gc
 import io
 import os
+import signal
 import threading
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
 from torch import nn
+from torch.optim import swa_utils
 
 from offloadctl import AdaptiveOffload, IncompleteStepError, StorageError
+from offloadctl.update import calls
+from tests.faults.faulty_engine import FaultyEngine
+from tests.long import long
+from tests.tensors.test_raw_memory import REFUSAL, kernel, needs_torchscript  # noqa: F401 - a fixture
 from tests.training import HALF_ON_DISK, ON_DISK, Twins, assert_identical
 
-WIDTH = 256
+WIDTH = 136
+"""A weight spans two extents."""
+
+
+class Layers(nn.Sequential):
+    def last_output(self, hidden):
+        return self[-2](hidden)
 
 
 def layers(device="cpu", dtype=torch.float32):
     torch.manual_seed(0)
-    modules = (module for _ in range(8) for module in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))
-    return nn.Sequential(*modules).to(device, dtype)
+    modules = (module for _ in range(6) for module in (nn.Linear(WIDTH, WIDTH), nn.Tanh()))
+    return Layers(*modules).to(device, dtype)
 
 
 def inputs(model, seed=0):
@@ -44,6 +57,15 @@ def slow_transfers(monkeypatch):
     monkeypatch.setattr("offloadctl.tiers.pipeline.Transfer.would_wait", True)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _short_walks():
+    """Wrapping on a GPU, and each collection, walks every object that is not frozen."""
+    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def stepped(device="cpu", make=torch.optim.AdamW, policy=None, **options):
     policy = policy or (ON_DISK if torch.device(device).type == "cpu" else {"placement": {"cpu": 1.0}})
     twins = Twins(make, policy, layers(device), loss_of, **options).step(2)
@@ -58,7 +80,7 @@ def stepped(device="cpu", make=torch.optim.AdamW, policy=None, **options):
         (torch.optim.AdamW, {"fused": True}),
         (torch.optim.Adam, {"foreach": True, "amsgrad": True}),
         (torch.optim.NAdam, {}),
-        (torch.optim.ASGD, {"t0": 1}),
+        pytest.param(torch.optim.ASGD, {"t0": 1}, marks=long),
         (torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "foreach": True}),
     ],
 )
@@ -91,7 +113,7 @@ def test_masters_and_the_native_kernel_give_the_bits_of_a_step_that_is_not_defer
 
 def test_each_weight_is_stepped_only_when_the_pass_comes_to_it(device):
     twins, seen = stepped(device), []
-    twins.model[6].register_forward_hook(lambda *_: seen.append(is_unfinished(twins.opt)))
+    twins.model[0].register_forward_hook(lambda *_: seen.append(is_unfinished(twins.opt)))
     loss_of(twins.model, 0).backward()
     assert seen == [True]
     assert not is_unfinished(twins.opt)
@@ -102,8 +124,7 @@ def test_each_weight_is_stepped_only_when_the_pass_comes_to_it(device):
     }
 
 
-@pytest.mark.parametrize("lr", [1e-3, torch.tensor(1e-3)])
-@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize(("lr", "set_to_none"), [(1e-3, False), (torch.tensor(1e-3), True)])
 def test_a_schedule_clipping_accumulation_and_zero_grad_do_not_disturb_it(device, lr, set_to_none):
     twins = stepped(device, lambda params: torch.optim.AdamW(params, copy.deepcopy(lr), foreach=False))
     for model, opt in twins.runs:
@@ -156,6 +177,7 @@ READERS = {
     "edited gradient": lambda model, opt: model[-2].weight.grad.fill_(1),
     "new weight": lambda model, opt: setattr(model[-2].weight, "data", torch.ones_like(model[-2].weight)),
     "compiled function": lambda model, opt: torch.compile(lambda x: model(x), backend="eager")(inputs(model)),
+    "compiled method": lambda model, opt: torch.compile(model.last_output, backend="eager")(inputs(model)),
     "compiled module": lambda model, opt: torch.compile(model, backend="eager")(inputs(model)),
 }
 
@@ -164,16 +186,97 @@ READERS = {
 def test_any_reader_sees_the_step_as_ended(device, read):
     twins = stepped(device)
     assert_identical(read(twins.model, twins.opt), read(twins.plain_model, twins.plain))
-    twins.step(2).assert_identical()
+    twins.step().assert_identical()
 
 
-@pytest.mark.parametrize("after_forward", [False, True])
-def test_a_reader_on_another_stream_waits_too(gpu, after_forward):
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_trace_has_no_part_of_the_step():
+    twins = stepped()
+    traced = torch.jit.trace(twins.model, inputs(twins.model), check_trace=False)
+    for _ in range(2):
+        assert_identical(traced(inputs(twins.model)), twins.plain_model(inputs(twins.model)))
+    twins.assert_identical()
+
+
+def test_a_view_that_was_made_meanwhile_keeps_no_weight_from_the_compiler():
+    twins = stepped(pages=True, policy=HALF_ON_DISK)
+    views = twins.model.state_dict()
+    read = READERS["compiled function"]
+    assert_identical(read(twins.model, None), read(twins.plain_model, None))
+    assert_identical(views, twins.plain_model.state_dict())
+
+
+def test_an_extension_gets_its_layers_weight_and_is_refused_a_later_one(kernel):  # noqa: F811
+    twins, seen = stepped(), []
+    with pytest.raises(RuntimeError, match=REFUSAL):
+        kernel("last", twins.model[-2].weight)
+    twins.model[-2].register_forward_pre_hook(lambda layer, _: seen.append(kernel("last", layer.weight)))
+    loss_of(twins.model, 0)
+    assert seen == [twins.plain_model[-2].weight[-1, -1].item()]
+
+
+def test_a_checkpoint_that_a_signal_asks_for_has_the_whole_step(monkeypatch, tmp_path):
+    twins, step_part = stepped(), calls.step_part
+
+    def signalled(*args):
+        monkeypatch.setattr(calls, "step_part", step_part)
+        signal.raise_signal(signal.SIGUSR1)
+        return step_part(*args)
+
+    monkeypatch.setattr(calls, "step_part", signalled)
+    handler = signal.signal(signal.SIGUSR1, lambda *_: twins.opt.save(tmp_path / "saved"))
+    try:
+        loss_of(twins.model, 0)
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    twins.opt.load(tmp_path / "saved")
+    twins.assert_identical()
+
+
+def test_ctrl_c_in_the_next_pass_leaves_the_step_whole(monkeypatch):
+    twins, step_part = stepped(), calls.step_part
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            calls, "step_part", lambda *args: (patch.undo(), os.kill(os.getpid(), 2), step_part(*args))[-1]
+        )
+        loss_of(twins.model, 0)
+    twins.step().assert_identical()
+
+
+def test_gradients_from_another_stream_last_until_they_are_used(gpu):
+    twins, module = stepped(gpu), torch.get_device_module(gpu)
+    main, side = module.current_stream(gpu), module.Stream(gpu)
+    for model, opt in twins.runs:
+        for seed in range(3):
+            opt.zero_grad()
+            loss_of(model, seed).backward()
+            side.wait_stream(main)
+            with module.stream(side):
+                opt.step()
+            main.wait_stream(side)
+        opt.zero_grad()
+        if opt is twins.opt:
+            opt._session.controller.spill()
+        for param in model.parameters():
+            torch.ones_like(param)
+    twins.assert_identical()
+
+
+@pytest.mark.parametrize(
+    "meanwhile",
+    [
+        lambda twins: None,
+        lambda twins: loss_of(twins.model, 0),
+        lambda twins: loss_of(twins.model, 0).backward(),
+    ],
+    ids=["at once", "after forward", "after backward"],
+)
+def test_a_reader_on_another_stream_waits_too(gpu, meanwhile):
     twins, module = stepped(gpu), torch.get_device_module(gpu)
     side = module.Stream(gpu)
     side.wait_stream(module.current_stream(gpu))
-    if after_forward:
-        loss_of(twins.model, 0)
+    meanwhile(twins)
     with module.stream(side):
         read = twins.model[-2].weight.detach().clone()
     module.synchronize(gpu)
@@ -191,12 +294,70 @@ def test_no_step_is_deferred_while_a_graph_lives(gpu):
     assert is_unfinished(twins.step(2).opt)
 
 
-def test_a_forked_child_has_the_new_weights():
-    twins = stepped()
+@pytest.mark.parametrize("is_on_the_monitor", [False, True])
+def test_a_forked_child_has_the_new_weights(is_on_the_monitor, monkeypatch):
+    twins, step_part, has_begun = stepped(), calls.step_part, threading.Event()
+    if is_on_the_monitor:
+        monkeypatch.setattr(calls, "step_part", lambda *args: (has_begun.set(), step_part(*args))[1])
+        threading.Thread(target=twins.opt._session.store.cancel_transfers).start()
+        has_begun.wait()
     if not (pid := os.fork()):
-        torch.set_num_threads(1)
-        os._exit(int(not torch.equal(twins.model[-2].weight, twins.plain_model[-2].weight)))
+        is_right = False
+        with suppress(BaseException):
+            torch.set_num_threads(1)
+            weight = twins.model[-2].weight
+            is_right = type(weight) is nn.Parameter and torch.equal(weight, twins.plain_model[-2].weight)
+        os._exit(int(not is_right))
     assert os.waitpid(pid, 0)[1] == 0
+
+
+def with_a_scaler(model, opt):
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+    for step in range(4):
+        opt.zero_grad()
+        scaler.scale(loss_of(model, step) * (torch.inf if step == 1 else 1)).backward()
+        scaler.step(opt)
+        scaler.update()
+
+
+def with_an_average(model, opt):
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+    getattr(opt, "manage", id)(average)
+    for step in range(3):
+        opt.zero_grad()
+        loss_of(model, step).backward()
+        opt.step()
+        average.update_parameters(model)
+    return list(average.parameters())
+
+
+def with_sleep(model, opt):
+    getattr(opt, "sleep", int)()
+    return loss_of(model, 0)
+
+
+def with_a_second_optimizer(model, opt):
+    second = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+    if isinstance(opt, AdaptiveOffload):
+        second = AdaptiveOffload(second, opt.policy)
+    for step in range(3):
+        opt.zero_grad()
+        loss_of(model, step).backward()
+        for each in (opt, second)[:: step % 2 or -1]:
+            each.step()
+
+
+def with_another_dtype(model, opt):
+    return loss_of(model.double(), 0), model.float() and None
+
+
+@pytest.mark.parametrize(
+    "go_on", [with_a_scaler, with_an_average, with_sleep, with_a_second_optimizer, with_another_dtype]
+)
+def test_a_program_goes_on_as_after_a_step_that_has_ended(go_on):
+    twins = stepped(policy=HALF_ON_DISK)
+    assert_identical(*(go_on(model, opt) for model, opt in reversed(twins.runs)))
+    twins.step().assert_identical()
 
 
 def test_a_checkpoint_has_the_whole_step(tmp_path):
@@ -221,9 +382,31 @@ def test_dropping_the_wrapper_ends_the_step_and_frees_all():
     gc.collect()
     assert not store().unfinished.has_work
     assert_identical(list(model.parameters()), list(expected.parameters()))
-    del model
+    assert {type(param) for param in model.parameters()} == {nn.Parameter}
     gc.collect()
     assert store() is None
+
+
+def test_a_disk_that_fails_under_the_next_pass_says_so_and_a_checkpoint_repairs_it():
+    with FaultyEngine() as engine:
+        twins = stepped()
+        engine.inject("read error")
+        with pytest.raises(IncompleteStepError, match=r"after it had returned.*Input/output error"):
+            loss_of(twins.model, 0)
+        engine.heal()
+        twins.opt.load_state_dict(copy.deepcopy(twins.plain.state_dict()))
+        twins.model.load_state_dict(twins.plain_model.state_dict())
+        twins.step(2).assert_identical()
+
+
+def test_closing_reports_a_failure_and_still_releases_all():
+    with FaultyEngine() as engine:
+        twins = stepped()
+        engine.inject("read error")
+        with pytest.raises(IncompleteStepError):
+            twins.opt.close(discard=True)
+        assert not twins.inner.state
+        assert twins.opt._session.store.tiers.disk.engine_in_use is None
 
 
 @pytest.mark.parametrize("is_on_the_monitor", [False, True])

@@ -68,12 +68,17 @@ def _modules_of(function: Any, arguments: Sequence[object]) -> list[nn.Module]:
     return [child for module in given for name, child in module.named_children() if name in names]
 
 
+def _is_a_module_call(function: Any) -> bool:
+    is_method = isinstance(getattr(function, "__self__", None), nn.Module)
+    return isinstance(function, nn.Module) or (is_method and function.__name__ in _MODULE_CALLS)
+
+
 @contextmanager
 def _around_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[None]:
     roots = _modules_of(function, arguments)
     modules = [module for root in roots for module in root.modules()]
     weights = [weight for module in modules for weight in module._parameters.values()]
-    if not isinstance(getattr(function, "__self__", function), nn.Module):
+    if not _is_a_module_call(function):
         finish_all()  # It may reach any weight.
     if roots:
         global_hook.announce(roots[0], arguments, weights)

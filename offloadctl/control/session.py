@@ -342,6 +342,12 @@ class Session:
         if not discard:
             with self.store.logging_errors(), self.store.exclusive():
                 closing.require_room_for_weights(self.inventory, self.store)
+        try:
+            self.store.drain()  # The last step may yet fail, and leave the weights half stepped.
+        finally:
+            self._release(discard)
+
+    def _release(self, discard: bool) -> None:
         self.status.is_closed = True
         self._pressure.stop()
         self._hook_model()

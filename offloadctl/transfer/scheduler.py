@@ -17,6 +17,7 @@ from offloadctl.tensors.aliases import byte_view, unobserved
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer, batched, gpu_of, is_within_a_gpu
 from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Tiers
+from offloadctl.transfer.status import interrupts_deferred
 
 _Show = Callable[[ExtentCopy], object]
 
@@ -28,6 +29,13 @@ def _show_all(show: _Show, copies: list[ExtentCopy]) -> None:
 
 def _route(copy: ExtentCopy) -> tuple[torch.device | None, bool]:
     return gpu_of(copy), is_within_a_gpu(copy)
+
+
+def keep_for_current_stream(storage: ManagedStorage) -> None:
+    """Its memory may be another stream's, which would reuse it as soon as it is freed."""
+    if (device := storage.device) != HOST:
+        with storage.unsealed() as memory:
+            byte_view(memory).record_stream(torch.get_device_module(device).current_stream(device))
 
 
 class _Queued(NamedTuple):
@@ -115,17 +123,14 @@ class Scheduler:
                     raise
 
     def cancel(self, storage: ManagedStorage) -> None:
-        self._queue[storage].transfer.cancel()
-        self._end(storage, has_succeeded=False)
+        # What was left of a transfer would later pass for the whole.
+        with interrupts_deferred():
+            self._queue[storage].transfer.cancel()
+            self._end(storage, has_succeeded=False)
 
     def _end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
         entry = self._queue.pop(storage)
-        if storage.device != HOST:
-            # Only this stream waits for the copies, and its memory may be another's to reuse.
-            with storage.unsealed() as memory:
-                byte_view(memory).record_stream(
-                    torch.get_device_module(storage.device).current_stream(storage.device)
-                )
+        keep_for_current_stream(storage)  # Only that one waits for the copies.
         entry.on_end(storage, has_succeeded)
 
     def _advance(self, storage: ManagedStorage, to_the_end: bool) -> None:

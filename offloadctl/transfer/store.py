@@ -302,6 +302,8 @@ class Store:
             with lock:
                 for storage in leased:
                     storage.end_lease()
+                if self.unfinished and not self.status.is_forked:
+                    self.unfinished.lift_guards()
 
     def require_readable(self, storages: Iterable[ManagedStorage]) -> None:
         for storage in storages if self._lost or self.status.is_forked else ():

@@ -9,29 +9,32 @@ Note [An unfinished step is never seen]
 
 import os
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import takewhile
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from offloadctl._native import CudaEvent
-from offloadctl.errors import CapacityError, IncompleteStepError, OffloadError
+from offloadctl.errors import IncompleteStepError, OffloadError
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import registry
-from offloadctl.tensors.aliases import storage_of
+from offloadctl.tensors.aliases import storage_of, unobserved
 from offloadctl.tensors.compiler import untraced
 from offloadctl.tensors.eviction import start_guarding, stop_guarding
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 from offloadctl.tiers.tiers import HOST, Tiers
-from offloadctl.transfer.scheduler import Update
-from offloadctl.transfer.status import interrupts_deferred
+from offloadctl.transfer.scheduler import Update, keep_for_current_stream
+from offloadctl.transfer.status import HALFWAY_ADVICE, interrupts_deferred
 
+_torch: Any = torch._C
 _begun: "weakref.WeakSet[UnfinishedStep]" = weakref.WeakSet()
 
 
@@ -46,6 +49,10 @@ class AwaitedUpdate:
     def memory(self) -> tuple[Tensor, Tensor]:
         """It stays when the program drops the tensors, and no guard or seal stands before it."""
         return self.weight.bytes(), self.gradient.bytes()
+
+    def is_visible(self) -> bool:
+        """To every stream."""
+        return self.has_ended and (self.event is None or self.event.done())
 
     def end(self, event: CudaEvent | None) -> None:
         self.has_ended, self.event = True, event
@@ -73,8 +80,8 @@ class UnfinishedStep:
         self._is_running = False
 
     def __bool__(self) -> bool:
-        """Whether anything is left to do, if only to lift guards."""
-        return bool(self._awaited or self._work) and not self._is_running
+        """Whether anything is left to do, if only to lift guards. This one needs no lock."""
+        return bool(self._awaited or self._work)
 
     @property
     def has_work(self) -> bool:
@@ -87,10 +94,12 @@ class UnfinishedStep:
             registry.register(storage := ManagedStorage(tensor, store, storage_of(tensor).nbytes()))
             storage.kind = kind
             storage.add_owner(tensor)
-        is_suited = storage.store is store and not storage.blocks and storage.is_all_of(tensor)
-        if is_suited and storage.storage.resizable() and start_guarding(storage):
+        if storage.store is not store:
+            return None
+        is_suited = not storage.blocks and storage.is_all_of(tensor) and storage.storage.resizable()
+        if is_suited and start_guarding(storage):
             return storage
-        if storage.store is store:
+        if not storage.guarded:
             _let_go(storage)
         return None
 
@@ -117,6 +126,7 @@ class UnfinishedStep:
         for storage, update in self._awaited.items():
             storage.awaits_update = not update.has_ended
             storage.update_seal()
+            keep_for_current_stream(storage)
         _begun.add(self)
         work.transfer.leave_copies_running()
 
@@ -130,38 +140,42 @@ class UnfinishedStep:
     @untraced
     def _run(self, until: Callable[[], bool] = bool) -> None:
         """It keeps an error for `_raise_failure`."""
-        if (work := self._work) is None or self._is_running or until():
+        if (work := self._work) is None or until():
             return
-        self._is_running = True
-        try:
-            with interrupts_deferred(), ExitStack() as as_in_the_step:
-                as_in_the_step.enter_context(torch._C._DisableAutocast())
-                as_in_the_step.enter_context(torch._C.DisableTorchFunction())
+        if self._is_running:  # As from the handler of a signal that is not deferred.
+            raise OffloadError("The weights and the state cannot be used in the middle of their update.")
+        # A signal's handler may save a checkpoint, and so has to find the step able to go on.
+        with interrupts_deferred(), self._as_in_the_step():
+            try:
+                self._is_running = True
+                work.run(until)
+            except BaseException as error:
+                self._fail(error)
+                work.transfer.cancel()
+            finally:
+                self._is_running = False
+            if work.transfer.has_ended:
+                self._work, self._on_failure, self._gradients = None, None, []
+                self._tiers.overlap.expect(work.transfer.first_layouts)
                 for stream in self._streams:
-                    as_in_the_step.enter_context(torch.get_device_module(stream.device).stream(stream))
-                try:
-                    work.run(until)
-                except BaseException as error:
-                    self._fail(error)
-                if work.transfer.has_ended:
-                    self._work, self._on_failure, self._gradients = None, None, []
-                    self._tiers.overlap.expect(work.transfer.first_layouts)
-                    for stream in self._streams:
-                        self._tiers.drop_ring(stream.device)
-        finally:
-            self._is_running = False
+                    self._tiers.drop_ring(stream.device)
+
+    @contextmanager
+    def _as_in_the_step(self) -> Iterator[None]:
+        with _unseen(), _torch._DisableAutocast(), ExitStack() as streams:
+            for stream in self._streams:
+                streams.enter_context(torch.get_device_module(stream.device).stream(stream))
+            yield
 
     def _fail(self, error: BaseException) -> None:
-        # Nobody may take it for a lack of memory in the pass, and repeat that.
-        if isinstance(error, CapacityError) or not isinstance(error, OffloadError | KeyboardInterrupt):
-            cause, error = (
-                error,
-                IncompleteStepError(f"The last step failed after it had returned: {error!r}."),
-            )
-            error.__cause__ = cause
         assert self._on_failure is not None
-        self._on_failure(error)
         self._failure = error
+        # Nobody may take it for a fault of the pass, and repeat that.
+        if isinstance(error, Exception):
+            reason = f"{type(error).__name__}: {error}".removesuffix(HALFWAY_ADVICE).rstrip(". ")
+            self._failure = IncompleteStepError(f"The last step failed after it had returned. {reason}.")
+            self._failure.__cause__ = error
+        self._on_failure(self._failure)
 
     def _raise_failure(self) -> None:
         if self._failure is not None:
@@ -173,7 +187,7 @@ class UnfinishedStep:
         """After a failure. The weights stay as they are, like those of any step that stopped halfway."""
         for update in self._awaited.values():
             update.end(update.event)
-        self._lift_guards()
+        self.lift_guards()
 
     def before_use(self, storages: Iterable[ManagedStorage]) -> None:
         """Go on until the current stream can use these, and further as long as that takes no waiting."""
@@ -187,15 +201,16 @@ class UnfinishedStep:
         if work := self._work:
             self._run(until=lambda: work.transfer.would_wait)
         self._raise_failure()
-        self._lift_guards()
+        self.lift_guards()
 
     def finish_quietly(self) -> None:
-        """For other threads than the program's. The guards stay, so that its next reader meets any error."""
+        """For offloadctl's own threads. The guards stay, so that its next reader meets any error."""
         self._run()
 
     def end_work(self) -> None:
         self._run()
         self._raise_failure()
+        self.lift_guards()
 
     def finish_for_another(self) -> None:
         """An error is kept for whoever uses its own weights."""
@@ -204,43 +219,47 @@ class UnfinishedStep:
             self.finish()
 
     def finish(self) -> None:
+        """Unlike `end_work`, this leaves no guard, for which the host may have to wait for a GPU."""
         self.end_work()
-        for storage, update in self._awaited.items():
+        for update in self._awaited.values():
             if update.event is not None:
-                self._tiers.link(storage.device).leave_running(update.event)
-                update.event = None
-        self._lift_guards()
+                update.event.wait()
+        self.lift_guards()
 
-    def _lift_guards(self) -> None:
+    def lift_guards(self) -> None:
         """A GPU has to be through with them too, since a reader may be on any stream."""
-        for storage, update in list(self._awaited.items()):
-            if not update.has_ended or (update.event is not None and not update.event.done()):
-                break
-            if not storage.leases:
-                del self._awaited[storage]
-                _let_go(storage)
+        ended = takewhile(AwaitedUpdate.is_visible, self._awaited.values())
+        if idle := [s for s, _ in zip(self._awaited, ended, strict=False) if not s.leases]:
+            with _unseen():
+                for storage in idle:
+                    if self._awaited.pop(storage, None):
+                        _let_go(storage)
+
+
+@contextmanager
+def _unseen() -> Iterator[None]:
+    """Any reader has the step go on, and a tracer would make the update a part of the model."""
+    with unobserved(), _torch.DisableTorchFunction(), ExitStack() as exits:
+        if tracing := _torch._get_tracing_state():
+            exits.callback(_torch._set_tracing_state, tracing)
+            _torch._set_tracing_state(None)
+        yield
 
 
 def _let_go(storage: ManagedStorage) -> None:
-    is_temporary = not storage.reservations
+    """Whatever views have been made meanwhile: compiled code cannot reach a weight that stays guarded."""
     if storage.owners() and not storage.blocks:
-        stop_guarding(storage, for_good=is_temporary)
-        if is_temporary:
+        stop_guarding(storage, for_good=True)
+        if not storage.reservations:
             registry.unregister(storage)
-
-
-def _for_each_begun(finish: Callable[[UnfinishedStep], None]) -> None:
-    for step in list(_begun):
-        if step and (store := step._store()):
-            with store.lock:
-                finish(step)
 
 
 def finish_all() -> None:
     """Before weights are used in a way that may pass the guard by, whichever wrapper steps them."""
-    _for_each_begun(UnfinishedStep.finish_for_another)
+    for step in list(_begun):
+        if step and (store := step._store()):
+            with store.lock:
+                step.finish_for_another()
 
 
-os.register_at_fork(
-    before=lambda: _for_each_begun(UnfinishedStep.finish_quietly), after_in_child=_begun.clear
-)
+os.register_at_fork(before=finish_all, after_in_child=_begun.clear)

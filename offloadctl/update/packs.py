@@ -50,7 +50,9 @@ class Packs:
             for key, value in state.items():
                 storage = managed_storage(value) if isinstance(value, Tensor) else None
                 if storage and (blocks := storage.blocks):
-                    if len(blocks) > 1 or storage.store is not store or not storage.evicted:
+                    # Views of one storage would each write all of it back.
+                    is_own = storage.store is store and storage.nbytes == value.nbytes
+                    if len(blocks) > 1 or not (is_own and storage.evicted):
                         slot_bytes = 0
                         break
                     storage.will_change()

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from hypothesis import note
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from tests import simulated_gpu
 from tests.exactness.job import COPIES, EDITS, VIEWS, NotApplicable, PlainJob, WrappedJob
@@ -134,6 +134,9 @@ class Programs(RuleBasedStateMachine):
         ),
     )
     def start(self, optimizer, has_model, weights, placement, offload, order):
+        self.set_up(optimizer, has_model, weights, placement, offload, order)
+
+    def set_up(self, optimizer, has_model, weights, placement, offload, order):
         self.setup = optimizer, has_model, weights == "tied"
         self.twin = PlainJob(self.device, *self.setup)
         if weights == "numpy":
@@ -256,3 +259,23 @@ class Programs(RuleBasedStateMachine):
     def read_everything(self):
         """Only now and then, because it fetches every tensor."""
         self.do("read_everything")
+
+
+class ProgramsAfterSteps(Programs):
+    """Each rule comes right after a routine step, which has packs, and ends under the next pass if it can."""
+
+    @initialize(
+        optimizer=one_of(*(name for name in OPTIMIZERS if name.startswith(("AdamW", "SGD")))),
+        has_model=flags,
+        weights=one_of("apart", "apart", "tied"),
+        placement=one_of("every tier", "disk", "mostly home"),
+    )
+    def start(self, optimizer, has_model, weights, placement):
+        # With more of it offloaded, a model would be paged.
+        self.set_up(
+            optimizer, has_model, weights, "mostly home" if has_model else placement, "auto", "wrap train"
+        )
+
+    @invariant()
+    def train_first(self):
+        self.do("train", False)

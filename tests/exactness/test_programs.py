@@ -14,13 +14,13 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.stateful import run_state_machine_as_test
 
-from tests.exactness.programs import Programs, Tally
-from tests.long import IS_LONG
+from tests.exactness.programs import Programs, ProgramsAfterSteps, Tally
+from tests.long import IS_LONG, long
+from tests.paths import counting_paths
 
 PROGRAMS = int(os.environ.get("OFFLOADCTL_TEST_PROGRAMS", 2000 if IS_LONG else 100))
 SEED = int(os.environ.get("OFFLOADCTL_TEST_SEED", 0))
 SETTINGS = settings(
-    max_examples=PROGRAMS,
     stateful_step_count=14,
     database=None,
     deadline=None,
@@ -54,15 +54,34 @@ def _little_overhead(caplog):
     torch.set_num_threads(threads)
 
 
-def test_random_programs_match_an_unwrapped_twin(device, tmp_path, capsys):
-    tally = Tally()
-    machine = seed(f"{SEED} on {device}")(lambda: Programs(tmp_path, device, tally))
-    try:
-        run_state_machine_as_test(machine, settings=SETTINGS)
-    finally:
-        with capsys.disabled():
-            print(f"\n{device}, seed {SEED}: {tally}")
-    assert tally.programs >= PROGRAMS
+@pytest.fixture
+def search(device, tmp_path, capsys):
+    def run(programs, count):
+        tally = Tally()
+        machine = seed(f"{SEED} on {device}")(lambda: programs(tmp_path, device, tally))
+        with counting_paths() as paths:
+            try:
+                run_state_machine_as_test(machine, settings=settings(SETTINGS, max_examples=count))
+            finally:
+                with capsys.disabled():
+                    print(f"\n{device}, seed {SEED}: {tally}, {dict(paths)}")
+        assert tally.programs >= count
+        return tally, paths
+
+    return run
+
+
+def test_random_programs_match_an_unwrapped_twin(search):
+    tally, _ = search(Programs, PROGRAMS)
     assert tally.offloading > PROGRAMS / 2
     assert tally.moving_activations > PROGRAMS / 20
     assert tally.disk_read_bytes > PROGRAMS * (256 << 10)
+
+
+@pytest.mark.parametrize("has_slow_disk", [True, pytest.param(False, marks=long)])
+def test_so_do_those_that_come_upon_unfinished_steps(search, has_slow_disk, monkeypatch):
+    if has_slow_disk:
+        monkeypatch.setattr("offloadctl.tiers.pipeline.Transfer.would_wait", True)
+    tally, paths = search(ProgramsAfterSteps, max(PROGRAMS // 10, 5))
+    assert paths["unfinished steps"] > tally.programs
+    assert paths["packs"] > tally.programs

@@ -59,7 +59,10 @@ def asks_for_a_checkpoint(error):
 
 def assert_ledger_is_right(session):
     """Against a count of the memory that the managed storages really have."""
-    store, storages = session.store, [s for s in every_storage() if s.store is session.store]
+    store = session.store
+    # What only an unfinished step knows is still the program's own memory.
+    strangers = {storage for storage in store.unfinished._awaited if not storage.reservations}
+    storages = [s for s in every_storage() if s.store is store and s not in strangers]
     placed = (
         bytes_in(block for s in storages for block in s.blocks) + session.controller.gradients.idle_bytes()
     )

@@ -8,6 +8,7 @@ from tests import simulated_gpu
 from tests.faults.faulty_engine import FAULTS
 from tests.faults.simulation import simulate
 from tests.long import IS_LONG
+from tests.paths import counting_paths
 
 REPLAYED = os.environ.get("OFFLOADCTL_FAULT_SEED")
 SEEDS = [int(REPLAYED)] if REPLAYED else range(2000 if IS_LONG else 50)
@@ -18,12 +19,13 @@ pytestmark = pytest.mark.simulated_gpu
 def test_every_seed_ends_identical(folders):
     endings, fired = Counter(), Counter()
     simulated_gpu.reset()
-    for seed in SEEDS:
-        report = simulate(seed, folders, DEVICES)
-        assert simulated_gpu.violations() == [], f"seed {seed}"
-        endings[report.ending] += 1
-        fired += report.fired
-    print(f"\nidentical: {dict(endings)}\nfaults: {dict(fired)}")
+    with counting_paths() as paths:
+        for seed in SEEDS:
+            report = simulate(seed, folders, DEVICES)
+            assert simulated_gpu.violations() == [], f"seed {seed}"
+            endings[report.ending] += 1
+            fired += report.fired
+    print(f"\nidentical: {dict(endings)}\nfaults: {dict(fired)}\npaths: {dict(paths)}")
     if not REPLAYED:
         assert len(endings) == 3
         assert fired.keys() == {fault for faults in FAULTS.values() for fault in faults}

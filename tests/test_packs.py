@@ -1,0 +1,47 @@
+"""Small parameters are stepped in packs, even those that were idle when the step was planned."""
+
+import pytest
+import torch
+from torch import nn, optim
+
+from offloadctl.update.packs import Packs
+from tests.training import ON_DISK, Twins
+
+
+@pytest.fixture
+def packed(monkeypatch):
+    """The ids of the parameters that were in a pack."""
+    ids, step = set(), Packs._step
+    monkeypatch.setattr(
+        Packs, "_step", lambda self, pack: (ids.update(id(small.param) for small in pack), step(self, pack))
+    )
+    return ids
+
+
+def test_states_that_are_views_of_one_tensor_lose_no_write(packed):
+    def loss(model, step):
+        return sum(param.sin().sum() for param in (model if step in (1, 6, 7) else model[:1]))
+
+    twins = Twins(optim.AdamW, ON_DISK, nn.ParameterList(torch.randn(50) for _ in range(3)), loss).step()
+    for model, opt in twins.runs:
+        states = [opt.state[param] for param in model[1:]]
+        for state, view in zip(states, torch.stack([s["exp_avg"] for s in states]), strict=True):
+            state["exp_avg"] = view
+        del view
+    twins.step(4)
+    assert twins.opt.stats().bytes["cpu"] == 0
+    twins.step(2).assert_identical()
+    assert id(twins.model[0]) in packed
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_a_sparse_gradient_reaches_the_elements_that_it_names(packed):
+    def loss(model, step):
+        rows = torch.tensor([[1, 3]])
+        tables = model[1:] if step > 3 else []
+        return model[0].sum() + sum(table.gather(0, rows, sparse_grad=True).sum() for table in tables)
+
+    tables = nn.ParameterList(torch.randn(9, 4) for _ in range(3))
+    twins = Twins(optim.Adagrad, ON_DISK, tables, loss).step(5)
+    twins.assert_identical()
+    assert packed == set(map(id, twins.model))
