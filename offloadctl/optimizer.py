@@ -261,7 +261,7 @@ class AdaptiveOffload(Optimizer):
         self._session.wake()
 
     def flush(self) -> None:
-        """Wait for the disk writes that the last step left running. Only timing needs this."""
+        """End what the last step has left for later. Any use of its tensors does that too."""
         self._session.flush()
 
     def stats(self) -> Stats:
