@@ -12,7 +12,7 @@ from offloadctl.errors import CapacityError
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Split
 from offloadctl.tensors.eviction import start_guarding
-from offloadctl.tensors.norms import Norms
+from offloadctl.tensors.norms import Norm, Norms
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
 from offloadctl.transfer.mover import at_home, bytes_in, split_of_blocks
@@ -48,7 +48,7 @@ class Gradients:
         self._store = store
         self._homes: dict[int, _Home] = {}
         self._arrived: dict[int, Tensor] = {}
-        self._norms: dict[int, Norms] = {}
+        self._asked_norms: dict[int, list[Norm]] = {}
         """Of each parameter's latest gradient."""
 
     def place(self, params: Mapping[Placed, int], all_splits: Mapping[Placed, Split]) -> None:
@@ -63,7 +63,8 @@ class Gradients:
 
     def _follow_norms(self, gradient: ManagedStorage, key: int) -> None:
         if gradient.norms is None:
-            gradient.norms = self._norms[key] = Norms(self._norms.get(key))
+            gradient.norms = Norms(self._asked_norms.get(key, ()))
+            self._asked_norms[key] = gradient.norms.asked
 
     def idle_bytes(self) -> Bytes:
         """The memory that waits for the next gradients."""

@@ -1,6 +1,6 @@
 """The norms of a gradient, taken just before it leaves its device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,18 +36,18 @@ def threads_for(tensor: Tensor) -> int:
 class Norms:
     """It takes those that the program asked of this gradient, or of the parameter's last one."""
 
-    def __init__(self, last: "Norms | None" = None) -> None:
-        self._expected = last._asked if last else []
-        self._asked: list[Norm] = []
+    def __init__(self, expected: Sequence[Norm]) -> None:
+        self.asked: list[Norm] = []
+        self._expected = expected
         self._values: dict[Norm, QueuedResult] = {}
 
     def note(self, norm: Norm) -> None:
-        if norm not in self._asked:
-            self._asked = [norm, *self._asked][:_MOST_NORMS]
+        if norm not in self.asked:
+            self.asked[:] = [norm, *self.asked][:_MOST_NORMS]
 
     def take(self, data: Tensor) -> None:
         """From all the gradient's bytes."""
-        for norm in (*self._asked, *self._expected):
+        for norm in (*self.asked, *self._expected):
             is_possible = norm.threads == threads_for(data) and _nbytes(norm) == len(data)
             if is_possible and norm not in self._values:
                 self._values[norm] = QueuedResult(norm.of(data))

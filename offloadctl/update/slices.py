@@ -53,7 +53,7 @@ class SlicedParam:
         tensors = {key: local(value) for key, value in self.state.items() if not is_scalar(value)}
         self.tensors = tensors = tensors | fresh
         tensors[_WEIGHT], tensors[_GRADIENT] = local(param), local(param.grad)
-        self.numel = tensors[_WEIGHT].numel()
+        self.numel: int = tensors[_WEIGHT].numel()
         self.flats: dict[Hashable, Tensor] = {}
         self.blocks: dict[Hashable, list[Block] | None] = {}
         """None for a tensor that is resident on another device."""

@@ -60,7 +60,7 @@ def work_items(
         if is_native := is_for_kernel(inventory, group, param):
             native_adam.require_suited(group, state | likes)
         state_bytes = sum(tensor.nbytes for _, tensor in (*leaves(state), *likes.items()))
-        is_managed = is_sliced and managed_storage(local(param.grad)) is not None
+        is_managed = is_sliced and _gradient_storage(param) is not None
         return (
             is_sliced,
             is_native,
@@ -78,10 +78,14 @@ def work_items(
         form = key if coming else (id(group), may_slice, *state, *forms)
         handling = by_form.get(form) or by_form.setdefault(form, handle(group, param, state, may_slice))
         item = WorkItem(group, param, coming, repeats[key], ties.get(key), hosts_of(param, store), *handling)
-        if (gradient := managed_storage(local(param.grad))) and _needs_edits_made(gradient, item, inventory):
+        if (gradient := _gradient_storage(param)) and _needs_edits_made(gradient, item, inventory):
             item.hosts += (gradient,)
         items.append(item)
     return _with_ties_together(items) if ties else items
+
+
+def _gradient_storage(param: Tensor) -> ManagedStorage | None:
+    return None if param.grad is None else managed_storage(local(param.grad))
 
 
 def _needs_edits_made(gradient: ManagedStorage, item: WorkItem, inventory: Inventory) -> bool:
