@@ -216,15 +216,20 @@ def test_an_extension_gets_its_layers_weight_and_is_refused_a_later_one(kernel):
     assert seen == [twins.plain_model[-2].weight[-1, -1].item()]
 
 
-def test_a_checkpoint_that_a_signal_asks_for_has_the_whole_step(monkeypatch, tmp_path):
-    twins, step_part = stepped(), calls.step_part
+def signal_in_next_update(number, monkeypatch):
+    step_part = calls.step_part
 
     def signalled(*args):
         monkeypatch.setattr(calls, "step_part", step_part)
-        signal.raise_signal(signal.SIGUSR1)
+        signal.raise_signal(number)
         return step_part(*args)
 
     monkeypatch.setattr(calls, "step_part", signalled)
+
+
+def test_a_checkpoint_that_a_signal_asks_for_has_the_whole_step(monkeypatch, tmp_path):
+    twins = stepped()
+    signal_in_next_update(signal.SIGUSR1, monkeypatch)
     handler = signal.signal(signal.SIGUSR1, lambda *_: twins.opt.save(tmp_path / "saved"))
     try:
         loss_of(twins.model, 0)
@@ -235,32 +240,28 @@ def test_a_checkpoint_that_a_signal_asks_for_has_the_whole_step(monkeypatch, tmp
 
 
 def test_ctrl_c_in_the_next_pass_leaves_the_step_whole(monkeypatch):
-    twins, step_part = stepped(), calls.step_part
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            calls, "step_part", lambda *args: (patch.undo(), os.kill(os.getpid(), 2), step_part(*args))[-1]
-        )
+    twins = stepped()
+    signal_in_next_update(signal.SIGINT, monkeypatch)
+    with pytest.raises(KeyboardInterrupt):
         loss_of(twins.model, 0)
     twins.step().assert_identical()
 
 
-def test_gradients_from_another_stream_last_until_they_are_used(gpu):
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("gpu", ["simgpu:0"], indirect=True)
+def test_gradients_are_not_reused_before_the_steps_own_stream_is_through_with_them(gpu):
     twins, module = stepped(gpu), torch.get_device_module(gpu)
     main, side = module.current_stream(gpu), module.Stream(gpu)
-    for model, opt in twins.runs:
-        for seed in range(3):
-            opt.zero_grad()
-            loss_of(model, seed).backward()
-            side.wait_stream(main)
-            with module.stream(side):
-                opt.step()
-            main.wait_stream(side)
-        opt.zero_grad()
-        if opt is twins.opt:
-            opt._session.controller.spill()
-        for param in model.parameters():
-            torch.ones_like(param)
-    twins.assert_identical()
+    loss_of(twins.model, 0).backward()
+    side.wait_stream(main)
+    with module.stream(side):
+        twins.opt.step()
+    main.wait_stream(side)
+    twins.opt.zero_grad()
+    twins.opt._session.store.cancel_transfers()
+    stats = module.memory_stats_as_nested_dict(gpu)
+    active_bytes, used_bytes = (stats[key]["all"]["current"] for key in ("active_bytes", "allocated_bytes"))
+    assert active_bytes - used_bytes >= 4 * WIDTH * WIDTH
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ class UnfinishedStep:
             registry.register(storage := ManagedStorage(tensor, store, storage_of(tensor).nbytes()))
             storage.kind = kind
             storage.add_owner(tensor)
-        if storage.store is not store:
+        if storage.store is not store or storage in self._awaited:
             return None
         is_suited = not storage.blocks and storage.is_all_of(tensor) and storage.storage.resizable()
         if is_suited and start_guarding(storage):
@@ -248,7 +248,7 @@ def _unseen() -> Iterator[None]:
 
 def _let_go(storage: ManagedStorage) -> None:
     """Whatever views have been made meanwhile: compiled code cannot reach a weight that stays guarded."""
-    if storage.owners() and not storage.blocks:
+    if (_alive := storage._storage()) is not None and not storage.blocks:
         stop_guarding(storage, for_good=True)
         if not storage.reservations:
             registry.unregister(storage)

@@ -130,9 +130,8 @@ def test_ctrl_c_in_a_cancellation_cannot_make_half_a_write_pass_for_a_whole(smal
 
     def interrupted(transfer):
         monkeypatch.setattr(Transfer, "cancel", cancel)
-        transfer._waiting = None
-        signal.raise_signal(signal.SIGINT)
         cancel(transfer)
+        signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(Transfer, "cancel", interrupted)
     with pytest.raises(KeyboardInterrupt):

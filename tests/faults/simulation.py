@@ -27,6 +27,7 @@ from offloadctl.policy.placement import PLACED
 from offloadctl.tensors import saved
 from offloadctl.tensors.registry import every_storage
 from offloadctl.tensors.storage import ManagedStorage
+from offloadctl.tiers.pipeline import Transfer
 from offloadctl.transfer.mover import bytes_in
 from tests.faults.faulty_engine import FAULTS, FaultyEngine
 from tests.faults.simulated_sensors import Machine
@@ -45,6 +46,7 @@ OPTIMIZERS = {
     "Adafactor": optim.Adafactor,
     "LBFGS": partial(optim.LBFGS, lr=0.1, max_iter=2, history_size=1),
 }
+ELEMENTWISE = ["AdamW", "fused amsgrad", "SGD", "Adagrad"]
 
 
 def small_model(device="cpu", dtype=torch.float32):
@@ -107,10 +109,13 @@ def _edit(run, index):
 
 
 class _Simulation:
-    def __init__(self, seed, folders, devices):
+    def __init__(self, seed, folders, devices, is_routine):
         self.rng = rng = random.Random(seed)
         self.folders, self.device = folders, rng.choice(devices)
         name, self.masters, self.pages = rng.choice(list(OPTIMIZERS)), rng.random() < 0.3, rng.random() < 0.5
+        if is_routine:
+            name, self.pages = rng.choice(ELEMENTWISE), False
+        self.most_intrusions = 1 if is_routine else 3
         self.setup = f"{name} on {self.device}{', masters' * self.masters}{', model=' * self.pages}"
         update_on = rng.choice(["compute"] * 3 + ["cpu"])
         self.arithmetic = {"master_weights": self.masters, "update_on": update_on}
@@ -165,7 +170,9 @@ class _Simulation:
                 actions.append(lambda seed=seed: self.opt.step(partial(backward, self.model, seed)))
             else:
                 actions += [partial(backward, self.model, seed), lambda: self.opt.step()]
-            for kind in self.rng.sample(["policy", "edit", "read", "save"], self.rng.randint(0, 3)):
+            for kind in self.rng.sample(
+                ["policy", "edit", "read", "save"], self.rng.randint(0, self.most_intrusions)
+            ):
                 index = self.rng.randrange(3)
                 if kind == "policy":
                     actions.append(partial(lambda policy: self.opt.set_policy(policy), self.random_policy()))
@@ -259,10 +266,12 @@ class _Simulation:
             self.opt.close(discard=True)
 
 
-def simulate(seed, folders, devices=("cpu",)):
-    """Raises unless the run ends bit-identical to plain torch."""
-    simulation, serials = _Simulation(seed, folders, devices), itertools.count()
+def simulate(seed, folders, devices=("cpu",), is_routine=False):
+    """Raises unless the run ends bit-identical to plain torch. A routine one leaves most steps unfinished."""
+    simulation, serials = _Simulation(seed, folders, devices, is_routine), itertools.count()
     with ExitStack() as stack:
+        if is_routine:
+            stack.enter_context(patch.object(Transfer, "would_wait", True))
         engine = stack.enter_context(FaultyEngine(seed, simulation.choose_fault))
         machine = stack.enter_context(Machine())
         stack.enter_context(patch.object(Watch, "_run", lambda _: None))

@@ -31,6 +31,16 @@ def test_every_seed_ends_identical(folders):
         assert fired.keys() == {fault for faults in FAULTS.values() for fault in faults}
 
 
+def test_so_does_every_one_whose_faults_come_under_the_next_pass(folders):
+    simulated_gpu.reset()
+    with counting_paths() as paths:
+        for seed in SEEDS if IS_LONG or REPLAYED else range(96, 116):
+            simulate(seed, folders, DEVICES, is_routine=True)
+            assert simulated_gpu.violations() == [], f"seed {seed}"
+    print(f"\npaths: {dict(paths)}")
+    assert REPLAYED or len(paths) == 3
+
+
 def test_a_seed_replays_exactly(folders):
     first, second = ([simulate(seed, folders, DEVICES) for seed in range(5)] for _ in range(2))
     assert first == second
