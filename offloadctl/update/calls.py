@@ -15,9 +15,9 @@ from offloadctl.update.parts import step_idle_groups, step_part
 
 def _snapshot(options: dict[str, Any]) -> dict[str, Any]:
     """A scheduler changes a tensor or a list in place."""
-    return tree_map_only(
-        Tensor, torch.clone, {key: value for key, value in options.items() if key != "params"}
-    )  # type: ignore[no-any-return]
+    return {
+        key: tree_map_only(Tensor, torch.clone, value) for key, value in options.items() if key != "params"
+    }
 
 
 class Calls:
