@@ -16,6 +16,7 @@ from torch.optim import swa_utils
 
 from offloadctl import AdaptiveOffload, IncompleteStepError, StorageError
 from offloadctl.update import calls
+from tests import simulated_gpu
 from tests.faults.faulty_engine import FaultyEngine
 from tests.long import long
 from tests.tensors.test_raw_memory import REFUSAL, kernel, needs_torchscript  # noqa: F401 - a fixture
@@ -424,3 +425,24 @@ def test_a_failure_is_raised_to_the_first_reader_and_refuses_the_next_step(is_on
         loss_of(twins.model, 0) if is_on_the_monitor else twins.opt.run(loss_of, twins.model, 0)
     with pytest.raises(StorageError, match="damaged"):
         twins.opt.step()
+
+
+def test_a_failure_that_a_module_without_weights_meets_is_raised_too(monkeypatch):
+    with FaultyEngine() as engine:
+        twins = stepped()
+        engine.inject("read error")
+        monkeypatch.setattr(twins.opt._session.controller, "_short_of", lambda _: {torch.device("cpu"): 1})
+        with pytest.raises(IncompleteStepError):
+            loss_of(twins.model, 0)
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("gpu", ["simgpu:0"], indirect=True)
+def test_a_pass_that_leaves_the_update_no_room_can_be_repeated(gpu):
+    twins, module = stepped(gpu), torch.get_device_module(gpu)
+    module.empty_cache()
+    simulated_gpu.set_capacity(module.memory_reserved(gpu))
+    with pytest.raises(torch.OutOfMemoryError):
+        twins.model[-2].weight.sum()
+    simulated_gpu.set_capacity(1 << 30)
+    twins.step().assert_identical()

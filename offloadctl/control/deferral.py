@@ -30,9 +30,7 @@ class Deferral:
         """By the id of each trained weight whose module was called since the last step, its position."""
         self._last_order: dict[int, int] = {}
         self._rise_bytes: Bytes | None = None
-        """The most that any forward pass has taken before its last weight."""
-        self._temporary_bytes = Bytes()
-        """Of the last step's kernels, which are no part of that."""
+        """The most that any forward pass has taken before its last weight, without the step's temporaries."""
 
     def before_use(self, weights: Iterable[Tensor | None]) -> None:
         """Under the store's lock, before their module runs. It may hand them to a kernel past the guard."""
@@ -46,7 +44,7 @@ class Deferral:
                 is_last = position == len(self._last_order) - 1
                 if is_last and self._controller.plan.streaming and torch.is_grad_enabled():
                     rise_bytes = store.forecast.forward_rise_bytes() - (
-                        self._temporary_bytes if had_work else Bytes()
+                        self._store.unfinished.temporary_bytes if had_work else Bytes()
                     )
                     self._rise_bytes = rise_bytes | (self._rise_bytes or Bytes())
                 if (is_last or position is None) and store.unfinished.has_work:
@@ -64,7 +62,9 @@ class Deferral:
         may_guard = (kinds is None or "parameters" in kinds) and not self._captures.has_graphs
         if is_pointless or not may_guard or torch.__future__.get_swap_module_params_on_conversion():
             return {}
-        self._temporary_bytes = Bytes({device: space.temporary_bytes for device, space in workspaces.items()})
+        self._store.unfinished.temporary_bytes = Bytes(
+            {device: space.temporary_bytes for device, space in workspaces.items()}
+        )
         fitting = [self._fits(device) for device in self._store.headroom.devices]
         return self._order if all(fitting) else {}
 
@@ -75,7 +75,7 @@ class Deferral:
         store, plan = self._store, self._controller.plan
         gauge, needed_bytes = (
             store.headroom.read(device),
-            self._rise_bytes[device] + self._temporary_bytes[device],
+            self._rise_bytes[device] + self._store.unfinished.temporary_bytes[device],
         )
         missing_bytes = needed_bytes - gauge.spare_bytes
         if 0 < missing_bytes <= _WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device]):

@@ -147,7 +147,8 @@ class Pressure:
             with self._store.logging_errors() if is_ours else nullcontext():
                 self._check(None, module, inputs)
         except OffloadError:
-            if is_ours:
+            # An unfinished step's failure is raised only once, and a module without weights may be ours.
+            if is_ours or self._store.status.damage:
                 self._forecast.forget_swings()
                 raise
 
@@ -172,7 +173,8 @@ class Pressure:
             if param is not None:
                 self._forecast.end_forward()
                 if self._store.unfinished:
-                    self._store.drain()
+                    with self._store.paging():
+                        self._store.unfinished.end_work()
             if self._controller.paged_devices:
                 self._store.pager.end_launch_loans()
                 if param is not None:

@@ -342,6 +342,7 @@ class Session:
         if not discard:
             with self.store.logging_errors(), self.store.exclusive():
                 closing.require_room_for_weights(self.inventory, self.store)
+        self.store.cancel_transfers()
         try:
             self.store.drain()  # The last step may yet fail, and leave the weights half stepped.
         finally:

@@ -67,6 +67,8 @@ class UnfinishedStep:
     def __init__(self, store: BackingStore, tiers: Tiers) -> None:
         self._store = weakref.ref(store)
         self._tiers = tiers
+        self.temporary_bytes = Bytes()
+        """What the optimizer's kernels allocate on each device."""
         self._awaited: dict[ManagedStorage, AwaitedUpdate] = {}
         """In the order in which they end."""
         self._work: Update | None = None
@@ -160,6 +162,16 @@ class UnfinishedStep:
                 for stream in self._streams:
                     self._tiers.drop_ring(stream.device)
 
+    def _go_on(self, until: Callable[[], bool] = bool) -> None:
+        """For the program, whose pass can be repeated if memory runs out here. Half an update cannot."""
+        if self._work is not None and not until():
+            piece_bytes = self._tiers.geometry.extent_bytes
+            for gpu in (stream.device for stream in self._streams):
+                if count := self.temporary_bytes[gpu] // piece_bytes:
+                    with self._as_in_the_step():
+                        [torch.empty(piece_bytes, dtype=torch.uint8, device=gpu) for _ in range(count)]
+            self._run(until)
+
     @contextmanager
     def _as_in_the_step(self) -> Iterator[None]:
         with _unseen(), _torch._DisableAutocast(), ExitStack() as streams:
@@ -193,13 +205,13 @@ class UnfinishedStep:
         """Go on until the current stream can use these, and further as long as that takes no waiting."""
         for storage in storages:
             if update := self._awaited.get(storage):
-                self._run(until=partial(attrgetter("has_ended"), update))
+                self._go_on(until=partial(attrgetter("has_ended"), update))
                 if update.event is not None:
                     self._tiers.link(storage.device).kernels_wait_for(update.event)
             elif storage.blocks:
-                self._run()
+                self._go_on()
         if work := self._work:
-            self._run(until=lambda: work.transfer.would_wait)
+            self._go_on(until=lambda: work.transfer.would_wait)
         self._raise_failure()
         self.lift_guards()
 
@@ -208,7 +220,7 @@ class UnfinishedStep:
         self._run()
 
     def end_work(self) -> None:
-        self._run()
+        self._go_on()
         self._raise_failure()
         self.lift_guards()
 
