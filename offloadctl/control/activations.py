@@ -126,7 +126,9 @@ class Activations:
             return Counter()
         if not (nbytes := margin_bytes(_output_bytes(module, first), gauge.reserve_bytes)):
             return Counter()
-        program_bytes = headroom.read(first.device).used_bytes - self._store.ledger.held_bytes(first.device)
+        gauge = headroom.read(first.device)
+        program_bytes = gauge.used_bytes - self._store.ledger.held_bytes(first.device)
+        program_bytes += gauge.fragment_bytes * self._store.forecast.are_fragments_passing
         if program_bytes + nbytes <= self._record_bytes[first.device]:
             return Counter()
         self._record_bytes[first.device] = program_bytes + nbytes

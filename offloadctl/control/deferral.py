@@ -31,6 +31,9 @@ class Deferral:
         self._last_order: dict[int, int] = {}
         self._rise_bytes: Bytes | None = None
         """The most that any forward pass has taken before its last weight, without the step's temporaries."""
+        self._first_program_bytes: dict[torch.device, int] = {}
+        """What the first pass over an unfinished step held at its last weight."""
+        self._has_fragmented = False
 
     def before_use(self, weights: Iterable[Tensor | None]) -> None:
         """Under the store's lock, before their module runs. It may hand them to a kernel past the guard."""
@@ -50,9 +53,26 @@ class Deferral:
                 if (is_last or position is None) and store.unfinished.has_work:
                     with store.paging():
                         store.unfinished.end_work()
+                if is_last and store.forecast.are_fragments_passing:
+                    self._weigh_fragments()
+
+    def _weigh_fragments(self) -> None:
+        """Activations of changing sizes settle between the old gradients, in more and more large segments."""
+        store = self._store
+        for device, gauge in store.headroom.read_all().items():
+            program_bytes = gauge.used_bytes - store.ledger.held_bytes(device)
+            change_bytes = abs(program_bytes - self._first_program_bytes.setdefault(device, program_bytes))
+            is_costly = gauge.fragment_bytes > max(self._worthwhile_bytes(device), gauge.reserve_bytes // 2)
+            self._has_fragmented |= is_costly and change_bytes > gauge.reserve_bytes // 64
+        store.forecast.are_fragments_passing = self._has_fragmented
+
+    def _worthwhile_bytes(self, device: torch.device) -> float:
+        plan = self._controller.plan
+        return _WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device])
 
     def end_step(self) -> None:
         self._last_order, self._order = self._order, {}
+        self._store.forecast.are_fragments_passing = self._store.unfinished.has_work
 
     def order(self, workspaces: Workspaces) -> Mapping[int, int]:
         """For a streamed step that is about to run: the weights that may wait, with their positions."""
@@ -70,15 +90,15 @@ class Deferral:
 
     def _fits(self, device: torch.device) -> bool:
         """If it nearly does, the next plan leaves the room."""
-        if self._rise_bytes is None:
+        if self._rise_bytes is None or self._has_fragmented:
             return False
-        store, plan = self._store, self._controller.plan
+        store = self._store
         gauge, needed_bytes = (
             store.headroom.read(device),
             self._rise_bytes[device] + self._store.unfinished.temporary_bytes[device],
         )
         missing_bytes = needed_bytes - gauge.spare_bytes
-        if 0 < missing_bytes <= _WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device]):
+        if 0 < missing_bytes <= self._worthwhile_bytes(device):
             # A plan keeps neither of these free in a pass.
             needed_bytes += gauge.fragment_bytes + store.tiers.geometry.ring_bytes(device) * (device != HOST)
             store.forecast.expect_spike(device, needed_bytes + gauge.reserve_bytes // 16)

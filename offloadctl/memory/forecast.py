@@ -111,7 +111,8 @@ class Forecast:
         self.kept_for_holes_bytes = 0
         self.others_activation_bytes: Callable[[torch.device], int] = lambda _: 0
         """What other wrappers in the process would send away for this one."""
-        self.is_step_unfinished: Callable[[], bool] = bool
+        self.are_fragments_passing = False
+        """They are an unfinished step's, which no plan needs room for. Until the next step at most."""
         self._headroom = headroom
         self._ledger = ledger
         self._extent_bytes = extent_bytes
@@ -138,8 +139,7 @@ class Forecast:
         return self._ledger.held_bytes(device, [Kind.ACTIVATION]) + self.others_activation_bytes(device)
 
     def _without_passing_fragments(self, gauge: Gauge) -> Gauge:
-        """Those around an unfinished step's gradients go with them, before the pass needs a large block."""
-        if not (gauge.fragment_bytes and self.is_step_unfinished()):
+        if not (gauge.fragment_bytes and self.are_fragments_passing):
             return gauge
         return replace(gauge, spare_bytes=gauge.spare_bytes + gauge.fragment_bytes, fragment_bytes=0)
 
@@ -315,6 +315,7 @@ class Forecast:
 
     def begin_step(self, wanted_ram_bytes: int) -> None:
         """Learn from the iteration that has ended. offloadctl would like to hold `wanted_ram_bytes`."""
+        self.are_fragments_passing = False
         self._is_in_forward = False
         for device, gauge in list(self._headroom.latest.items()):
             past, now = self._history(device), self._moment(device, gauge)

@@ -61,8 +61,7 @@ class Store:
         self.mover = Mover(self.tiers, ledger, self.scheduler)
         self.pager = Pager(geometry, ledger, headroom, self.scheduler)
         self.snapshots = Snapshots(self.tiers, headroom, self.forecast, self.scheduler)
-        self.unfinished = unfinished = UnfinishedStep(self, self.tiers)
-        self.forecast.is_step_unfinished = lambda: unfinished.has_work
+        self.unfinished = UnfinishedStep(self, self.tiers)
         self.lock = threading.RLock()
         self.storages: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
         """Those that the controller places."""
