@@ -56,6 +56,13 @@ def keys_to_skip(keys: Any) -> Any:
     return _UPPER_KEYS if has_others and not is_backstop(keys) else _GUARD_KEYS
 
 
+def is_plain_call(keys: Any) -> bool:
+    """Whether the operator would reach its kernel as it is, with no mode, transform or tracer between."""
+    is_transformed = _torch._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    is_watched = is_backstop(keys) or keys.raw_repr() & _WRAPPING_KEYS or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+    return not (is_transformed or is_watched or is_autocasting())
+
+
 def without_keys(keys: Any) -> Any:
     return _torch._ExcludeDispatchKeyGuard(keys)
 

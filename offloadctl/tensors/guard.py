@@ -19,6 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from offloadctl.tensors import (
     aliases,
+    clipping,
     collectives,
     guarded_class,
     in_passing,
@@ -84,6 +85,12 @@ def _paged_bytes(values: Iterable[object]) -> int:
 def _intercept(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if operator is _aten._has_compatible_shallow_copy_type.default:
         return _before_data_assignment(*args)
+    if operator in clipping.OPERATORS and not kwargs:
+        return clipping.call(operator, keys, args, functools.partial(_on_the_bytes, keys, operator))
+    return _on_the_bytes(keys, operator, *args, **kwargs)
+
+
+def _on_the_bytes(keys: Any, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     if operators.is_per_tensor(operator) and (first := next(managed_storages(args), None)):
         call = functools.partial(_call, operator, keys, **kwargs)
         return operators.in_parts(call, args, _paged_bytes, first.store.batch_bytes)

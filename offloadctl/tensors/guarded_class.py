@@ -35,6 +35,9 @@ def is_for_export(value: object) -> bool:
 
 def _on_snapshot(tensor: Tensor) -> Tensor:
     managed = managed_storage(tensor)
+    if managed and managed.waiting_edits:
+        with resident([tensor]):
+            managed.will_change()  # So that they reach the blocks, which is what a snapshot reads.
     storage = managed.store.snapshot(managed) if managed else aliases.storage_of(tensor)
     if storage.device != tensor.device:
         setattr(storage, _HOME, str(tensor.device))

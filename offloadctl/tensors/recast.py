@@ -40,6 +40,9 @@ class Recast:
     def lock(self) -> AbstractContextManager[object]:
         return self._of_weight.store.lock
 
+    def between_steps(self) -> AbstractContextManager[object]:
+        return self._of_weight.store.between_steps()
+
     def fill(self) -> None:
         if (storage := self._storage()) is None or not storage.evicted:
             return

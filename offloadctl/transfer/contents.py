@@ -74,7 +74,8 @@ class Contents:
     def _can_stream(self, tensor: Tensor) -> bool:
         storage = _blocks_holder(tensor)
         return aliases.is_dense(tensor) and (
-            storage is None or (storage.evicted and storage.store is self._store)
+            storage is None
+            or (storage.evicted and storage.store is self._store and not storage.waiting_edits)
         )
 
     def _copies(self, tensor: Tensor, writes: bool) -> Iterator[tuple[ExtentCopy, slice]]:
