@@ -74,7 +74,7 @@ def test_nothing_fails_and_what_could_stay_does(gpu, layers, names_model, passes
         opt.zero_grad()
         resident.append(opt.stats().bytes["gpu"])
     settled = resident[8:]
-    print(min(settled) / room_bytes, mean(settled) / room_bytes, mean(resident) / room_bytes, emptied_in)
+    print(f"{mean(settled) / room_bytes:.1%} stays, and the cache is emptied in {len(emptied_in)} steps")
     # Gradients that wait for the next pass lie in the logits' segments, and autograd puts them there.
     assert mean(settled) >= (0.85 if passes == 1 else 0.75) * room_bytes
     assert len(emptied_in) <= 4 + steps // 20
