@@ -6,6 +6,7 @@ Neither is a measurement on a real GPU. Run it after changing the schedule, whic
 import argparse
 import io
 import json
+import statistics
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -65,16 +66,18 @@ def planned(job: Job) -> dict:
     return json.loads(printed.getvalue())["traffic"]
 
 
-def compare(name: str, job: Job, warm_ups: int = 6) -> float:
+def compare(name: str, job: Job, warm_ups: int = 5) -> float:
     """Prints a row, and returns the estimate's error."""
     # Autograd learns of the simulated device only if that is there before the first backward pass.
-    run, traffic = measure(job, warm_ups), planned(job)
-    error, rates = traffic["iteration_seconds"] / run.seconds - 1, job.machine.rates
+    run, traffic = measure(job, warm_ups, iterations=3), planned(job)
+    # Now and then an iteration pins more RAM.
+    seconds = statistics.median(run.all_seconds[warm_ups:])
+    error, rates = traffic["iteration_seconds"] / seconds - 1, job.machine.rates
     disk_seconds = (
         traffic["disk_read_bytes"] / rates.disk_read + traffic["disk_written_bytes"] / rates.disk_write
     )
     pairs = [
-        (traffic["iteration_seconds"], run.seconds),
+        (traffic["iteration_seconds"], seconds),
         (traffic["compute_seconds"], run.busy_seconds(Lane.KERNELS) + run.busy_seconds(Lane.CPU_KERNELS)),
         (traffic["to_gpu_bytes"] / rates.upload, run.busy_seconds(Lane.UPLOAD)),
         (traffic["from_gpu_bytes"] / rates.download, run.busy_seconds(Lane.DOWNLOAD)),

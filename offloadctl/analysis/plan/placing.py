@@ -97,6 +97,13 @@ class Placer:
         return [kinds] if self._shares or not kinds else [kinds[: count + 1] for count in range(len(kinds))]
 
     def breakdown(self, kinds: Sequence[Kind]) -> Breakdown:
+        placed = self._place(kinds, held_over_bytes=0)
+        if self.defers_step(placed) and placed.rings and not self._shares:
+            return self._place(kinds, held_over_bytes=placed.trace.last_module.total_bytes)
+        return placed
+
+    def _place(self, kinds: Sequence[Kind], held_over_bytes: int) -> Breakdown:
+        """`held_over_bytes` is what the next forward pass takes while the step is unfinished."""
         labels, items = [], []
         for label, kind in KINDS.items():
             home, is_free = _DEVICES[_home_of(label, self._resident)], label not in self._footprint.staying
@@ -106,9 +113,9 @@ class Placer:
         if Kind.GRADIENT in kinds and (nbytes := self._footprint.widened_away_bytes):
             labels.append(WIDENED)
             items.append(Item(nbytes, _DEVICES[self._home]))
-        plan = self._plan(items, kinds, paging_bytes=0)
+        plan = self._plan(items, kinds, 0, held_over_bytes)
         if plan.paging:
-            plan = self._plan(items, kinds, self._paging_bytes())
+            plan = self._plan(items, kinds, self._paging_bytes(), held_over_bytes)
         held = nowhere()
         for (label, split), count in Counter(zip(labels, plan.splits, strict=True)).items():
             for tier, nbytes in zip(TIERS, split, strict=True):
@@ -127,9 +134,8 @@ class Placer:
         is_divided = placed.job.engine == Engine.NONE and self._footprint.update.is_sliced
         if is_paged or not is_divided or not (named is None or "parameters" in named):
             return False
-        last = placed.trace.last_module
         spare_bytes = self._most[home] - self._reserves[home] - placed.in_a_step()[home].total()
-        return last.activation_bytes + last.saved_bytes - spare_bytes <= _WORTHWHILE_SHARE * gone.total()
+        return placed.trace.last_module.total_bytes - spare_bytes <= _WORTHWHILE_SHARE * gone.total()
 
     def _with_activations_away(self, placed: Breakdown) -> Breakdown:
         """No plan places them: what overflows in a pass takes the room that the plan has left below."""
@@ -187,14 +193,14 @@ class Placer:
             is_plain * max(self._footprint.sizes(*WEIGHTS)), self._geometry, self._reserves[self._home]
         )
 
-    def _plan(self, items: list[Item], kinds: Sequence[Kind], paging_bytes: int) -> Plan:
+    def _plan(self, items: list[Item], kinds: Sequence[Kind], paging_bytes: int, held_over_bytes: int) -> Plan:
         situations = {
-            torch.device(_DEVICES[t]): self._situation(t, kinds, paging_bytes) for t in self._memories
+            torch.device(_DEVICES[t]): self._situation(t, kinds, paging_bytes, held_over_bytes * (t == self._home)) for t in self._memories
         }
         shares = (self._shares, kinds) if self._shares else None
         return make_plan(items, situations, self._geometry, self._most["nvme"], shares)
 
-    def _situation(self, tier: Tier, kinds: Sequence[Kind], paging_bytes: int) -> Situation:
+    def _situation(self, tier: Tier, kinds: Sequence[Kind], paging_bytes: int, held_over_bytes: int) -> Situation:
         """As after an iteration that was measured with its paging."""
         pass_bytes = least_pass_bytes = step_bytes = self._resident.runtime[tier]
         if tier == self._home:
@@ -213,13 +219,16 @@ class Placer:
         elif self._updates_apart:
             step_bytes += self._streamed_step_bytes()
         limit_bytes, reserve_bytes = self._most[tier], self._reserves[tier]
-        step_room_bytes = limit_bytes - reserve_bytes - step_bytes
+        # Gradients settle in the cached segments that the largest activations had, and strand a part of them.
+        sizes = (self._resident.trace.largest_activation.nbytes, sum(self._footprint.sizes(GRADIENTS)))
+        room_bytes = limit_bytes - reserve_bytes - min(sizes) * (tier == "gpu")
+        step_room_bytes = room_bytes - step_bytes - held_over_bytes
         # Short of RAM the runtime makes do with one slot, but an estimate should not count on that.
         spare_slot_bytes = self._rings[tier] - self._geometry.slot_bytes if tier == "cpu" else 0
         room = Room(
             now_bytes=step_room_bytes,
             step_bytes=step_room_bytes,
-            peak_bytes=limit_bytes - reserve_bytes - pass_bytes,
+            peak_bytes=room_bytes - pass_bytes,
             hard_now_bytes=limit_bytes - step_bytes - spare_slot_bytes,
             hard_peak_bytes=limit_bytes - least_pass_bytes,
             reserve_bytes=reserve_bytes,

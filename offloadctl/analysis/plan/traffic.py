@@ -17,6 +17,7 @@ from offloadctl.analysis.plan.footprint import (
     REFERENCE,
     STATE,
 )
+from offloadctl.analysis.plan.job import Engine
 from offloadctl.analysis.plan.machine import Speeds
 from offloadctl.analysis.plan.work import Work
 from offloadctl.analysis.recipe import Precision
@@ -26,6 +27,8 @@ SSD_ENDURANCE_BYTES = 1200 * 10**12
 _DAY_SECONDS = 86_400
 # Round figures for products of matrices: an A100 in 16 bits and in fp32, and a server's CPU.
 _GPU_TFLOPS, _GPU_FP32_TFLOPS, _CPU_TFLOPS = 220, 17, 0.3
+# On a GPU, further kernels widen the gradient, take edits of a weight over into its master, and round that.
+_MASTER_PASSES = 11
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,12 @@ class _Moves(NamedTuple):
 
 
 def _moves(away: Contents, passes: int) -> list[_Moves]:
-    """By phase: all forward passes, all backward passes, clipping, and the step."""
+    """By phase: all forward passes, all backward passes, and the step. Clipping moves nothing."""
     weights, gradients = away[PARAMETERS] + away[FROZEN], away[GRADIENTS]
     updated = sum(away[label] for label in (STATE, MASTERS, PARAMETERS, AVERAGED, WIDENED))
     return [
         _Moves(passes * (weights + away[REFERENCE]), passes * away[ACTIVATIONS]),
         _Moves(passes * (weights + away[ACTIVATIONS]) + (passes - 1) * gradients, passes * gradients),
-        _Moves(2 * gradients, gradients),
         _Moves(updated + gradients, updated),
     ]
 
@@ -88,10 +90,12 @@ def _compute_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
         return job.accumulate * (products + work.touched_bytes / rate)
 
     stepped_bytes = 2 * sum(footprint.sizes(STATE, MASTERS, PARAMETERS)) + gradient_bytes
+    if breakdown.update_home == "gpu" and breakdown.job.engine == Engine.NONE:
+        stepped_bytes += _MASTER_PASSES * sum(footprint.sizes(MASTERS))
     seconds = [
         of_passes(trace.forward) * (1 + job.reference),
-        of_passes(trace.backward) + 3 * (job.accumulate - 1) * gradient_bytes / rate,
-        3 * gradient_bytes / rate,
+        # Each pass but the first adds to the gradients, and clipping reads and scales them.
+        of_passes(trace.backward) + 3 * job.accumulate * gradient_bytes / rate,
         stepped_bytes / rates[breakdown.update_home],
     ]
     return [each * (speeds.compute_seconds or sum(seconds)) / sum(seconds) for each in seconds]
