@@ -72,8 +72,8 @@ def test_state_leaves_first_and_parameters_last(command):
         assert plan["parameters"] == pytest.approx(7e9, rel=1e-3)
         assert held(plan, "optimizer state") == 8 * plan["parameters"]
         assert held(plan, "fp32 masters") == 4 * plan["parameters"]
-    # No more leaves than has to: the GPU is full up to its reserve.
-    assert plans[1]["with_offloadctl"]["peak_bytes"]["gpu"] == pytest.approx(72 * GiB, rel=0.005)
+    # No more leaves than has to: the GPU is full up to its reserve, but for the allocator's fragments.
+    assert 71 * GiB < plans[1]["with_offloadctl"]["peak_bytes"]["gpu"] <= 72 * GiB
 
 
 @pytest.mark.parametrize(

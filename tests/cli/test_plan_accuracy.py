@@ -1,7 +1,9 @@
 """Estimates against real tensors, the real controller and a real process."""
 
+import importlib
 import itertools
 from dataclasses import asdict, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -176,3 +178,16 @@ def test_the_controller_offloads_what_plan_foresaw(command, tmp_path, monkeypatc
     placed = train(6_000_000, path, "simgpu:0")[0]["bytes"]
     assert placed["cpu"] == pytest.approx(plan["offload"]["total_bytes"], rel=0.15)
     assert placed["cpu"] > 0
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize(
+    "policy", [{"placement": {"cpu": 1.0}}, {"placement": {"nvme": 1.0}}, {"update_on": "cpu"}], ids=str
+)
+def test_an_iteration_takes_as_long_as_on_the_virtual_clock(monkeypatch, policy):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    benchmark = importlib.import_module("plan_clock")
+    job = benchmark.ON_H100
+    machine = replace(job.machine, rates=replace(job.machine.rates, python_factor=0))
+    job = replace(job, machine=machine, policy=policy, shape=replace(job.shape, layers=4, vocabulary=8192))
+    assert abs(benchmark.compare("small", job, warm_ups=3)) < benchmark.TOLERANCE

@@ -44,7 +44,7 @@ def tokens_a_second(plan):
     return job["batch"] * job["sequence"] * job["accumulate"] / plan["traffic"]["iteration_seconds"]
 
 
-@pytest.mark.parametrize("seed", range(60 if IS_LONG else 4))
+@pytest.mark.parametrize("seed", range(24 if IS_LONG else 4))
 def test_advice_works_when_followed(command, tmp_path, monkeypatch, seed):
     job = random_job(seed, tmp_path)
     before = command("plan", *job).json

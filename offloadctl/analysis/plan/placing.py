@@ -193,14 +193,21 @@ class Placer:
             is_plain * max(self._footprint.sizes(*WEIGHTS)), self._geometry, self._reserves[self._home]
         )
 
-    def _plan(self, items: list[Item], kinds: Sequence[Kind], paging_bytes: int, held_over_bytes: int) -> Plan:
+    def _plan(
+        self, items: list[Item], kinds: Sequence[Kind], paging_bytes: int, held_over_bytes: int
+    ) -> Plan:
         situations = {
-            torch.device(_DEVICES[t]): self._situation(t, kinds, paging_bytes, held_over_bytes * (t == self._home)) for t in self._memories
+            torch.device(_DEVICES[t]): self._situation(
+                t, kinds, paging_bytes, held_over_bytes * (t == self._home)
+            )
+            for t in self._memories
         }
         shares = (self._shares, kinds) if self._shares else None
         return make_plan(items, situations, self._geometry, self._most["nvme"], shares)
 
-    def _situation(self, tier: Tier, kinds: Sequence[Kind], paging_bytes: int, held_over_bytes: int) -> Situation:
+    def _situation(
+        self, tier: Tier, kinds: Sequence[Kind], paging_bytes: int, held_over_bytes: int
+    ) -> Situation:
         """As after an iteration that was measured with its paging."""
         pass_bytes = least_pass_bytes = step_bytes = self._resident.runtime[tier]
         if tier == self._home:

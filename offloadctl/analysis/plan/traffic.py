@@ -5,9 +5,10 @@ This is the one place that follows the runtime's schedule. benchmarks/plan_clock
 
 from collections import Counter
 from dataclasses import dataclass
+from operator import add
 from typing import NamedTuple
 
-from offloadctl.analysis.plan.breakdown import ACTIVATIONS, WIDENED, Breakdown, Contents
+from offloadctl.analysis.plan.breakdown import ACTIVATIONS, WIDENED, Breakdown, Contents, Usage
 from offloadctl.analysis.plan.footprint import (
     AVERAGED,
     FROZEN,
@@ -64,8 +65,7 @@ def _moves(away: Contents, passes: int) -> list[_Moves]:
     ]
 
 
-def _over_the_link(breakdown: Breakdown) -> list[_Moves]:
-    held = breakdown.held
+def _over_the_link(breakdown: Breakdown, held: Usage) -> list[_Moves]:
     away: Contents = held["cpu"] + held["nvme"] if breakdown.home == "gpu" else Counter()
     moves = _moves(away, breakdown.job.accumulate)
     if breakdown.update_home != breakdown.home:
@@ -75,6 +75,22 @@ def _over_the_link(breakdown: Breakdown) -> list[_Moves]:
             weights, gradients = held["gpu"][MASTERS], breakdown.footprint.widened_away_bytes - away[WIDENED]
         moves[-1] = _Moves(weights + away[AVERAGED], weights + gradients + away[AVERAGED])
     return moves
+
+
+def _on_the_disk(breakdown: Breakdown, held: Usage) -> list[_Moves]:
+    """Of a whole node."""
+    job = breakdown.job
+    return [
+        _Moves(*(job.ranks_per_node * n for n in moves)) for moves in _moves(held["nvme"], job.accumulate)
+    ]
+
+
+def _fetch_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
+    """By phase, for weights and gradients. They set out only just ahead of their use, so a pass waits."""
+    paged = {tier: Counter({**contents, ACTIVATIONS: 0}) for tier, contents in breakdown.held.items()}
+    *passes, _ = zip(_over_the_link(breakdown, paged), _on_the_disk(breakdown, paged), strict=True)
+    rates = speeds.link_bytes_per_second, speeds.disk_bytes_per_second
+    return [*(max(a.fetched_bytes / rates[0], b.fetched_bytes / rates[1]) for a, b in passes), 0]
 
 
 def _compute_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
@@ -103,19 +119,19 @@ def _compute_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
 
 def traffic_of(breakdown: Breakdown, speeds: Speeds, defers_step: bool) -> Traffic:
     job, compute = breakdown.job, _compute_seconds(breakdown, speeds)
-    link, disk = _over_the_link(breakdown), _moves(breakdown.held["nvme"], job.accumulate)
+    link, disk = _over_the_link(breakdown, breakdown.held), _on_the_disk(breakdown, breakdown.held)
     # The link works both ways at once, beside the disk and beside the computing.
     transfers = [
-        max(max(a) / speeds.link_bytes_per_second, job.ranks_per_node * sum(b) / speeds.disk_bytes_per_second)
+        max(max(a) / speeds.link_bytes_per_second, sum(b) / speeds.disk_bytes_per_second)
         for a, b in zip(link, disk, strict=True)
     ]
-    phases = list(map(max, compute, transfers))
+    phases = list(map(max, map(add, compute, _fetch_seconds(breakdown, speeds)), transfers))
     if defers_step:
         # The first forward pass runs in the time in which the step leaves the device idle.
         idle_seconds = phases[-1] - compute[-1] * (breakdown.update_home == breakdown.home)
         phases[0] -= min(compute[0] / job.accumulate / (1 + job.reference), idle_seconds)
     up, down = map(sum, zip(*link, strict=True))
-    read, written = (job.ranks_per_node * sum(column) for column in zip(*disk, strict=True))
+    read, written = map(sum, zip(*disk, strict=True))
     per_day = round(written * _DAY_SECONDS / sum(phases))
     days = SSD_ENDURANCE_BYTES / per_day if per_day else None
     return Traffic(speeds, up, down, read, written, sum(transfers), sum(compute), sum(phases), per_day, days)
