@@ -182,12 +182,19 @@ def test_the_controller_offloads_what_plan_foresaw(command, tmp_path, monkeypatc
 
 @pytest.mark.simulated_gpu
 @pytest.mark.parametrize(
-    "policy", [{"placement": {"cpu": 1.0}}, {"placement": {"nvme": 1.0}}, {"update_on": "cpu"}], ids=str
+    "policy",
+    [
+        {"placement": {"cpu": 1.0}, "offload": "optimizer"},
+        {"placement": {"nvme": 1.0}, "offload": "optimizer"},
+        {"placement": {"cpu": 1.0}, "offload": "all"},
+        {"update_on": "cpu"},
+    ],
+    ids=["ram", "disk", "paged", "update-on-cpu"],
 )
 def test_an_iteration_takes_as_long_as_on_the_virtual_clock(monkeypatch, policy):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     benchmark = importlib.import_module("plan_clock")
-    job = benchmark.ON_H100
+    job = replace(benchmark.ON_H100, names_model=True)
     machine = replace(job.machine, rates=replace(job.machine.rates, python_factor=0))
     job = replace(job, machine=machine, policy=policy, shape=replace(job.shape, layers=4, vocabulary=8192))
     assert abs(benchmark.compare("small", job, warm_ups=3)) < benchmark.TOLERANCE

@@ -19,6 +19,12 @@ def _no_advice(monkeypatch):
     monkeypatch.setattr("offloadctl.analysis.plan.advice.Adviser.advise", lambda _: [])
 
 
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
+    """bitsandbytes would look for kernels on the Hub."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture
 def file(tmp_path):
     def write(contents, name="file.json"):

@@ -18,7 +18,7 @@ from offloadctl.analysis.plan.footprint import (
     REFERENCE,
     STATE,
 )
-from offloadctl.analysis.plan.job import Engine
+from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.machine import Speeds
 from offloadctl.analysis.plan.work import Work
 from offloadctl.analysis.recipe import Precision
@@ -54,20 +54,21 @@ class _Moves(NamedTuple):
     stored_bytes: int
 
 
-def _moves(away: Contents, passes: int) -> list[_Moves]:
+def _moves(away: Contents, job: Job) -> list[_Moves]:
     """By phase: all forward passes, all backward passes, and the step. Clipping moves nothing."""
-    weights, gradients = away[PARAMETERS] + away[FROZEN], away[GRADIENTS]
+    weights, gradients, passes = away[PARAMETERS] + away[FROZEN], away[GRADIENTS], job.accumulate
+    for_backward = weights * (1 + job.checkpointing) + away[ACTIVATIONS]
     updated = sum(away[label] for label in (STATE, MASTERS, PARAMETERS, AVERAGED, WIDENED))
     return [
         _Moves(passes * (weights + away[REFERENCE]), passes * away[ACTIVATIONS]),
-        _Moves(passes * (weights + away[ACTIVATIONS]) + (passes - 1) * gradients, passes * gradients),
+        _Moves(passes * for_backward + (passes - 1) * gradients, passes * gradients),
         _Moves(updated + gradients, updated),
     ]
 
 
 def _over_the_link(breakdown: Breakdown, held: Usage) -> list[_Moves]:
     away: Contents = held["cpu"] + held["nvme"] if breakdown.home == "gpu" else Counter()
-    moves = _moves(away, breakdown.job.accumulate)
+    moves = _moves(away, breakdown.job)
     if breakdown.update_home != breakdown.home:
         # What the optimizer steps goes down with its gradients, and comes up again.
         weights, gradients = (held["gpu"][label] for label in (PARAMETERS, GRADIENTS))
@@ -80,9 +81,7 @@ def _over_the_link(breakdown: Breakdown, held: Usage) -> list[_Moves]:
 def _on_the_disk(breakdown: Breakdown, held: Usage) -> list[_Moves]:
     """Of a whole node."""
     job = breakdown.job
-    return [
-        _Moves(*(job.ranks_per_node * n for n in moves)) for moves in _moves(held["nvme"], job.accumulate)
-    ]
+    return [_Moves(*(job.ranks_per_node * n for n in moves)) for moves in _moves(held["nvme"], job)]
 
 
 def _fetch_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
