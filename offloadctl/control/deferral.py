@@ -14,7 +14,6 @@ from offloadctl.control.captures import Captures
 from offloadctl.control.controller import Controller
 from offloadctl.control.planning import Workspaces
 from offloadctl.memory.ledger import Bytes
-from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 
 # A forward pass hides up to a quarter of a step's transfers, which is worth this much more of them.
@@ -76,31 +75,31 @@ class Deferral:
 
     def order(self, workspaces: Workspaces) -> Mapping[int, int]:
         """For a streamed step that is about to run: the weights that may wait, with their positions."""
-        controller, kinds = self._controller, self._controller.policy.offload
+        store, kinds = self._store, self._controller.policy.offload
         # A paged weight would go down before it came up again, and a graph replays past every guard.
-        is_pointless = controller.paged_devices or not (self._order and self._store.scheduler.has_ring())
+        is_pointless = (
+            self._controller.paged_devices or self._has_fragmented or not store.scheduler.has_ring()
+        )
         may_guard = (kinds is None or "parameters" in kinds) and not self._captures.has_graphs
         if is_pointless or not may_guard or torch.__future__.get_swap_module_params_on_conversion():
+            store.forecast.after_step_bytes.clear()
             return {}
-        self._store.unfinished.temporary_bytes = Bytes(
-            {device: space.temporary_bytes for device, space in workspaces.items()}
+        if self._rise_bytes is None or not self._order:
+            return {}
+        store.unfinished.temporary_bytes = Bytes(
+            {d: space.temporary_bytes for d, space in workspaces.items()}
         )
-        fitting = [self._fits(device) for device in self._store.headroom.devices]
+        fitting = [self._fits(device, self._rise_bytes[device]) for device in store.headroom.devices]
         return self._order if all(fitting) else {}
 
-    def _fits(self, device: torch.device) -> bool:
+    def _fits(self, device: torch.device, rise_bytes: int) -> bool:
         """If it nearly does, the next plan leaves the room."""
-        if self._rise_bytes is None or self._has_fragmented:
-            return False
-        store = self._store
-        gauge, needed_bytes = (
-            store.headroom.read(device),
-            self._rise_bytes[device] + self._store.unfinished.temporary_bytes[device],
-        )
-        missing_bytes = needed_bytes - gauge.spare_bytes
-        if 0 < missing_bytes <= self._worthwhile_bytes(device):
-            # A plan keeps neither of these free in a pass.
-            needed_bytes += gauge.fragment_bytes + store.tiers.geometry.ring_bytes(device) * (device != HOST)
-            store.forecast.expect_spike(device, needed_bytes + gauge.reserve_bytes // 16)
-            return missing_bytes <= gauge.reserve_bytes // 4  # A hook that finds memory short ends the step.
-        return missing_bytes <= 0
+        store, gauge = self._store, self._store.headroom.read(device)
+        missing_bytes = rise_bytes + store.unfinished.temporary_bytes[device] - gauge.spare_bytes
+        if missing_bytes <= 0:
+            return True
+        is_worthwhile = missing_bytes <= self._worthwhile_bytes(device)
+        store.forecast.after_step_bytes[device] = is_worthwhile * (rise_bytes + gauge.reserve_bytes // 16)
+        return (
+            is_worthwhile and missing_bytes <= gauge.reserve_bytes // 4
+        )  # A hook that is short ends the step.

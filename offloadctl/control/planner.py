@@ -105,6 +105,9 @@ def _budgets(
         peak_bytes - (ring_bytes if device == HOST else 0),
         min(step_bytes - workspace.fetched_bytes, now_bytes) - ring_bytes,
     )
+    # Only state makes way for that.
+    ending_bytes = max(step_bytes - room.after_step_bytes - ring_bytes, model_bytes)
+    streaming_bytes = min(streaming_bytes, ending_bytes) if room.after_step_bytes else streaming_bytes
     # Trimming is slower than having state on disk, but much faster than paging.
     if model_bytes and situation.extra_bytes <= 0:
         streaming_bytes = max(streaming_bytes, min(streaming_bytes + room.hole_bytes, model_bytes))

@@ -49,6 +49,8 @@ class Room(NamedTuple):
     now_activation_bytes: int = 0
     peak_activation_bytes: int = 0
     """What activations would add to those figures by leaving. See Note [Activations that can leave]."""
+    after_step_bytes: int = 0
+    """What a streamed step has to leave free, to end under the next pass."""
 
     def less(self, nbytes: int) -> "Room":
         now, step, peak, hard_now, hard_peak = (figure - nbytes for figure in self[:5])
@@ -108,6 +110,8 @@ class Forecast:
     def __init__(self, headroom: Headroom, ledger: Ledger, extent_bytes: int) -> None:
         self.largest_paged: Bytes = Counter()
         """The size of the largest weight that has to be fetched to each device."""
+        self.after_step_bytes: Bytes = Counter()
+        """What a forward pass takes while a streamed step is still ending under it."""
         self.kept_for_holes_bytes = 0
         self.others_activation_bytes: Callable[[torch.device], int] = lambda _: 0
         """What other wrappers in the process would send away for this one."""
@@ -238,11 +242,6 @@ class Forecast:
             base_bytes = max(self._moment(device, gauge).program_bytes, past.level_bytes)
             height_bytes = max(past.height_bytes, past.full_peak.program_bytes - base_bytes)
             self._histories[device] = _History(height_bytes=height_bytes, spike_bytes=height_bytes)
-
-    def expect_spike(self, device: torch.device, nbytes: int) -> None:
-        """Keep this much free above what the program holds at its steps."""
-        past = self._history(device)
-        past.spike_bytes = max(past.spike_bytes, nbytes)
 
     def forward_rise_bytes(self) -> Bytes:
         """The most that this forward pass has taken so far."""
@@ -403,6 +402,7 @@ class Forecast:
             hole_bytes=min(past.hole_bytes, self._headroom.heap.tolerated_bytes, gauge.reserve_bytes // 2),
             now_activation_bytes=activation_bytes,
             peak_activation_bytes=peak_bytes - full_bytes,
+            after_step_bytes=self.after_step_bytes[device],
         )
 
 
