@@ -6,6 +6,7 @@ when a caller polls or waits. So a seed replays a run exactly.
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from sys import maxsize
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ import torch
 from offloadctl.errors import StorageError
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import Ledger
+from offloadctl.policy.placement import Kind
 from offloadctl.tensors.aliases import byte_view, unobserved
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer, batched, gpu_of, is_within_a_gpu
@@ -43,6 +45,8 @@ class _Queued(NamedTuple):
     on_end: Callable[[ManagedStorage, bool], None]
     memory: object
     """Kept alive until the end, even once the jobs have let go of it."""
+    needs_slots: bool
+    """If not, its copies all start at once: a host that runs ahead of the GPU would see no slot come free."""
 
 
 class Update(NamedTuple):
@@ -97,7 +101,10 @@ class Scheduler:
     ) -> None:
         """Queue the copies of an arriving or leaving storage. `on_end` is told whether all succeeded."""
         transfer = Transfer(self._jobs(copies), self._tiers, self._ram_has_room, runs_ahead=True)
-        self._queue[storage] = _Queued(transfer, on_end, storage.storage)
+        is_staged = storage.device == HOST or any(block.tier == "nvme" for block in storage.blocks)
+        # Activations take their turn anyway, since backward cancels those that have not left.
+        needs_slots = is_staged or storage.kind == Kind.ACTIVATION
+        self._queue[storage] = _Queued(transfer, on_end, storage.storage, needs_slots)
 
     def __contains__(self, storage: ManagedStorage) -> bool:
         return storage in self._queue
@@ -112,15 +119,25 @@ class Scheduler:
 
     def poll(self) -> None:
         """Go as far as is possible without waiting. Writes come first, since they free memory."""
-        for storage in self.queued(State.LEAVING):
+        for storage in self._worth_polling(State.LEAVING):
             self._advance(storage, to_the_end=False)
-        for storage in self.queued(State.ARRIVING):
+        for storage in self._worth_polling(State.ARRIVING):
             try:
                 self._advance(storage, to_the_end=False)
             except StorageError:
                 # Whoever needs a storage that was only prefetched will meet the error again.
                 if storage.leases:
                     raise
+
+    def _worth_polling(self, state: State) -> Iterator[ManagedStorage]:
+        """A GPU copies in order, so what has started behind a copy that is running has not ended either."""
+        busy: set[torch.device] = set()
+        for storage in self.queued(state):
+            entry = self._queue[storage]
+            if entry.needs_slots or storage.device not in busy or not entry.transfer.slots_in_use:
+                yield storage
+                if storage in self._queue and not entry.needs_slots:
+                    busy.add(storage.device)
 
     def cancel(self, storage: ManagedStorage) -> None:
         # What was left of a transfer would later pass for the whole.
@@ -135,7 +152,8 @@ class Scheduler:
 
     def _advance(self, storage: ManagedStorage, to_the_end: bool) -> None:
         entry = self._queue[storage]
-        slots = HOST_SLOTS - sum(e.transfer.slots_in_use for e in self._queue.values() if e is not entry)
+        others = (e for e in self._queue.values() if e.needs_slots and e is not entry)
+        slots = HOST_SLOTS - sum(e.transfer.slots_in_use for e in others) if entry.needs_slots else maxsize
         try:
             entry.transfer.advance(max(slots, 2) if to_the_end else slots, to_the_end)
         except BaseException:

@@ -59,3 +59,13 @@ def test_the_benchmark_labels_its_table_and_shows_a_timeline(benchmark, job, mon
     assert "#" in strips["kernels"]
     events = json.loads((tmp_path / "h100-8k-default.json").read_text())
     assert {"forward", "aten::mm", "pinned"} <= {event["name"] for event in events}
+
+
+def test_paging_hides_under_the_passes_and_the_host_never_waits(benchmark, job):
+    """The host is so far ahead that it sees no copy end, and many more are due than it has slots."""
+    shape = Shape(width=1024, layers=8, heads=8, feed_forward=4096, vocabulary=1024)
+    job = replace(job, shape=shape, batch=256, micro_batches=2, names_model=True)
+    run = benchmark.measure(replace(job, policy={"placement": {"cpu": 1.0}}), warm_ups=2, iterations=1)
+    assert not run.waits().intervals
+    step_bytes = 16 * 1024 * (8 * (3 * 1024 + 3 * 4096) + 2 * 1024)
+    assert run.link_alone_seconds() < 1.15 * step_bytes / job.machine.rates.upload
