@@ -87,7 +87,7 @@ def _check_gpu(diagnosis: Diagnosis, policy: Policy, gpu: torch.device) -> None:
             diagnosis.add(str(gpu), "warning", detail, "Point nvme.path at a fast local disk.")
     with closing(open_driver(gpu)) as driver:
         try:
-            driver.pin(_native.SlabPool().take(LARGEST_EXTENT_BYTES["gpu"]))
+            driver.pin(_native.SlabPool().take(LARGEST_EXTENT_BYTES["cpu"]))
         except _native.CudaError as refusal:
             diagnosis.add(
                 "pinning",

@@ -14,6 +14,7 @@ from offloadctl.control.captures import Captures
 from offloadctl.control.controller import Controller
 from offloadctl.control.planning import Workspaces
 from offloadctl.memory.ledger import Bytes
+from offloadctl.tensors.registry import managed_storage
 from offloadctl.transfer.store import Store
 
 # A forward pass hides up to a quarter of a step's transfers, which is worth this much more of them.
@@ -28,6 +29,9 @@ class Deferral:
         self._order: dict[int, int] = {}
         """By the id of each trained weight whose module was called since the last step, its position."""
         self._last_order: dict[int, int] = {}
+        self._on_gpus: list[Tensor] = []
+        self._waiting: list[Tensor] = []
+        """The weights of this pass that are on a GPU, and those of the last that await their update."""
         self._rise_bytes: Bytes | None = None
         """The most that any forward pass has taken before its last weight, without the step's temporaries."""
         self._first_program_bytes: dict[torch.device, int] = {}
@@ -42,6 +46,8 @@ class Deferral:
         for weight in trained:
             if id(weight) not in self._order:
                 self._order[id(weight)] = len(self._order)
+                self._on_gpus += [] if weight.is_cpu else [weight]
+                self._keep_pace()
                 position = self._last_order.get(id(weight))
                 is_last = position == len(self._last_order) - 1
                 if is_last and self._controller.plan.streaming and torch.is_grad_enabled():
@@ -54,6 +60,12 @@ class Deferral:
                         store.unfinished.end_work()
                 if is_last and store.forecast.are_fragments_passing:
                     self._weigh_fragments()
+
+    def _keep_pace(self) -> None:
+        """A host that runs ahead sees no copy end, so the link would idle under resident layers."""
+        if self._waiting and self._store.unfinished.has_work:
+            due = len(self._waiting) * len(self._order) // len(self._last_order)
+            self._store.await_updates(self._waiting[:due][-1:])
 
     def _weigh_fragments(self) -> None:
         """Activations of changing sizes settle between the old gradients, in more and more large segments."""
@@ -71,6 +83,8 @@ class Deferral:
 
     def end_step(self) -> None:
         self._last_order, self._order = self._order, {}
+        self._waiting = [w for w in self._on_gpus if (s := managed_storage(w)) and s.awaits_update]
+        self._on_gpus = []
         self._store.forecast.are_fragments_passing = self._store.unfinished.has_work
 
     def order(self, workspaces: Workspaces) -> Mapping[int, int]:
