@@ -29,7 +29,10 @@ class Calls:
         after_each: Callable[[Group], None],
     ) -> None:
         self.optimizer = optimizer
-        self.has_begun = False
+        self.last: list[Callable[[], None]] = []
+        """What `end` has to do first."""
+        self._has_begun = False
+        self._later: Calls | None = None
         self._kernels = kernels
         self._kwargs = kwargs
         self._after_each = after_each
@@ -37,11 +40,19 @@ class Calls:
         """By the id of each group that was stepped: the group, and what the calls changed in their copies."""
         self._snapshots: dict[int, Group] = {}
 
+    @property
+    def has_begun(self) -> bool:
+        return self._has_begun or (self._later is not None and self._later.has_begun)
+
+    @has_begun.setter
+    def has_begun(self, value: bool) -> None:
+        self._has_begun = value
+
     def for_later(self, groups: Sequence[Group]) -> "Calls":
         """Calls that nothing the program does from now on can disturb, and that the program cannot see."""
         twin = object.__new__(type(self.optimizer))
         vars(twin).update(vars(self.optimizer))
-        later = Calls(twin, self._kernels, _snapshot(self._kwargs), self._after_each)
+        later = self._later = Calls(twin, self._kernels, _snapshot(self._kwargs), self._after_each)
         later._snapshots = {id(group): _snapshot(self._kernels.options(group)) for group in groups}
         return later
 
@@ -65,6 +76,8 @@ class Calls:
 
     def end(self) -> None:
         """Some optimizers count steps in the group. Each call began from the same count."""
+        while self.last:
+            self.last.pop()()
         for group, changes in self._changes.values():
             group.update(changes)
         step_idle_groups(self.optimizer, self._changes, self._kwargs)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
 
 import torch
 
@@ -37,28 +38,38 @@ def defer(
         if update := store.unfinished.add(whole.param):
             whole.defer(update, later)
             deferred.append(whole)
-    _advance_counters(deferred, calls, config)
+    _count_at_end(deferred, calls, config)
     return deferred
 
 
-def _advance_counters(deferred: Sequence[SlicedParam], calls: Calls, config: UpdateConfig) -> None:
-    """They depend on no element, so a step on one made-up element leaves them as the real one will."""
-    states, natives = calls.optimizer.state, [whole.param for whole in deferred if whole.is_native]
-    calls.has_begun |= bool(deferred)
-    native_adam.count_step(natives, map(states.__getitem__, natives))
+def _count_at_end(deferred: Sequence[SlicedParam], calls: Calls, config: UpdateConfig) -> None:
+    """Not now, or a step whose first read fails could not be repeated."""
     alike: dict[Hashable, list[SlicedParam]] = defaultdict(list)
     for whole in deferred:
-        if not whole.is_native:
-            alike[whole.kind, config.dtype(whole.param), *whole.state_keys].append(whole)
+        alike[whole.kind, config.dtype(whole.param), *whole.state_keys].append(whole)
     for run in alike.values():
-        first, keys = run[0], [key for key in run[0].state_keys if key != MASTER]
-        dtypes = [config.dtype(first.param)] * 2 + [first.tensors[key].dtype for key in keys]
-        columns = (torch.ones(len(run), 1, dtype=dtype, device=first.device).unbind() for dtype in dtypes)
-        tensors = []
-        for whole, (weight, gradient, *elements) in zip(run, zip(*columns, strict=True), strict=True):
-            state = {key: value for key, value in states[whole.param].items() if key != MASTER}
-            tensors.append((proxy(weight, gradient), state | dict(zip(keys, elements, strict=True))))
-        for whole, state in zip(run, calls.step(first.group, tensors), strict=True):
-            states[whole.param].update({key: value for key, value in state.items() if key not in keys})
-        if not first.group.get("fused"):
-            torch.autograd.graph.increment_version([whole.param for whole in run])
+        first = run[0]
+        dtypes = {key: first.tensors[key].dtype for key in first.state_keys if key != MASTER}
+        calls.last.append(partial(_advance_counters, run, config.dtype(first.param), dtypes, calls))
+
+
+def _advance_counters(
+    run: Sequence[SlicedParam], dtype: torch.dtype, of_state: Mapping[Hashable, torch.dtype], calls: Calls
+) -> None:
+    """They depend on no element, so a step on one made-up element leaves them as the real one will."""
+    first, params = run[0], [whole.param for whole in run]
+    states = [calls.optimizer.state[param] for param in params]
+    calls.has_begun = True
+    if first.is_native:
+        native_adam.count_step(params, states)
+        return
+    dtypes = dtype, dtype, *of_state.values()
+    columns = (torch.ones(len(run), 1, dtype=each, device=first.device).unbind() for each in dtypes)
+    tensors = []
+    for state, (weight, gradient, *elements) in zip(states, zip(*columns, strict=True), strict=True):
+        real = {key: value for key, value in state.items() if key != MASTER}
+        tensors.append((proxy(weight, gradient), real | dict(zip(of_state, elements, strict=True))))
+    for state, stepped in zip(states, calls.step(first.group, tensors), strict=True):
+        state.update({key: value for key, value in stepped.items() if key not in of_state})
+    if not first.group.get("fused"):
+        torch.autograd.graph.increment_version(params)

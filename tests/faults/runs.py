@@ -15,6 +15,7 @@ from offloadctl.update.parts import step_part
 from tests.faults.simulation import small_model
 from tests.training import ON_DISK, Twins
 
+ENDS_IN_THE_STEP = ON_DISK | {"offload": "optimizer"}
 UNITS = {"slices": optim.AdamW, "whole parameters": optim.Adafactor}
 
 

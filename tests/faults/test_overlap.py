@@ -10,10 +10,8 @@ from offloadctl import CapacityError, StorageError
 from offloadctl.tensors.aliases import has_no_tensor
 from offloadctl.tiers.tiers import HOST
 from tests.faults.faulty_engine import FaultyEngine
-from tests.faults.runs import swap_descriptors
+from tests.faults.runs import ENDS_IN_THE_STEP, swap_descriptors
 from tests.training import ADAPTIVE, ON_DISK, Twins, mlp, mlp_loss
-
-ENDS_IN_THE_STEP = ON_DISK | {"offload": "optimizer"}
 
 
 def backward(twins):
@@ -29,7 +27,7 @@ def finish_step(twins):
 
 
 def test_reading_starts_in_backward_and_reads_nothing_twice():
-    twins = Twins(policy=ENDS_IN_THE_STEP).step(2)
+    twins = Twins(policy=ENDS_IN_THE_STEP).step(3)  # The third is the first with packs.
     tiers, before = twins.opt._session.store.tiers, twins.opt.stats()
     assert tiers.overlap.late_writes
     backward(twins)

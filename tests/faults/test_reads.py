@@ -5,7 +5,7 @@ import os
 import pytest
 
 from offloadctl import StorageError
-from tests.faults.runs import UNITS, Run, Undivided, swap_descriptors
+from tests.faults.runs import ENDS_IN_THE_STEP, UNITS, Run, Undivided, swap_descriptors
 from tests.faults.simulation import asks_for_a_checkpoint
 from tests.training import assert_identical
 
@@ -45,7 +45,7 @@ def test_a_gradient_that_is_spoilt_on_its_way_out_is_refused(fault, engine):
 @units
 @pytest.mark.parametrize("fault", ["flip on disk", "lost write", "misdirected write"])
 def test_spoilt_bytes_are_refused_until_a_checkpoint_is_loaded(fault, make, engine):
-    run = Run(make).step()
+    run = Run(make, ENDS_IN_THE_STEP).step()
     engine.inject(fault)
     run.step().opt.flush()
     engine.heal()
