@@ -95,5 +95,5 @@ $(TOOLS): $(TORCH) | $(PACKAGE)
 	@echo "Installing the test and lint tools"
 	@$(INSTALL) --requirement requirements-dev.txt
 	@# ColossalAI pins releases of torch and transformers that are long past, and works without them.
-	@$(INSTALL) --no-deps colossalai==0.5.0 galore_torch==1.0 bitsandbytes==0.51.0
+	@$(INSTALL) --no-deps colossalai==0.5.0
 	@touch $@

@@ -18,7 +18,7 @@ from offloadctl.tensors.registry import managed_storage
 from offloadctl.transfer.store import Store
 
 # A forward pass hides up to a quarter of a step's transfers, which is worth this much more of them.
-_WORTHWHILE_SHARE = 1 / 12
+WORTHWHILE_SHARE = 1 / 12
 
 
 class Deferral:
@@ -40,26 +40,36 @@ class Deferral:
 
     def before_use(self, weights: Iterable[Tensor | None]) -> None:
         """Under the store's lock, before their module runs. It may hand them to a kernel past the guard."""
-        store, trained = self._store, [w for w in weights if w is not None and w.requires_grad]
-        had_work = store.unfinished.has_work
-        store.await_updates(trained)
+        trained = [weight for weight in weights if weight is not None and weight.requires_grad]
+        had_work = self._store.unfinished.has_work
+        self._store.await_updates(trained)
         for weight in trained:
             if id(weight) not in self._order:
                 self._order[id(weight)] = len(self._order)
                 self._on_gpus += [] if weight.is_cpu else [weight]
-                self._keep_pace()
                 position = self._last_order.get(id(weight))
-                is_last = position == len(self._last_order) - 1
-                if is_last and self._controller.plan.streaming and torch.is_grad_enabled():
-                    rise_bytes = store.forecast.forward_rise_bytes() - (
-                        self._store.unfinished.temporary_bytes if had_work else Bytes()
-                    )
-                    self._rise_bytes = rise_bytes | (self._rise_bytes or Bytes())
-                if (is_last or position is None) and store.unfinished.has_work:
-                    with store.paging():
-                        store.unfinished.end_work()
-                if is_last and store.forecast.are_fragments_passing:
-                    self._weigh_fragments()
+                if position is None:
+                    self._end_the_step()  # Nothing is known of this way through the model.
+                elif position == len(self._last_order) - 1:
+                    self._at_the_last_weight(had_work)
+                else:
+                    self._keep_pace()
+
+    def _end_the_step(self) -> None:
+        if self._store.unfinished.has_work:
+            with self._store.paging():
+                self._store.unfinished.end_work()
+
+    def _at_the_last_weight(self, had_work: bool) -> None:
+        store = self._store
+        if self._controller.plan.streaming and torch.is_grad_enabled():
+            temporary_bytes = store.unfinished.temporary_bytes if had_work else Bytes()
+            self._rise_bytes = (store.forecast.forward_rise_bytes() - temporary_bytes) | (
+                self._rise_bytes or Bytes()
+            )
+        self._end_the_step()
+        if store.forecast.are_fragments_passing:
+            self._weigh_fragments()
 
     def _keep_pace(self) -> None:
         """A host that runs ahead sees no copy end, so the link would idle under resident layers."""
@@ -79,7 +89,7 @@ class Deferral:
 
     def _worthwhile_bytes(self, device: torch.device) -> float:
         plan = self._controller.plan
-        return _WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device])
+        return WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device])
 
     def end_step(self) -> None:
         self._last_order, self._order = self._order, {}

@@ -21,7 +21,7 @@ from offloadctl.analysis.plan.job import Engine, Job
 from offloadctl.analysis.plan.limits import limits_of
 from offloadctl.analysis.plan.machine import Machine
 from offloadctl.analysis.plan.trace import Trace
-from offloadctl.control.deferral import _WORTHWHILE_SHARE
+from offloadctl.control.deferral import WORTHWHILE_SHARE
 from offloadctl.control.planner import Plan, Situation, fetch_bytes, make_plan, margin_bytes
 from offloadctl.memory.forecast import Room
 from offloadctl.policy.placement import TIERS, Item, Kind, Tier
@@ -135,7 +135,7 @@ class Placer:
         if is_paged or not is_divided or not (named is None or "parameters" in named):
             return False
         spare_bytes = self._most[home] - self._reserves[home] - placed.in_a_step()[home].total()
-        return placed.trace.last_module.total_bytes - spare_bytes <= _WORTHWHILE_SHARE * gone.total()
+        return placed.trace.last_module.total_bytes - spare_bytes <= WORTHWHILE_SHARE * gone.total()
 
     def _with_activations_away(self, placed: Breakdown) -> Breakdown:
         """No plan places them: what overflows in a pass takes the room that the plan has left below."""
