@@ -47,11 +47,18 @@ _LEFT_OPEN = {
 }
 _OWN_SIZES = {
     "mamba2": {"num_heads": 8},
-    "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    # It seeds its dropout and its hashing anew in each pass.
+    "reformer": {"is_decoder": True, "axial_pos_embds": False, "hash_seed": 0}
+    | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
+    "qwen2_vl_text": {"num_attention_heads": 2, "num_key_value_heads": 2},
+    "qwen2_5_vl_text": {"num_attention_heads": 2, "num_key_value_heads": 2},
+    "kimi_linear": {"linear_head_dim": 16},
     "zaya": {"num_experts_per_tok": 1},
     "llava": {"image_seq_length": 4},
     "clip_vision_model": {"image_size": 28, "patch_size": 14},
 }
+# Their activations take more than the tests leave room for.
+NEED_CHECKPOINTING = {"kimi_linear", "inkling2_loop_text"}
 _AUTO_CLASSES = {
     **dict.fromkeys(modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, "AutoModelForCausalLM"),
     **dict.fromkeys(modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES, "AutoModelForImageTextToText"),
@@ -87,6 +94,8 @@ def _shrunk(settings, depth):
         return depth if name in _DEPTHS else value and _SIZES.get(name, value)
 
     own = _OWN_SIZES.get(settings.get("model_type"), {})
+    if "head_dim" in settings and settings["head_dim"] == settings.get("qk_rope_head_dim", 0):
+        own = {"head_dim": _SIZES["qk_rope_head_dim"]} | own
     has_experts = any(settings.get(name) for name in ("num_experts", "num_local_experts", "moe_num_experts"))
     if has_experts and "intermediate_size" in settings:
         own = {"intermediate_size": _SIZES["moe_intermediate_size"]} | own

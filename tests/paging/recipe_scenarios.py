@@ -23,7 +23,7 @@ from offloadctl.integrations.trainers import wrapper_in
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
 from tests.integrations.frameworks import install_simulated_gpu
-from tests.paging.architectures import auto_class, batch, small_config
+from tests.paging.architectures import NEED_CHECKPOINTING, auto_class, batch, small_config
 from tests.training import ON_DISK
 
 ROOM_BYTES = 26 * MiB
@@ -113,6 +113,8 @@ def from_scratch(run, kind, config, folder, make_optimizer, steps):
     _free_memory()
     with run.phase("load"), run.building():
         model = auto_class(kind).from_pretrained(folder / "new", use_kernels=False)
+    if kind in NEED_CHECKPOINTING:
+        model.activation_checkpointing_enable()
     for param in () if run.policy else model.parameters():
         # In its mapped file it may be aligned to 8 bytes only, and then MKL adds in another order.
         param.data = param.data.clone()
