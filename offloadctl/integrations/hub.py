@@ -1,4 +1,4 @@
-"""Hugging Face's configs and language models, for `plan` to trace and `bench` to train."""
+"""Hugging Face's configs for `plan`, and its language models for `bench` to train."""
 
 import warnings
 from collections.abc import Iterator
@@ -10,12 +10,8 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
-from torch import Tensor, nn
-from transformers import masking_utils
-from transformers.models.auto import modeling_auto
 
 from offloadctl.errors import OffloadError
-from offloadctl.update.inner import replaced
 
 # In transformers' own order of preference.
 _WEIGHT_FILES = (
@@ -55,47 +51,6 @@ def fetch_config(name: str) -> dict[str, Any]:
     if not config:
         raise OffloadError(f"{name}: the Hugging Face Hub has no config.json for it")
     return config
-
-
-def has_code_for(config: dict[str, Any]) -> bool:
-    return config.get("model_type") in transformers.CONFIG_MAPPING
-
-
-def _auto_class(config: Any) -> Any:
-    kind = config.model_type
-    if config.is_encoder_decoder and kind in modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES:
-        return transformers.AutoModelForSeq2SeqLM
-    if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
-        return transformers.AutoModelForMaskedLM
-    if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        return transformers.AutoModelForCausalLM
-    raise OffloadError(f"{kind} is not a language model, and plan traces no others; give a count such as 7B")
-
-
-class LanguageModel(nn.Module):
-    """A config's model in training, built from transformers' own code alone."""
-
-    def __init__(self, settings: dict[str, Any], attention: str, checkpointing: bool) -> None:
-        super().__init__()
-        # These can name code on the Hub: a model's own, or a kernel.
-        settings = {k: v for k, v in settings.items() if k != "auto_map" and "_implementation" not in k}
-        with _quiet():
-            config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
-            config.get_text_config().use_cache = False
-            # None is SDPA for the models that have it.
-            self.model = _auto_class(config).from_config(
-                config, trust_remote_code=False, attn_implementation="eager" if attention == "eager" else None
-            )
-            if checkpointing:
-                self.model.gradient_checkpointing_enable({"use_reentrant": False})
-        self.origin = f"{type(self.model).__name__} of transformers {transformers.__version__}"
-
-    def forward(self, tokens: Tensor) -> Any:
-        """The loss. transformers shifts the labels itself, so the token that is over is dropped."""
-        tokens = tokens[:, :-1].contiguous()
-        # Unable to read a fake tensor, transformers would take the batch for packed, and build masks for it.
-        with _quiet(), replaced(masking_utils, find_packed_sequence_indices=lambda *_, **__: None):
-            return self.model(input_ids=tokens, labels=tokens).loss
 
 
 @dataclass(frozen=True)
