@@ -52,7 +52,7 @@ _OWN_SIZES = {
     | {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
     "qwen2_vl_text": {"num_attention_heads": 2, "num_key_value_heads": 2},
     "qwen2_5_vl_text": {"num_attention_heads": 2, "num_key_value_heads": 2},
-    "kimi_linear": {"linear_head_dim": 16},
+    "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 1},
     "zaya": {"num_experts_per_tok": 1},
     "llava": {"image_seq_length": 4},
     "clip_vision_model": {"image_size": 28, "patch_size": 14},
