@@ -23,7 +23,7 @@ PLANS = ("docs/plan.md", "docs/cases.md")
 SMALLER = {
     "offloadctl bench io": "--size 16MiB --rounds 1",
     "offloadctl bench": "--model 1M --sequence 8 --steps 1 --modes adaptive",
-    "python examples/pressure.py": "--width 256 --steps 4",
+    "python examples/pressure.py": "--width 1024 --steps 4",
 }
 _FIGURE = re.compile(r"\d[\d,.]*(e-\d+)?( ?([KMGT]iB|B)\b)?")
 
