@@ -8,6 +8,7 @@ import re
 import shlex
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -24,7 +25,8 @@ class Command:
 
     @property
     def words(self):
-        return shlex.split(self.line, comments=True)
+        """Without a redirection of its output."""
+        return list(takewhile(">".__ne__, shlex.split(self.line, comments=True)))
 
     @property
     def can_run(self):
