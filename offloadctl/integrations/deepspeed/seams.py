@@ -12,9 +12,7 @@ from offloadctl.update.inner import replaced
 try:
     import deepspeed as deepspeed
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"{error}. Run: pip install deepspeed", name=error.name
-    ) from error
+    raise ModuleNotFoundError(f"{error}. Run: pip install deepspeed", name=error.name) from error
 
 ENGINE = "runtime.engine.DeepSpeedEngine"
 STAGE_2 = "runtime.zero.stage_1_and_2.DeepSpeedZeroOptimizer"

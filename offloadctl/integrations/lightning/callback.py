@@ -16,9 +16,7 @@ try:
     from lightning.pytorch import Callback
     from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
 except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"{error}. Run: pip install lightning", name=error.name
-    ) from error
+    raise ModuleNotFoundError(f"{error}. Run: pip install lightning", name=error.name) from error
 
 
 class OffloadCallback(Callback):
