@@ -76,7 +76,7 @@ def plan(
     lora_targets: Annotated[
         str | None, _job_option(help="Such as q_proj,v_proj.", metavar="NAMES", show_default="all-linear")
     ] = None,
-    reference: Annotated[bool, _job_option("--reference", help="With a frozen copy, as in DPO.")] = False,
+    reference: Annotated[bool, _job_option("--reference", help="With a reference, as in DPO.")] = False,
     averaged: Annotated[bool, _job_option("--averaged", "--ema", help="With an averaged copy.")] = False,
     update_on: Annotated[UpdateOn | None, _job_option(help="As in a policy.", show_default="compute")] = None,
     zero: Annotated[
@@ -166,7 +166,8 @@ def plan(
 
         hardware = machine.describe_machine(gpu, ram, disk, folder)
         settings = settle(source, given, policy, deepspeed, adaptive, has_gpu=hardware.home == "gpu")
-        scenario = estimate.Scenario(settings.job, hardware, machine.Speeds(*speeds), settings.policy)
+        rates = machine.Speeds(*speeds)
+        scenario = estimate.Scenario(settings.job, hardware, rates, settings.policy, settings.has_total_batch)
         estimator = estimate.Estimator(source)
         found = estimator.estimate(scenario)
         found = replace(found, notes=(*found.notes, *settings.notes))

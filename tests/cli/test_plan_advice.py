@@ -46,7 +46,27 @@ def tokens_a_second(plan):
 
 @pytest.mark.parametrize("seed", range(24 if IS_LONG else 4))
 def test_advice_works_when_followed(command, tmp_path, monkeypatch, seed):
-    job = random_job(seed, tmp_path)
+    follow_advice(command, monkeypatch, random_job(seed, tmp_path))
+
+
+@pytest.mark.parametrize("gpu", ["12GiB", "20GiB"])
+def test_advice_works_under_a_total_batch(command, tmp_path, monkeypatch, gpu):
+    (config := tmp_path / "ds.json").write_text('{"train_batch_size": 16, "bf16": {"enabled": true}}')
+    job = ["1B", f"--deepspeed={config}", "--checkpointing", "--sequence=2048", "--json"]
+    plan = follow_advice(command, monkeypatch, [*job, f"--gpu={gpu}", "--ram=8GiB", "--disk=1TB"])
+    assert any({"--batch", "--accumulate"} <= set(each["options"].split()) for each in plan["advice"])
+
+
+def test_a_job_that_lacks_both_gpu_and_disk_gets_a_smaller_pass_and_no_gpu_that_nobody_has(
+    command, monkeypatch
+):
+    job = ["3B", "--batch=32", "--sequence=32768", "--gpu=16GiB", "--ram=16GiB", "--disk=20GiB", "--json"]
+    plan = follow_advice(command, monkeypatch, job)
+    assert [each["options"].split()[::2] for each in plan["advice"]] == [["--sequence", "--disk"]]
+    assert any("for a checkpoint" in line for line in plan["verdict"])
+
+
+def follow_advice(command, monkeypatch, job):
     before = command("plan", *job).json
     assert before["fits"] or before["advice"]
     monkeypatch.setattr("offloadctl.analysis.plan.advice.Adviser.advise", lambda _: [])
@@ -60,6 +80,7 @@ def test_advice_works_when_followed(command, tmp_path, monkeypatch, seed):
         if before["fits"]:
             assert tokens_a_second(after) / tokens_a_second(before) == pytest.approx(advice["speedup"])
             assert advice["speedup"] > 1.1
+    return before
 
 
 def advised(plan):

@@ -68,10 +68,16 @@ def test_a_4_bit_base_takes_what_bitsandbytes_takes(command, file):
 def test_frozen_weights_are_read_in_every_pass_and_never_written(command):
     plan = command("plan", "7B", "--lora=8", "--reference", *NODE, "--gpu=8GiB", "--ram=8GiB").json
     on_disk, traffic = plan["offload"]["bytes"]["nvme"], plan["traffic"]
-    frozen, reference = on_disk["frozen parameters"], on_disk["reference model"]
-    assert traffic["disk_written_bytes"] <= 2 * (sum(on_disk.values()) - frozen - reference)
-    assert traffic["disk_read_bytes"] >= 2 * frozen + reference > 20 * GiB
-    assert any("opt.manage" in line for line in plan["verdict"])
+    frozen = on_disk["frozen parameters"]
+    assert traffic["disk_written_bytes"] <= 2 * (sum(on_disk.values()) - frozen)
+    assert traffic["disk_read_bytes"] >= 3 * frozen > 20 * GiB
+    # The third reading is the reference's, which is no copy.
+    assert (held(plan, "reference model"), "adapters off" in plan["verdict"][1]) == (0, True)
+
+
+def test_a_reference_that_has_to_move_is_to_be_managed(command):
+    plan = command("plan", "1B", "--reference", *NODE, "--gpu=4GiB").json
+    assert any("the reference model to opt.manage" in line for line in plan["verdict"])
 
 
 def test_a_reference_and_an_averaged_model_are_copies_without_state(command):
@@ -139,6 +145,17 @@ def test_a_ds_config_gives_the_job_and_options_come_first(command, file):
     assert held(plan, "engine buffers") == 2e8
     plan = command("plan", "1B", "--deepspeed", file(config), "--batch=2", "--adaptive", *NODE).json
     assert (plan["job"]["batch"], plan["offload"]["total_bytes"]) == (2, 0)
+
+
+def test_options_fill_in_a_total_batch_and_one_that_is_not_met_is_in_the_verdict(command, file):
+    config = dict(train_batch_size=64, train_micro_batch_size_per_gpu="auto")
+    plan = command("plan", "1M", "--deepspeed", file(config), "--batch=2", "--ranks=2", *NODE).json
+    assert (plan["job"]["accumulate"], plan["notes"]) == (16, [])
+    assert "plus communication" in plan["verdict"][0]
+    config |= dict(train_micro_batch_size_per_gpu=4, gradient_accumulation_steps=2)
+    assert (
+        "64, but 8 is planned" in command("plan", "1M", "--deepspeed", file(config), *NODE).json["notes"][0]
+    )
 
 
 def test_what_a_ds_config_leaves_open_or_is_not_planned_is_in_the_verdict(command, file):

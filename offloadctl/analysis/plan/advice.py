@@ -59,6 +59,22 @@ def _with_size(scenario: Scenario, tier: Tier, nbytes: int) -> Scenario:
     return replace(scenario, machine=replace(scenario.machine, capacity_bytes=sizes))
 
 
+def _with_ample(scenario: Scenario, tiers: Iterable[Tier]) -> Scenario:
+    for tier in tiers:
+        scenario = _with_size(scenario, tier, _ROUND_SIZES[-1])
+    return scenario
+
+
+def _can_be_had(scenario: Scenario) -> bool:
+    return scenario.machine.capacity_bytes["gpu"] <= _LARGEST_GPU_BYTES
+
+
+def _together(changes: list[_Change]) -> _Change:
+    """Each was made on top of those before it."""
+    options, what = " ".join(c.options for c in changes), ", ".join(c.what for c in changes)
+    return _Change(options, what, changes[-1].scenario)
+
+
 def _more_memory(scenario: Scenario, tier: Tier, nbytes: int) -> _Change:
     more = format_bytes(nbytes - scenario.machine.capacity_bytes[tier])
     what = f"{more} more {TIER_NAMES[tier]} " + ("memory" if tier == "gpu" else "on each node")
@@ -72,8 +88,8 @@ class Adviser:
 
     def advise(self) -> list[Advice]:
         if not self._estimate.fits:
-            changes = [*self._smaller_passes(), *self._other_settings(), *self._larger_tiers()]
-            return self._fitting(changes) or self._fitting(self._larger_machine())
+            changes = [*self._smaller_passes(self._scenario), *self._other_settings(), *self._larger_tiers()]
+            return self._fitting(changes) or self._fitting(self._combinations())
         if not (self._estimate.with_offloadctl.fits and _crawls(self._estimate)):
             return []
         least = self._estimate.with_offloadctl.fit
@@ -86,6 +102,10 @@ class Adviser:
 
     def _planned(self, change: _Change, least: Fit) -> Advice | None:
         scenario, options, before = change.scenario, change.options, self._estimate.traffic
+        job = scenario.job
+        if scenario.has_total_batch and job.batch * job.accumulate != self._job.batch * self._job.accumulate:
+            # Given only one of the two, the other would change to keep the total.
+            options += f" --accumulate {job.accumulate}" if "--batch" in options else f" --batch {job.batch}"
         try:
             if given := scenario.speeds.compute_seconds:
                 # The user's figure is for the job as it was.
@@ -100,7 +120,7 @@ class Adviser:
             return None
         seconds, speedup = after.traffic.iteration_seconds, None
         if self._estimate.fits:
-            speedup = before.iteration_seconds / seconds * scenario.job.tokens / self._job.tokens
+            speedup = before.iteration_seconds / seconds * job.tokens / self._job.tokens
         remark = "" if after.with_offloadctl.keeps_reserve else ", with little to spare"
         return Advice(options, change.what + remark, seconds, speedup)
 
@@ -151,21 +171,21 @@ class Adviser:
             on_cpu = _with_job(scenario, update_on=UpdateOn.CPU)
             yield _Change("--update-on cpu", "state does not travel to the GPU", on_cpu)
 
-    def _smaller_passes(self) -> Iterator[_Change]:
-        takes_text = self._estimator.tracer(self._scenario).blueprint.takes_text
-        for name, what in (("batch", "the largest batch"), ("sequence", "the longest sequence"))[
-            : 1 + takes_text
-        ]:
-            if (size := self._largest(name)) is not None:
-                yield _Change(f"--{name} {size}", what, _with_job(self._scenario, **{name: size}))
+    def _smaller_passes(self, scenario: Scenario) -> Iterator[_Change]:
+        names = {"batch": "the largest batch"}
+        if self._estimator.tracer(scenario).blueprint.takes_text:
+            names["sequence"] = "the longest sequence"
+        for name, what in names.items():
+            if (size := self._largest(scenario, name)) is not None:
+                yield _Change(f"--{name} {size}", what, _with_job(scenario, **{name: size}))
 
-    def _largest(self, name: str) -> int | None:
+    def _largest(self, given: Scenario, name: str) -> int | None:
         """A trace is slow, so the search scales the latest one, and only its answer is traced."""
         size, trace, power = getattr(self._job, name), self._trace, 1.0
         sizes = [n for n in _ROUND_NUMBERS if n < size]
 
         def guess(other: int) -> Fit:
-            return fit_of(_with_job(self._scenario, **{name: other}), trace.scaled((other / size) ** power))
+            return fit_of(_with_job(given, **{name: other}), trace.scaled((other / size) ** power))
 
         if not sizes or not (goal := guess(1)):
             return None
@@ -175,7 +195,7 @@ class Adviser:
                 break
             if (found := sizes[count - 1]) < _CLOSE_ENOUGH * (best or 0):
                 break
-            scenario = _with_job(self._scenario, **{name: found})
+            scenario = _with_job(given, **{name: found})
             try:
                 traced = self._estimator.trace(scenario)
             except OffloadError:  # Some models take only some lengths.
@@ -195,29 +215,32 @@ class Adviser:
     def _larger_tiers(self) -> Iterator[_Change]:
         for tier in reversed(self._tiers()):
             change = self._least_memory(self._scenario, tier)
-            if change and (
-                tier != "gpu" or change.scenario.machine.capacity_bytes[tier] <= _LARGEST_GPU_BYTES
-            ):
+            if change and (tier != "gpu" or _can_be_had(change.scenario)):
                 yield change
 
-    def _larger_machine(self) -> Iterator[_Change]:
+    def _combinations(self) -> Iterator[_Change]:
+        """For a job that no one change makes fit. A smaller pass spares it a GPU that may not exist."""
+        ample = _with_ample(self._scenario, self._tiers()[1:])
+        larger = list(self._larger_machine(self._scenario))
+        if fit_of(ample, self._trace) < Fit.ROOMY and (smaller := next(self._smaller_passes(ample), None)):
+            here = replace(self._scenario, job=smaller.scenario.job)
+            yield _together([replace(smaller, scenario=here), *self._larger_machine(here)])
+            larger = larger if larger and _can_be_had(larger[-1].scenario) else []
+        if larger:
+            yield _together(larger)
+
+    def _larger_machine(self, scenario: Scenario) -> Iterator[_Change]:
         """Each tier in turn gets as little as will do, while those below it are ample."""
-        scenario, tiers, changes = self._scenario, self._tiers(), []
-        for at, tier in enumerate(tiers):
-            ample = scenario
-            for lower in tiers[at + 1 :]:
-                ample = _with_size(ample, lower, _ROUND_SIZES[-1])
-            if change := self._least_memory(ample, tier):
-                changes.append(change)
+        for at, tier in enumerate(tiers := self._tiers()):
+            if change := self._least_memory(_with_ample(scenario, tiers[at + 1 :]), tier):
                 scenario = _with_size(scenario, tier, change.scenario.machine.capacity_bytes[tier])
-        if changes:
-            yield _Change(" ".join(c.options for c in changes), ", ".join(c.what for c in changes), scenario)
+                yield replace(change, scenario=scenario)
 
     def _least_memory(self, scenario: Scenario, tier: Tier) -> _Change | None:
         """None if more of it does not help."""
 
         def fit(nbytes: int) -> Fit:
-            return fit_of(_with_size(scenario, tier, nbytes), self._trace)
+            return fit_of(_with_size(scenario, tier, nbytes), self._estimator.trace(scenario))
 
         now_bytes = scenario.machine.capacity_bytes[tier]
         sizes = [nbytes for nbytes in _ROUND_SIZES if nbytes > now_bytes]

@@ -145,7 +145,7 @@ def blamed_on(model: Model, job: Job, doing: str) -> Iterator[None]:
         raise
     except Exception as error:
         reason = shorten(" ".join(f"{type(error).__name__}: {error}".split()), 300)
-        remedy = "give a count such as 7B instead"
+        remedy = "give a count such as 7B instead" if model.config else "give a smaller batch or sequence"
         if _is_too_long(model, job):
             remedy = f"it was made for at most --sequence {model.longest_sequence}"
         raise OffloadError(f"{model.name}: cannot {doing} ({reason}); {remedy}") from error
@@ -156,5 +156,7 @@ def blamed_on(model: Model, job: Job, doing: str) -> Iterator[None]:
 def caveats(model: Model, job: Job) -> Iterator[str]:
     if _is_too_long(model, job):
         yield f"It was made for at most {model.longest_sequence} tokens, and may refuse {job.sequence}."
+    if job.lora and job.reference:
+        yield "The reference is the model with its adapters off, as in TRL, and not a second copy."
     if model.config.get("quantization_config") and not (job.lora and job.lora.is_quantized):
         yield "Its quantization is ignored: the weights have the precision given. --qlora plans a 4-bit base."

@@ -24,6 +24,8 @@ class Scenario:
     speeds: Speeds
     policy: Policy | None = None
     """The user's own."""
+    has_total_batch: bool = False
+    """Whether a ds_config's train_batch_size decides the batch or the passes, unless options give both."""
 
 
 @dataclass(frozen=True)

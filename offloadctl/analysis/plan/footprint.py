@@ -143,7 +143,7 @@ def footprint_of(job: Job, weights: Sequence[Weight], on_gpu: bool, wrapped: boo
     sizes = [_share(w.nbytes, job) if job.engine == Engine.ZERO3 else w.nbytes for w in weights]
     untrained = {
         FROZEN: [nbytes for nbytes, weight in zip(sizes, weights, strict=True) if not weight.is_trained],
-        REFERENCE: sizes if job.reference else [],
+        REFERENCE: sizes if job.reference and not job.lora else [],
         AVERAGED: sizes if job.averaged else [],
     }
     return replace(footprint, tensors=footprint.tensors | untrained)

@@ -68,7 +68,7 @@ class Job:
     nodes: int = 1
     lora: Lora | None = None
     reference: bool = False
-    """Whether a frozen copy of the model sees every batch too."""
+    """Whether a frozen copy of the model sees every batch too, or the model with its adapters off."""
     averaged: bool = False
     """Whether a copy of the model is updated after every step."""
     chunked_loss: bool = False

@@ -107,7 +107,9 @@ class Placer:
         labels, items = [], []
         for label, kind in KINDS.items():
             home, is_free = _DEVICES[_home_of(label, self._resident)], label not in self._footprint.staying
-            for nbytes in self._footprint.sizes(label):
+            sizes = self._footprint.sizes(label)
+            # Planning takes long for many items, and state is cut anywhere, so it need not be told apart.
+            for nbytes in [sum(sizes)] if sizes and kind == Kind.OPTIMIZER else sizes:
                 labels.append(label)
                 items.append(Item(nbytes, home, is_free and kind in kinds, kind))
         if Kind.GRADIENT in kinds and (nbytes := self._footprint.widened_away_bytes):

@@ -39,6 +39,7 @@ _UNPLANNED = (
     (_ZERO, "offload_param", "device"),
 )
 _LARGEST_NUMBER = 10**15
+_BATCH_KEYS = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Settings:
     """None if the files ask for nothing."""
     notes: list[str]
     """What the files leave open, or ask for and is not planned."""
+    has_total_batch: bool
+    """Whether a ds_config's train_batch_size decides the batch or the passes, unless options give both."""
 
 
 def adaptive(policy: Policy) -> Policy:
@@ -67,10 +70,12 @@ def settle(
     """`options` has those of a job's fields that were given. They come before what the files say."""
     given, policy = dict(options), load_policy(policy_file)
     notes: list[str] = []
+    has_total_batch = False
     if ds_file:
         translation = translate_file(str(ds_file))
         with mistakes_in(str(ds_file)):
-            given = _DsConfig(translation.config, given, notes).options(model) | given
+            config = _DsConfig(translation.config, given, notes)
+            given, has_total_batch = config.options(model) | given, config.has_total_batch()
         policy = translation.merged_with(policy, has_gpu)
         if translation.policy:
             notes.append("The figures without offloadctl are with DeepSpeed's own offloading off.")
@@ -92,7 +97,7 @@ def settle(
     policy = adaptive(policy) if is_adaptive else policy
     if policy.placement != "adaptive" and policy.placement.gpu and not has_gpu:
         raise OffloadError(f"{policy_file}: placement.gpu needs a GPU; give --gpu")
-    return Settings(job, policy if policy_file or policy != Policy() else None, notes)
+    return Settings(job, policy if policy_file or policy != Policy() else None, notes, has_total_batch)
 
 
 class _DsConfig:
@@ -152,14 +157,23 @@ class _DsConfig:
         has_momentum = name == OptimizerName.SGD and self._at("optimizer", "params", "momentum")
         return OptimizerName.SGD_MOMENTUM if has_momentum else name
 
+    def has_total_batch(self) -> bool:
+        batch, passes, total = map(self._number, _BATCH_KEYS)
+        return bool(total and not (batch and passes))
+
     def _batches(self) -> dict[str, int | None]:
         """Any two of the three give the third."""
-        keys = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "train_batch_size")
-        batch, passes, total = (self._number(key, most=10**7) for key in keys)
-        if total and not (batch and passes):
-            of_rank = total // self._given.get("ranks", 1)
-            batch = batch or max(of_rank // (passes or 1), 1)
-            passes = max(of_rank // batch, 1)
+        batch, passes, total = (self._number(key, most=10**7) for key in _BATCH_KEYS)
+        batch, passes = self._given.get("batch", batch), self._given.get("accumulate", passes)
+        if total:
+            ranks = self._given.get("ranks", 1)
+            batch = batch or max(total // ranks // (passes or 1), 1)
+            passes = passes or max(total // ranks // batch, 1)
+            if batch * passes * ranks != total:
+                self._notes.append(
+                    f"The ds_config's train_batch_size is {total}, but {batch * passes * ranks} is planned: "
+                    f"--batch {batch} --accumulate {passes} --ranks {ranks}."
+                )
         return {"batch": batch, "accumulate": passes}
 
     def _sizes(self, model: Model) -> ZeroSizes:

@@ -59,8 +59,9 @@ def _moves(away: Contents, job: Job) -> list[_Moves]:
     weights, gradients, passes = away[PARAMETERS] + away[FROZEN], away[GRADIENTS], job.accumulate
     for_backward = weights * (1 + job.checkpointing) + away[ACTIVATIONS]
     updated = sum(away[label] for label in (STATE, MASTERS, PARAMETERS, AVERAGED, WIDENED))
+    for_reference = away[FROZEN] * job.reference if job.lora else away[REFERENCE]
     return [
-        _Moves(passes * (weights + away[REFERENCE]), passes * away[ACTIVATIONS]),
+        _Moves(passes * (weights + for_reference), passes * away[ACTIVATIONS]),
         _Moves(passes * for_backward + (passes - 1) * gradients, passes * gradients),
         _Moves(updated + gradients, updated),
     ]

@@ -45,9 +45,8 @@ def _headline(estimate: Estimate) -> str:
         needs_none = not offloaded.fits or (plain.keeps_reserve and not estimate.offload.total_bytes)
         how, outcome = ("without offloading", plain) if needs_none else ("with offloadctl", offloaded)
         seconds = traffic.compute_seconds if needs_none else traffic.iteration_seconds
-        answer = (
-            f"It fits {how}, at about {_spelt(seconds)} an iteration{_TIGHT * (not outcome.keeps_reserve)}."
-        )
+        pace = f"about {_spelt(seconds)} an iteration" + " plus communication" * (estimate.job.ranks > 1)
+        answer = f"It fits {how}, at {pace}{_TIGHT * (not outcome.keeps_reserve)}."
     return answer + " This is an approximation:" * bool(estimate.notes)
 
 
@@ -78,8 +77,8 @@ def _least_offload(estimate: Estimate) -> str:
     )
     what = f"{offload.share_of_state:.0%} of the optimizer's state"
     what += " and masters" if estimate.job.precision.has_masters and not estimate.job.lora else ""
-    others = [f"{format_bytes(offload.activation_bytes)} of activations"] * bool(offload.activation_bytes)
-    others += offload.pages
+    others = list(offload.pages)
+    others += [f"{format_bytes(offload.activation_bytes)} of activations"] * bool(offload.activation_bytes)
     what += f", with {', '.join(others)}" if others else ""
     return f"{'Each rank' if estimate.job.ranks > 1 else 'It'} moves {places}: {what}."
 
@@ -111,14 +110,14 @@ def _causes(estimate: Estimate) -> Iterator[str]:
     (what, nbytes), tier = _largest_part(outcome, worst), TIER_NAMES[worst.tier]
     if worst.tier in outcome.limited_by_policy:
         yield f"The policy limits the {tier} to less than the machine has."
-    if not in_memory:
+    if len(in_memory) < len(outcome.overflows) and (not in_memory or estimate.machine.capacity_bytes["nvme"]):
         yield f"Swap files leave {format_bytes(estimate.checkpoint_bytes)} of the disk free for a checkpoint."
-    elif what in (ACTIVATIONS, LOGITS):
+    if in_memory and what in (ACTIVATIONS, LOGITS):
         yield (
             f"Activations cannot leave the {tier} while they are in use. One operator works on "
             f"{largest.name}, with {format_bytes(largest.nbytes)} for each copy."
         )
-    else:
+    elif in_memory:
         yield f"The cause is {what}, {format_bytes(nbytes)}, which cannot leave the {tier} in this job."
     if estimate.logit_bytes:
         yield f"The logits and their copies take up to {format_bytes(estimate.logit_bytes)}."
