@@ -29,7 +29,7 @@ from offloadctl.tensors.predicates import is_in_plain_memory, is_manageable
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tensors.views import meta_view, view_on, whole_storage
-from offloadctl.tiers.pipeline import batched
+from offloadctl.tiers.jobs import batched
 from offloadctl.update.config import MASTER
 from offloadctl.update.inner import State
 from offloadctl.update.inventory import PlannedTensor

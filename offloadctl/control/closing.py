@@ -8,7 +8,7 @@ from offloadctl.tensors import guard
 from offloadctl.tensors.eviction import stop_guarding
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import ManagedStorage
-from offloadctl.tiers.pipeline import batched
+from offloadctl.tiers.jobs import batched
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
 

@@ -173,14 +173,16 @@ class Controller:
     def _announce_disk(self, plan: Plan, targets: Mapping[ManagedStorage, Split]) -> None:
         weights = (s for s in targets if s.kind == Kind.PARAMETER)
         frozen = (s for s in weights if not any(owner.requires_grad for owner in s.owners()))
-        _logger.log(
-            logging.INFO if self.policy.nvme.path else logging.WARNING,
-            "offloadctl is keeping %s in %s, and writes %s there at every step. "
-            "Choose the folder with nvme.path.",
-            format_bytes(plan.disk_bytes),
-            ", ".join(map(str, self.planning.disk_budget.folders)),
-            format_bytes(plan.disk_bytes - sum(targets[storage].nvme for storage in frozen)),
+        folders = ", ".join(map(str, self.planning.disk_budget.folders))
+        written_bytes = plan.disk_bytes - sum(targets[storage].nvme for storage in frozen)
+        news = (
+            f"is keeping {format_bytes(plan.disk_bytes)} in {folders}, "
+            f"and writes {format_bytes(written_bytes)} there at every step"
         )
+        if next(self._inventory.grouped(), None) is None:  # A model is being built, and more will follow.
+            news = f"has begun to keep weights in {folders}"
+        level = logging.INFO if self.policy.nvme.path else logging.WARNING
+        _logger.log(level, "offloadctl %s. Choose the folder with nvme.path.", news)
         self._has_announced_disk = True
 
     def _move(self, targets: Mapping[ManagedStorage, Split], promotes: bool) -> None:

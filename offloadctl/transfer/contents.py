@@ -10,7 +10,7 @@ from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 from offloadctl.tiers.blocks import MemoryBlock, with_ranges
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched, gpu_of
+from offloadctl.tiers.jobs import ExtentCopy, SlotJob, batched, gpu_of
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.pager import Pager
 from offloadctl.transfer.scheduler import Scheduler

@@ -10,7 +10,7 @@ from mmap import PAGESIZE
 from offloadctl._native import Slab
 from offloadctl.tensors.storage import OWN_MAPPING_BYTES, ManagedStorage
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock
-from offloadctl.tiers.pipeline import ExtentCopy
+from offloadctl.tiers.jobs import ExtentCopy
 from offloadctl.tiers.tiers import HOST
 
 

@@ -16,7 +16,7 @@ from offloadctl.tensors.recycling import SpareMemory
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers import shared_slabs
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock, with_ranges
-from offloadctl.tiers.pipeline import ExtentCopy
+from offloadctl.tiers.jobs import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.scheduler import Scheduler
 

@@ -17,7 +17,8 @@ from offloadctl.memory.ledger import Ledger
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors.aliases import byte_view, unobserved
 from offloadctl.tensors.storage import ManagedStorage, State
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer, batched, gpu_of, is_within_a_gpu
+from offloadctl.tiers.jobs import ExtentCopy, SlotJob, batched, gpu_of, is_within_a_gpu
+from offloadctl.tiers.pipeline import Transfer
 from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Tiers
 from offloadctl.transfer.status import interrupts_deferred
 

@@ -19,7 +19,7 @@ from offloadctl.memory.ledger import in_use
 from offloadctl.tensors.aliases import as_buffer, byte_view
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.background import BackgroundThread, is_exiting
-from offloadctl.tiers.pipeline import ExtentCopy
+from offloadctl.tiers.jobs import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.scheduler import Scheduler

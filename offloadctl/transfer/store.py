@@ -29,7 +29,7 @@ from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.gpu_pool import lasting
-from offloadctl.tiers.pipeline import ExtentCopy
+from offloadctl.tiers.jobs import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Geometry, Tiers
 from offloadctl.transfer import forks  # noqa: F401
 from offloadctl.transfer.contents import Contents, Visit, filling_from, pouring_into

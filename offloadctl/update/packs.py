@@ -14,7 +14,7 @@ from torch import Tensor
 
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.blocks import MemoryBlock
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched, disk_offset
+from offloadctl.tiers.jobs import ExtentCopy, SlotJob, batched, disk_offset
 from offloadctl.transfer.store import Store
 from offloadctl.update.calls import Calls
 from offloadctl.update.inner import Group, State

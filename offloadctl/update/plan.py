@@ -18,8 +18,8 @@ from offloadctl.tensors.registry import leased, managed_storage
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
+from offloadctl.tiers.jobs import batched
 from offloadctl.tiers.overlap import Layout
-from offloadctl.tiers.pipeline import batched
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home
 from offloadctl.transfer.scheduler import Update

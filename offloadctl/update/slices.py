@@ -16,7 +16,7 @@ from offloadctl.tensors.edits import Edit
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
 from offloadctl.tiers.blocks import Block, MemoryBlock
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, batched, disk_offset
+from offloadctl.tiers.jobs import ExtentCopy, SlotJob, batched, disk_offset
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.unfinished import AwaitedUpdate
 from offloadctl.units import round_up

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from offloadctl.tiers.pipeline import ExtentCopy, SlotJob, Transfer
+from offloadctl.tiers.jobs import ExtentCopy, SlotJob
+from offloadctl.tiers.pipeline import Transfer
 from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Geometry, Tiers
 from tests import simulated_gpu
 from tests.training import ON_DISK, Twins
