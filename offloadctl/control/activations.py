@@ -95,6 +95,11 @@ class Activations:
         """From any thread."""
         return self._store.ledger.held_bytes(device, [Kind.ACTIVATION])
 
+    def resident_bytes(self, device: torch.device) -> int:
+        """Of all wrappers' that could leave, and of its own that are on their way."""
+        leaving_bytes = sum(storage.nbytes for storage in self._pager.leaving(device))
+        return self._store.forecast.activation_bytes(device) + leaving_bytes
+
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_due: bool) -> bool:
         """Returns whether memory has to be read before this module, as it has anyway if that `is_due`."""
         first = next(tensors_in(inputs), None) if self.may_move else None

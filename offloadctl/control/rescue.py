@@ -115,7 +115,7 @@ class Rescuer:
                 devices = self._exhausted_devices(error)
                 # Made now, while the activations can still be seen. Leaving this block frees them.
                 failure = self.explain(error, _NONE_LEFT if self._controller.policy.is_adaptive else _FIXED)
-                held = {device: self._store.forecast.activation_bytes(device) for device in devices}
+                held = {device: activations.resident_bytes(device) for device in devices}
                 # A library allocates beside torch, and cannot have what torch has merely cached.
                 may_be_cached = not isinstance(error, torch.OutOfMemoryError) and _is_of_a_gpu(error)
             replay.rewind()

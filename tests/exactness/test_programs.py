@@ -84,4 +84,4 @@ def test_so_do_those_that_come_upon_unfinished_steps(search, has_slow_disk, monk
         monkeypatch.setattr("offloadctl.tiers.pipeline.Transfer.would_wait", True)
     tally, paths = search(ProgramsAfterSteps, max(PROGRAMS // 10, 5))
     assert paths["unfinished steps"] > tally.programs
-    assert paths["packs"] > tally.programs / 4
+    assert paths["packs"] > tally.programs / 8

@@ -70,6 +70,7 @@ def test_with_room_nothing_moves(swap_folder, device):
 @pytest.mark.parametrize(("share", "gone"), [(0.5, "s"), (0.75, "sg"), (1.0, "sgp")])
 def test_state_leaves_first_and_parameters_last(share, gone):
     twins = Paged(policy={"placement": {"cpu": 1 - share, "nvme": share}}).step(2)
+    twins.opt.flush()
     weight = twins.model[2].weight
     tensors = {"s": twins.opt.state[weight]["exp_avg"], "g": weight.grad, "p": weight}
     assert "".join(name for name, t in tensors.items() if type(t) not in (torch.Tensor, nn.Parameter)) == gone
