@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from offloadctl import AdaptiveOffload, PolicyError, offloaded_init
@@ -97,3 +98,19 @@ def test_what_cannot_be_managed_is_refused():
     twins.opt.set_policy(ON_DISK)
     twins.step().assert_identical()
     assert not any(map(is_paged, reference.parameters()))
+
+
+def test_weights_that_no_step_rewrites_leave_first_and_small_ones_last():
+    torch.manual_seed(0)
+    trained, frozen, reference = (nn.Linear(256, width) for width in (256, 128, 128))
+    model = nn.Sequential(trained, frozen.requires_grad_(False))
+    policy = {"placement": {"cpu": 0.52, "nvme": 0.48}, "offload": "parameters"}
+    opt = AdaptiveOffload(torch.optim.SGD(trained.parameters()), policy, model, manage=[reference])
+    for _ in range(3):
+        written = opt.stats().disk_written_bytes
+        model(torch.ones(256)).sum().backward()
+        opt.step()
+        opt.flush()
+    assert opt.stats().disk_written_bytes == written
+    assert [is_paged(layer.weight) for layer in (trained, frozen, reference)] == [False, True, True]
+    assert not any(is_paged(layer.bias) for layer in (trained, frozen, reference))

@@ -9,7 +9,8 @@ from torch import nn
 from offloadctl import AdaptiveOffload, CapacityError, OffloadError
 from tests.children import MiB, status_bytes
 from tests.limits.processes import ballast, peak_bytes, resident_bytes_when_warm, with_default_reserve
-from tests.training import ADAPTIVE, HALF_ON_DISK, Twins, assert_identical, mlp, mlp_loss
+from tests.test_unfinished_step import inputs, is_unfinished, layers, loss_of
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
 
 
 def at_work_bytes(opt, device):
@@ -49,6 +50,30 @@ def test_between_backward_and_the_step_and_between_passes(twins):
     for _, opt in twins.runs:
         opt.step()
     twins.assert_identical()
+
+
+@pytest.mark.parametrize("moment", ["register_forward_hook", "register_full_backward_hook"])
+def test_in_the_middle_of_a_pass(twins, moment):
+    freed = []
+    getattr(twins.model[2], moment)(lambda *_: freed.append(twins.opt.sleep()))
+    twins.step(3).assert_identical()
+    assert min(freed) > sum(param.nbytes for param in twins.model.parameters())
+
+
+@pytest.mark.parametrize("layers_run", [0, 5])
+def test_while_the_last_step_is_unfinished(device, monkeypatch, layers_run):
+    monkeypatch.setattr("offloadctl.tiers.pipeline.Transfer.would_wait", True)
+    state_below = ON_DISK if device.type == "cpu" else {"placement": {"cpu": 1.0}}
+    twins = Twins(torch.optim.AdamW, state_below, layers(device), loss_of)
+    batch = inputs(twins.model)
+    for _ in range(2):
+        twins.step(3).opt.zero_grad()
+        twins.model[:layers_run](batch)
+        assert is_unfinished(twins.opt)
+        twins.opt.sleep()
+        assert not is_unfinished(twins.opt)
+        assert at_work_bytes(twins.opt, device) == 0
+        twins.assert_identical()
 
 
 def test_free_takes_only_that_much_and_state_first(twins, device):

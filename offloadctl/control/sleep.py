@@ -22,7 +22,7 @@ from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import bytes_on, split_of, split_of_blocks
 from offloadctl.transfer.store import Store
-from offloadctl.update.inventory import Inventory, Survey
+from offloadctl.update.inventory import Inventory, Survey, item_of
 
 _TRIMS = 256
 
@@ -153,12 +153,7 @@ class Sleep:
     ) -> Mapping[ManagedStorage, Split]:
         """Of the storages that have to move. Refuses if the lower tiers have no room for them."""
         store, storages = self._store, list(survey.storages)
-        items = [
-            Item(
-                s.nbytes, str(s.device), s.kind in kinds and s.can_move() and not store.is_suspect(s), s.kind
-            )
-            for s in storages
-        ]
+        items = [item_of(s, s.kind in kinds and s.can_move() and not store.is_suspect(s)) for s in storages]
         before = list(map(split_of, storages))
         ram_room_bytes = 0 if HOST in kept_bytes else self._ram_room_bytes(sum(split.gpu for split in before))
         after = _lowered(items, before, kept_bytes, ram_room_bytes, store.tiers.geometry.extent_bytes)

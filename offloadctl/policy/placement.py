@@ -29,6 +29,8 @@ class Item(NamedTuple):
     """The device that computes with it: "cpu", or a GPU such as "cuda:0"."""
     movable: bool = True
     kind: Kind = Kind.OPTIMIZER
+    is_frozen: bool = False
+    """A weight that no step reads or rewrites, and so the cheapest to have below."""
 
 
 class Split(NamedTuple):
@@ -78,13 +80,17 @@ class Budgets(NamedTuple):
     """Uses the reserve up, which happens only when the tiers below are full."""
 
 
+def _readiness_to_leave(item: Item, extent_bytes: int) -> tuple[int, ...]:
+    """RAM serves those who compute on it first. Small items stay longest, since they cost most per byte."""
+    return item.home != "cpu", item.kind, item.is_frozen and item.nbytes >= extent_bytes, item.nbytes
+
+
 def keep_within(sizes: Sequence[int], items: Sequence[Item], quota: int, extent_bytes: int) -> list[int]:
     """How much of each size a tier keeps. More quota only ever lengthens the same prefix."""
     kept = [0 if item.movable else size for size, item in zip(sizes, items, strict=True)]
     quota -= sum(kept)
     movable = (i for i, item in enumerate(items) if item.movable and sizes[i])
-    # RAM serves those who compute on it first. Small items stay longest, since they cost most per byte.
-    for i in sorted(movable, key=lambda i: (items[i].home != "cpu", items[i].kind, items[i].nbytes)):
+    for i in sorted(movable, key=lambda i: _readiness_to_leave(items[i], extent_bytes)):
         if sizes[i] > quota:
             kept[i] = max(quota, 0) // extent_bytes * extent_bytes
             break

@@ -53,6 +53,20 @@ def untraced(function: F) -> F:
     return function
 
 
+def compiler_fuses() -> bool:
+    """Whether a function given to `torch.compile` now would run as Inductor's fused kernels."""
+    dynamo: Any = import_module("torch._dynamo")
+    stance = dynamo.eval_frame._stance
+    is_on = stance.stance in ("default", "fail_on_recompile") and not dynamo.config.disable
+    return is_on and stance.backend in (None, "inductor") and _leads_to_inductor(torch.compile)
+
+
+@cache
+def _leads_to_inductor(compile_: Callable[..., Any]) -> bool:
+    """The environment may disable it, and programs replace it. Only Inductor has a configuration to show."""
+    return getattr(compile_(lambda: None), "get_compiler_config", lambda: None)() is not None
+
+
 def _open_region(around: AroundCall) -> Callable[[], None]:
     frame = sys._getframe(1)
     if frame.f_code.co_name == "<listcomp>" and frame.f_back:  # Before Python 3.12.

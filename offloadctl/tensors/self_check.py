@@ -30,7 +30,7 @@ INTERNALS = {
         ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name _disable_dynamo
         nn.modules.module._has_any_global_hook
     """,
-    "torch._dynamo": "eval_frame._maybe_set_eval_frame eval_frame.OptimizeContext",
+    "torch._dynamo": "eval_frame._maybe_set_eval_frame eval_frame._stance eval_frame.OptimizeContext",
     "torch._functorch._aot_autograd.runtime_wrappers": "call_func_at_runtime_with_args",
     "torch._tensor": "Tensor",
     "torch.amp": "GradScaler._check_inf_per_device GradScaler._get_scale_async GradScaler._maybe_opt_step",

@@ -131,6 +131,8 @@ class ManagedStorage:
         self.itemsize = tensor.element_size()
         self.device = tensor.device
         self.kind = Kind.OPTIMIZER
+        self.is_frozen = False
+        """As of the last survey: a weight of another model, or one that requires no gradient."""
         self.role: Hashable = id(self)
         """The same for a storage and its successors, such as the gradients of one parameter."""
         self.blocks: list[Block] = []

@@ -79,13 +79,16 @@ class Survey:
     def items(self, movable_kinds: Container[Kind]) -> list[Item]:
         """For the planner: the storages, and then the planned tensors."""
         return [
-            Item(s.nbytes, str(s.device), s.kind in movable_kinds and (s.is_fetched or s.can_move()), s.kind)
-            for s in self.storages
+            item_of(s, s.kind in movable_kinds and (s.is_fetched or s.can_move())) for s in self.storages
         ] + [Item(t.like.nbytes, str(t.device), t.kind in movable_kinds, t.kind) for t in self.planned]
 
     def splits(self, of_items: Sequence[Split]) -> dict[Placed, Split]:
         subjects: list[Placed] = [*self.storages, *self.planned]
         return dict(zip(subjects, of_items, strict=True))
+
+
+def item_of(storage: ManagedStorage, movable: bool) -> Item:
+    return Item(storage.nbytes, str(storage.device), movable, storage.kind, storage.is_frozen)
 
 
 def is_paged(tensor: Tensor | None) -> bool:
@@ -222,10 +225,15 @@ class Inventory:
         return storage
 
     def _survey_model(self, survey: Survey) -> None:
-        for param in self.model_params():
+        own = list(self._own_params())
+        trained = {id(param) for param in chain(own, self.grouped()) if param.requires_grad}
+        for param in chain(own, self.other_params()):
             if storage := self.parameter_storage(param):
+                # Weights may share a storage.
+                is_frozen_so_far = storage not in survey.storages or storage.is_frozen
+                storage.is_frozen = is_frozen_so_far and id(param) not in trained
                 survey.storages[storage] = param.device
-        for param in self._own_params():
+        for param in own:
             if param.grad is not None and (storage := self.gradient_storage(param)):
                 survey.storages[storage] = param.device
                 survey.gradient_params[storage] = id(param)

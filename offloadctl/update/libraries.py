@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from offloadctl.tensors.compiler import compiler_fuses
 from offloadctl.update.config import original
 from offloadctl.update.inner import Group, State, replaced
 from offloadctl.update.units import full_name
@@ -97,9 +98,17 @@ def _manager_with(manager: Any, by_position: dict[Any, Any], by_id: dict[int, An
 
 
 class _Torchao(Library):
-    def temporaries(self, optimizer: Any, device: torch.device) -> int:
-        """Its compiled step keeps only the two moments. The probe runs it uncompiled."""
-        return 2
+    _unfused_temporaries: int | None = None
+
+    def temporaries(self, optimizer: Any, device: torch.device) -> int | None:
+        """Fused, its step keeps only the two moments."""
+        return 2 if compiler_fuses() else self._unfused_temporaries
+
+
+class _TorchaoWithCodes(_Torchao):
+    """It searches for each code with 64-bit indices. The probe's parameter is too small to be quantised."""
+
+    _unfused_temporaries = 15
 
 
 class _Apollo(Library):
@@ -157,6 +166,7 @@ _BY_BASE_CLASS: dict[str, Library] = {
     "schedulefree.radam_schedulefree.RAdamScheduleFree": _ScheduleFree(),
     "schedulefree.sgd_schedulefree.SGDScheduleFree": _ScheduleFree(),
     "torchao.optim.adam._AdamBase": _Torchao(),
+    **{f"torchao.optim.adam.Adam{kind}bit": _TorchaoWithCodes() for kind in ("4", "8", "W4", "W8")},
 }
 
 

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -66,6 +66,7 @@ class StateProbe:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
+        self._library = library_of(optimizer)
         self._profiles: dict[Hashable, StepMemoryProfile] = {}
         self._states: dict[Hashable, dict[Hashable, Tensor]] = {}
 
@@ -76,13 +77,17 @@ class StateProbe:
         sparse = isinstance(self._optimizer, torch.optim.SparseAdam) if grad is None else grad.is_sparse
         # A low-rank projection takes the shorter side.
         is_tall = param.dim() == 2 and param.size(0) > param.size(1) and not is_torchs(self._optimizer)
-        kind = (_switches(group), dtype, device, param.dim(), is_tall, sparse)
+        known = self._library.temporaries(self._optimizer, device)  # The compiler may come and go.
+        kind = (_switches(group), dtype, device, param.dim(), is_tall, sparse, known)
         if kind not in self._profiles:
             shape = (*[1] * (param.dim() - len(_PROBE_SIZES)), *_PROBE_SIZES[: param.dim()])
             with torch.inference_mode(False):
                 values = torch.ones(shape[::-1] if is_tall else shape, dtype=dtype, device=device)
                 tiny = proxy(values, values.to_sparse(1) if sparse else values.clone())
-                self._profiles[kind] = self._learn(group, param, tiny, kwargs)
+                profile = self._learn(group, param, tiny, kwargs)
+            if known is not None:
+                profile = replace(profile, temporaries=known * torch.float32.itemsize / dtype.itemsize)
+            self._profiles[kind] = profile
         return self._profiles[kind]
 
     def state_of(
@@ -93,7 +98,7 @@ class StateProbe:
         profile = self.profile(group, param, config, kwargs)
         if not state_depends_on_size(type(optimizer)):
             return profile.state_of(shard)
-        overrides = repr(library_of(optimizer).overrides(optimizer, [param]))
+        overrides = repr(self._library.overrides(optimizer, [param]))
         kind = (id(group), id(profile), shard.shape, shard.stride(), overrides)
         if kind not in self._states:
             state: State = {}
@@ -129,12 +134,10 @@ class StateProbe:
                     step_part(optimizer, options, [(tiny, state)], kwargs)
         # Under a dispatch mode, multi-tensor operators leave the version as it is.
         writes_gradient = not grad.is_sparse and (grad._version != version or not bool((grad == 1).all()))
-        known = library_of(optimizer).temporaries(optimizer, tiny.device)
-        peak_bytes = meter.peak_bytes if known is None else known * tiny.numel() * torch.float32.itemsize
         is_on_trial = not is_torchs(optimizer) and unit_of(optimizer) != "everything"
         draws_numbers = is_on_trial and require_divisible(optimizer, group, tiny, new_state, kwargs)
         return StepMemoryProfile(
-            created, peak_bytes / tiny.nbytes, writes_gradient, draws_numbers, tiny.shape
+            created, meter.peak_bytes / tiny.nbytes, writes_gradient, draws_numbers, tiny.shape
         )
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.compiling import blocks
 from tests.integrations.launchers import long, torch_ranks
 from tests.integrations.ranks import RankFailed
 
@@ -48,3 +49,12 @@ def test_one_ranks_error_ends_the_job():
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
 def test_activations_move(engine):
     assert all(torch_ranks().run("moves_activations", engine=engine))
+
+
+@long
+@pytest.mark.parametrize(
+    ("backend", "compile_"), [("aot_eager", blocks.wrapped), ("inductor", blocks.in_place)]
+)
+def test_compiled_blocks_beside_a_managed_reference(backend, compile_):
+    paged = torch_ranks().run("compiled_blocks_and_a_reference", backend=backend, compile_=compile_)
+    assert paged == [[False, True]] * 2

@@ -18,13 +18,16 @@ from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from offloadctl import AdaptiveOffload, CheckpointError
 from offloadctl.checkpoint import resharding
 from offloadctl.tensors import guard
 from offloadctl.tensors.shards import local
+from offloadctl.update.inventory import is_paged
 from tests.checkpoint.folders import flip_bit, shards_of
 from tests.children import MiB, cap_data
+from tests.compiling.blocks import Stack
 from tests.integrations.node_scenarios import outlive_the_other_rank, share_disk, share_ram  # noqa: F401
 from tests.integrations.resume_scenarios import *  # noqa: F403
 from tests.integrations.torch_runs import POLICIES, Run, join
@@ -346,3 +349,30 @@ def moves_activations(engine):
     run = Run(engine, policy=ACTIVATIONS_TOO).train(0, 1, 2)
     assert_identical(run.contents(), Run(engine).train(0, 1, 2).contents())
     return run.opt.stats().activation_bytes["nvme"]
+
+
+def compiled_blocks_and_a_reference(backend, compile_):
+    """Returns whether the weights of each model are paged."""
+    rank, outcomes = join()[0], []
+    for is_wrapped in (False, True):
+        student, reference = Stack(), Stack(inner=700)
+        for each in (student, reference):
+            compile_(each, backend=backend)
+        model = DistributedDataParallel(student)
+        opt = optim.AdamW(model.parameters())
+        if is_wrapped:
+            opt = AdaptiveOffload(opt, ON_DISK | {"offload": "all"}, model, manage=[reference])
+        with torch.compiler.set_stance("fail_on_recompile" if is_wrapped else "default"):
+            for step in range(3):
+                for part, syncing in enumerate((model.no_sync, contextlib.nullcontext)):
+                    inputs = torch.full((4, 33), (1 + rank + step + part) / 8)
+                    with torch.no_grad():
+                        target = reference(inputs)
+                    with syncing():
+                        (model(inputs) - 2 * target).square().mean().backward()
+                    getattr(opt, "sleep", int)()
+                opt.step()
+                opt.zero_grad()
+        outcomes.append([list(student.parameters()), opt.state_dict()])
+    assert_identical(*outcomes)
+    return [all(map(is_paged, each.parameters())) for each in (student, reference)]

@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 import logging
+import os
 
 import apollo_torch
 import bitsandbytes.optim as bnb
@@ -25,6 +26,7 @@ from offloadctl.checkpoint.state_classes import trusting_projectors
 from offloadctl.integrations.trainers import load_mapped_state, wrapper_in
 from offloadctl.integrations.transformers import OffloadTrainer
 from offloadctl.tensors.composites import is_composite, taken_apart, tensors_among
+from offloadctl.update.plan import UpdatePlan
 from tests.children import MiB, status_bytes
 from tests.integrations.frameworks import peak_rise, weights, without_a_job_of_one
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical
@@ -305,3 +307,21 @@ def under_trainer(optim, folder, is_launched):
     assert_identical(_trained(cls, folder / "offloaded", optim), expected, "offloaded")
     for source in ["offloaded"] if optim == "grokadamw" else ["offloaded", "stock"]:
         assert_identical(_trained(cls, folder / "resumed", optim, folder / source), expected, source)
+
+
+def torchaos_temporaries(name, way):
+    """Returns what a step's temporaries took, and the room that was planned for them."""
+    if way == "environment":
+        os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    elif way == "aot_eager":
+        _compile_with(way)
+    _native.set_malloc_thresholds(MiB // 8, MiB)
+    run = _Run(name, {"placement": {"cpu": 1.0}}, widths=[1024, 2048, 8], dtype=torch.bfloat16, bias=False)
+    if way == "stance":
+        _compile_with(None)
+    run.step(0, 2).model[0].weight.grad = torch.ones_like(run.model[0].weight)
+    session = run.opt._session
+    planned = UpdatePlan(session.inventory, session.store, (), {}).workspaces()[torch.device("cpu")]
+    with peak_rise() as rise:
+        run.opt.step()
+    return rise.nbytes, planned.own_step_bytes

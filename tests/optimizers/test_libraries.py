@@ -58,6 +58,21 @@ def test_it_trains_saves_and_resumes_under_a_limit_that_the_plain_run_exceeds(ru
     assert max(first_bytes, second_bytes) < room_bytes < plain_bytes
 
 
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("torchao AdamW8bit", "stance"),
+        pytest.param("torchao AdamW4bit", "environment", marks=long),
+        pytest.param("torchao AdamWFp8", "stance", marks=long),
+        pytest.param("torchao stochastic", "aot_eager", marks=long),
+        pytest.param("torchao stochastic", "inductor", marks=long),
+    ],
+)
+def test_torchaos_temporaries_are_planned_for_however_it_is_compiled(run, name, way):
+    taken_bytes, planned_bytes = run("torchaos_temporaries", name=name, way=way)
+    assert taken_bytes <= planned_bytes < 2 * taken_bytes
+
+
 @long
 @pytest.mark.parametrize("name", ["bnb AdamW8bit", "torchao AdamW8bit"])
 def test_quantised_state_is_never_resident_at_once(run, name, tmp_path):
