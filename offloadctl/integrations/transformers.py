@@ -23,7 +23,7 @@ from offloadctl.errors import OffloadError
 from offloadctl.integrations import trainer_checkpoints as checkpoints
 from offloadctl.integrations.accelerate import Wrapping, engine_of, require_covered
 from offloadctl.integrations.launcher.launch import Launch, warn
-from offloadctl.integrations.other_models import manage_other_models, other_models
+from offloadctl.integrations.other_models import manage_other_models, other_models, take_partitions_along
 from offloadctl.integrations.pretrained import within_limits
 from offloadctl.integrations.trainer_passes import run_pass
 from offloadctl.integrations.trainers import logged_scalars, surround, wrapper_in
@@ -74,6 +74,7 @@ def _loop(
     """By now the trial has its model and its accelerator."""
     accelerator, models = trainer.accelerator, [_as_it_will_run(trainer, trainer.model)]
     wrapping, stock_prepare = replace(wrapping, others=other_models(trainer)), accelerator.prepare
+    take_partitions_along(trainer)
 
     def prepare(*args: Any, **kwargs: Any) -> Any:
         prepared = wrapping.prepare(models, stock_prepare, accelerator, *args, **kwargs)

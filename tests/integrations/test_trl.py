@@ -57,3 +57,15 @@ def test_a_default_reference_that_has_no_room_stays_within_the_limit(run, model,
 def test_a_repeated_pass_leaves_no_trace_in_the_metrics(run, model, tmp_path, kind):
     undisturbed, repeated = run("with_a_failure_in_backward", kind=kind, model=model, output=tmp_path)
     assert repeated == undisturbed
+
+
+@long
+@pytest.mark.parametrize("stage", [2, 3])
+def test_the_reference_model_is_paged_under_deepspeed(run, model, tmp_path, stage):
+    def outcome(way):
+        return run(
+            "with_a_reference_under_deepspeed", model=model, output=tmp_path / way, stage=stage, way=way
+        )
+
+    expected, _ = outcome("bare")
+    assert [outcome("run"), outcome("mixin")] == [(expected, True)] * 2

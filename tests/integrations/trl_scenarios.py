@@ -3,6 +3,7 @@
 import gc
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import trl
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, GPT2Tokenizer
 import offloadctl
 from offloadctl.integrations.trainers import wrapper_in
 from offloadctl.integrations.transformers import OffloadTrainer
+from offloadctl.update.inventory import is_paged
 from tests.children import status_bytes
 from tests.integrations import stock_script
 from tests.integrations.frameworks import without_a_job_of_one
@@ -113,3 +115,16 @@ def with_a_failure_in_backward(kind, model, output):
         ]
         outcomes.append((results, logs))
     return outcomes
+
+
+def with_a_reference_under_deepspeed(model, output, stage, way):
+    """Returns the results, and whether the reference's weights were on disk."""
+    import_module("deepspeed").init_distributed("gloo", auto_mpi_discovery=False)
+    config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+    config |= {"gradient_clipping": "auto", "zero_optimization": {"stage": stage}}
+    if way == "run":
+        offloadctl.enable(ON_DISK)
+    brief = {"max_steps": 3, "save_steps": 2, "deepspeed": config}
+    trainer = _build("dpo", model, output, ON_DISK if way == "mixin" else None, **brief)
+    results, _ = stock_script.finish(trainer)
+    return results, all(is_paged(getattr(p, "ds_tensor", p)) for p in trainer.ref_model.parameters())

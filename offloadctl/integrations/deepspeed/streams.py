@@ -27,8 +27,8 @@ def order_gathers(coordinator: object) -> None:
 
 def order(owner: object, name: str) -> None:
     """Have the owner's attribute be the current stream while anything is paged."""
-    if member(owner, name) is not None:
-        cls = type(owner)
+    cls = type(owner)
+    if member(owner, name) is not None and not hasattr(cls, name):
         stream = property(_chooser(getattr(owner, name)))
         owner.__class__ = type(cls.__name__, (cls,), {name: stream})
 

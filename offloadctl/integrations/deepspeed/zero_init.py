@@ -68,13 +68,28 @@ def files_read_once(modeling_utils: Any) -> Iterator[None]:
         yield
 
 
+def _partitioner(engine: Any) -> Any:
+    return getattr(engine.optimizer, "parameter_offload", engine.optimizer)
+
+
+def _order_gathers(engine: Any) -> None:
+    streams.order_gathers(member(_partitioner(engine), "get_param_coordinator")())
+
+
+def take_along(engine: Any) -> None:
+    """Have the next engine with an optimizer take the partitions of this one, however they were made."""
+    # Under `offload_param`, they are DeepSpeed's to place.
+    if not member(_partitioner(engine), "offload_device"):
+        _order_gathers(engine)
+        _waiting.update({id(param.ds_tensor): param.ds_tensor for param in engine.module.parameters()})
+
+
 def keep_placing(engine: Any) -> None:
     """For an engine that is otherwise left alone: its passes may need the room that partitions have."""
     global _keeper
     if not (engine.zero_optimization_partition_weights() and _policy):
         return
-    offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
-    streams.order_gathers(member(offload, "get_param_coordinator")())
+    _order_gathers(engine)
     for param in getattr(engine.optimizer, "param_dict", {}).values():
         _waiting.pop(id(param.ds_tensor), None)  # ZeRO-3 has put those that it trains into its flat buffer.
     if _builder is None or not (partitions := list(_waiting.values())):
