@@ -18,7 +18,7 @@ from offloadctl.control.planning import Planning, Workspaces
 from offloadctl.errors import CapacityError
 from offloadctl.memory.heap import Thresholds
 from offloadctl.memory.ledger import Bytes
-from offloadctl.policy.placement import PLACED, Item, Kind, Split, keep_within
+from offloadctl.policy.placement import PLACED, Kind, Split, keep_within
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors.eviction import start_guarding, stop_guarding
 from offloadctl.tensors.storage import ManagedStorage, State
@@ -27,7 +27,7 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import GpuRefused, split_of
 from offloadctl.transfer.store import Store
 from offloadctl.units import format_bytes
-from offloadctl.update.inventory import Inventory, PlannedTensor, Survey
+from offloadctl.update.inventory import Inventory, PlannedTensor, Survey, item_of
 
 _logger = logging.getLogger("offloadctl")
 
@@ -171,8 +171,7 @@ class Controller:
         self._store.pager.fit_window(min(reserves, default=0))
 
     def _announce_disk(self, plan: Plan, targets: Mapping[ManagedStorage, Split]) -> None:
-        weights = (s for s in targets if s.kind == Kind.PARAMETER)
-        frozen = (s for s in weights if not any(owner.requires_grad for owner in s.owners()))
+        frozen = (storage for storage in targets if storage.is_frozen)
         folders = ", ".join(map(str, self.planning.disk_budget.folders))
         written_bytes = plan.disk_bytes - sum(targets[storage].nvme for storage in frozen)
         news = (
@@ -323,7 +322,7 @@ class Controller:
         self._store.unfinished.finish_quietly()
         self._store.tiers.overlap.land_writes()
         splits = {s: split_of(s) for s in list(self._store.storages) if s.state is State.OFFLOADED}
-        in_ram = [Item(split.cpu, str(s.device), True, s.kind) for s, split in splits.items()]
+        in_ram = [item_of(s, True)._replace(nbytes=split.cpu) for s, split in splits.items()]
         if not (self.policy.is_adaptive and (ram_bytes := sum(item.nbytes for item in in_ram))):
             return
         gauge, disk = self._headroom.read(HOST), self.planning.read_disk(self.plan.items)
