@@ -62,7 +62,7 @@ def test_a_job_that_lacks_both_gpu_and_disk_gets_a_smaller_pass_and_no_gpu_that_
 ):
     job = ["3B", "--batch=32", "--sequence=32768", "--gpu=16GiB", "--ram=16GiB", "--disk=20GiB", "--json"]
     plan = follow_advice(command, monkeypatch, job)
-    assert [each["options"].split()[::2] for each in plan["advice"]] == [["--sequence", "--disk"]]
+    assert [each["options"].split()[::2] for each in plan["advice"]] == [["--batch", "--disk"]]
     assert any("for a checkpoint" in line for line in plan["verdict"])
 
 

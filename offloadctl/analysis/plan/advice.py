@@ -220,18 +220,18 @@ class Adviser:
 
     def _combinations(self) -> Iterator[_Change]:
         """For a job that no one change makes fit. A smaller pass spares it a GPU that may not exist."""
-        ample = _with_ample(self._scenario, self._tiers()[1:])
-        larger = list(self._larger_machine(self._scenario))
+        ample = _with_ample(self._scenario, lower := self._tiers()[1:])
+        larger = list(self._larger_machine(self._scenario, self._tiers()))
         if fit_of(ample, self._trace) < Fit.ROOMY and (smaller := next(self._smaller_passes(ample), None)):
             here = replace(self._scenario, job=smaller.scenario.job)
-            yield _together([replace(smaller, scenario=here), *self._larger_machine(here)])
+            yield _together([replace(smaller, scenario=here), *self._larger_machine(here, lower)])
             larger = larger if larger and _can_be_had(larger[-1].scenario) else []
         if larger:
             yield _together(larger)
 
-    def _larger_machine(self, scenario: Scenario) -> Iterator[_Change]:
+    def _larger_machine(self, scenario: Scenario, tiers: tuple[Tier, ...]) -> Iterator[_Change]:
         """Each tier in turn gets as little as will do, while those below it are ample."""
-        for at, tier in enumerate(tiers := self._tiers()):
+        for at, tier in enumerate(tiers):
             if change := self._least_memory(_with_ample(scenario, tiers[at + 1 :]), tier):
                 scenario = _with_size(scenario, tier, change.scenario.machine.capacity_bytes[tier])
                 yield replace(change, scenario=scenario)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from operator import add
 from typing import NamedTuple
 
-from offloadctl.analysis.plan.breakdown import ACTIVATIONS, WIDENED, Breakdown, Contents, Usage
+from offloadctl.analysis.plan.breakdown import ACTIVATIONS, WIDENED, Breakdown, Contents
 from offloadctl.analysis.plan.footprint import (
     AVERAGED,
     FROZEN,
@@ -67,7 +67,8 @@ def _moves(away: Contents, job: Job) -> list[_Moves]:
     ]
 
 
-def _over_the_link(breakdown: Breakdown, held: Usage) -> list[_Moves]:
+def _over_the_link(breakdown: Breakdown) -> list[_Moves]:
+    held = breakdown.held
     away: Contents = held["cpu"] + held["nvme"] if breakdown.home == "gpu" else Counter()
     moves = _moves(away, breakdown.job)
     if breakdown.update_home != breakdown.home:
@@ -79,18 +80,24 @@ def _over_the_link(breakdown: Breakdown, held: Usage) -> list[_Moves]:
     return moves
 
 
-def _on_the_disk(breakdown: Breakdown, held: Usage) -> list[_Moves]:
+def _on_the_disk(job: Job, away: Contents) -> list[_Moves]:
     """Of a whole node."""
-    job = breakdown.job
-    return [_Moves(*(job.ranks_per_node * n for n in moves)) for moves in _moves(held["nvme"], job)]
+    return [_Moves(*(job.ranks_per_node * n for n in moves)) for moves in _moves(away, job)]
 
 
-def _fetch_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
-    """By phase, for weights and gradients. They set out only just ahead of their use, so a pass waits."""
-    paged = {tier: Counter({**contents, ACTIVATIONS: 0}) for tier, contents in breakdown.held.items()}
-    *passes, _ = zip(_over_the_link(breakdown, paged), _on_the_disk(breakdown, paged), strict=True)
-    rates = speeds.link_bytes_per_second, speeds.disk_bytes_per_second
-    return [*(max(a.fetched_bytes / rates[0], b.fetched_bytes / rates[1]) for a, b in passes), 0]
+def _waiting_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
+    """By phase, for the transfers of weights and gradients that no computing hides."""
+    job, held = breakdown.job, breakdown.held
+    # What comes from the disk needs slots, and gets them only once a pass waits for it.
+    forward, backward, _ = (
+        moves.fetched_bytes / speeds.disk_bytes_per_second
+        for moves in _on_the_disk(job, Counter({**held["nvme"], ACTIVATIONS: 0}))
+    )
+    # Backward begins and ends with the largest tensors, the output layer's and the embedding's.
+    ends_bytes = 2 * max(weight.nbytes for weight in breakdown.trace.weights if weight.is_trained)
+    in_ram_bytes = held["cpu"][GRADIENTS] * (breakdown.home == "gpu")
+    backward += job.accumulate * min(ends_bytes, in_ram_bytes) / speeds.link_bytes_per_second
+    return [forward, backward, 0]
 
 
 def _compute_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
@@ -119,13 +126,13 @@ def _compute_seconds(breakdown: Breakdown, speeds: Speeds) -> list[float]:
 
 def traffic_of(breakdown: Breakdown, speeds: Speeds, defers_step: bool) -> Traffic:
     job, compute = breakdown.job, _compute_seconds(breakdown, speeds)
-    link, disk = _over_the_link(breakdown, breakdown.held), _on_the_disk(breakdown, breakdown.held)
+    link, disk = _over_the_link(breakdown), _on_the_disk(job, breakdown.held["nvme"])
     # The link works both ways at once, beside the disk and beside the computing.
     transfers = [
         max(max(a) / speeds.link_bytes_per_second, sum(b) / speeds.disk_bytes_per_second)
         for a, b in zip(link, disk, strict=True)
     ]
-    phases = list(map(max, map(add, compute, _fetch_seconds(breakdown, speeds)), transfers))
+    phases = list(map(max, map(add, compute, _waiting_seconds(breakdown, speeds)), transfers))
     if defers_step:
         # The first forward pass runs in the time in which the step leaves the device idle.
         idle_seconds = phases[-1] - compute[-1] * (breakdown.update_home == breakdown.home)
