@@ -11,6 +11,7 @@ from offloadctl import load_policy
 from offloadctl.analysis import models
 from offloadctl.analysis.plan import estimate
 from offloadctl.units import GiB
+from tests.long import long
 
 ROOT = Path(__file__).parent.parent.parent
 LLAMA = json.loads((ROOT / "examples/models/llama-2-7b.json").read_text())
@@ -137,7 +138,13 @@ def test_activations_leave_after_state_and_before_gradients_to_ram_and_then_disk
     ("job", "name", "nbytes", "remedy"),
     [
         ("--batch=64", "the logits", 64 * 1024 * 32_000 * 4, "in chunks"),
-        ("--sequence=16384 --attention=eager", "attention's scores", 64 * 16384**2 * 4, "--attention sdpa"),
+        pytest.param(
+            "--sequence=16384 --attention=eager",
+            "attention's scores",
+            64 * 16384**2 * 4,
+            "--attention sdpa",
+            marks=long,
+        ),
     ],
 )
 def test_what_one_operator_works_on_is_named_when_it_does_not_fit(command, job, name, nbytes, remedy):
@@ -275,3 +282,10 @@ def test_a_paged_job_reserves_what_its_first_pass_takes_at_once(command):
     logits_bytes = 4 * 1024 * 32_000 * 4
     assert load_policy(policy("4GiB")).gpu.reserve.size >= 2 * logits_bytes
     assert load_policy(policy("8GiB")).gpu.reserve is None
+
+
+def test_a_chunked_loss_reserves_nothing_for_the_whole_logits(command):
+    job = ("400M", "--batch=16", "--checkpointing", "--chunked-loss", *NODE, "--gpu=4GiB", "--json")
+    plan = command("plan", *job).json
+    assert plan["offload"]["pages"]
+    assert load_policy(plan["policy"]).gpu.reserve.size < plan["with_offloadctl"]["peak_bytes"]["gpu"]

@@ -90,7 +90,9 @@ def test_a_loop_over_the_tokens_is_traced_in_short_sequences_that_take_as_much()
     assert peak_of(trace) == pytest.approx(allocated_peak(build(MAMBA, JOB), JOB), rel=0.1)
 
 
-@pytest.mark.parametrize("config", [EXPERTS, T5 | dict(num_layers=5)], ids=["experts", "t5"])
+@pytest.mark.parametrize(
+    "config", [EXPERTS, pytest.param(T5 | dict(num_layers=5), marks=long)], ids=["experts", "t5"]
+)
 def test_leaving_equal_layers_out_changes_neither_memory_nor_work(config):
     job = replace(JOB, checkpointing=True)
     some, whole = tracer(config, job), tracer(config, job)
@@ -182,19 +184,22 @@ def test_the_controller_offloads_what_plan_foresaw(command, tmp_path, monkeypatc
 
 @pytest.mark.simulated_gpu
 @pytest.mark.parametrize(
-    "policy",
+    ("policy", "passes"),
     [
-        {"placement": {"cpu": 1.0}, "offload": "optimizer"},
-        {"placement": {"nvme": 1.0}, "offload": "optimizer"},
-        {"placement": {"cpu": 1.0}, "offload": "all"},
-        {"update_on": "cpu"},
+        pytest.param({"placement": {"cpu": 1.0}, "offload": "all"}, 1, id="paged"),
+        pytest.param({"placement": {"cpu": 1.0}, "offload": "optimizer"}, 1, id="ram", marks=long),
+        pytest.param({"placement": {"nvme": 1.0}, "offload": "optimizer"}, 1, id="disk", marks=long),
+        pytest.param({"placement": {"nvme": 1.0}, "offload": "all"}, 1, id="paged-to-disk", marks=long),
+        pytest.param(
+            {"placement": {"cpu": 1.0}, "offload": ["optimizer", "gradients"]}, 2, id="gradients", marks=long
+        ),
+        pytest.param({"update_on": "cpu"}, 1, id="update-on-cpu", marks=long),
     ],
-    ids=["ram", "disk", "paged", "update-on-cpu"],
 )
-def test_an_iteration_takes_as_long_as_on_the_virtual_clock(monkeypatch, policy):
+def test_an_iteration_takes_as_long_as_on_the_virtual_clock(monkeypatch, policy, passes):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     benchmark = importlib.import_module("plan_clock")
-    job = replace(benchmark.ON_H100, names_model=True)
+    job = replace(benchmark.ON_H100, names_model=True, micro_batches=passes)
     machine = replace(job.machine, rates=replace(job.machine.rates, python_factor=0))
     job = replace(job, machine=machine, policy=policy, shape=replace(job.shape, layers=4, vocabulary=8192))
     assert abs(benchmark.compare("small", job, warm_ups=3)) < benchmark.TOLERANCE

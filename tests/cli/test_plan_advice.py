@@ -7,7 +7,7 @@ import pytest
 
 from offloadctl.analysis.plan import estimate
 from offloadctl.units import GiB, parse_size
-from tests.long import IS_LONG
+from tests.long import IS_LONG, long
 
 POLICIES = ["{placement: {cpu: 100%}}", "{offload: optimizer, nvme: off}", "{cpu: {reserve: 25%}}"]
 
@@ -44,12 +44,12 @@ def tokens_a_second(plan):
     return job["batch"] * job["sequence"] * job["accumulate"] / plan["traffic"]["iteration_seconds"]
 
 
-@pytest.mark.parametrize("seed", range(24 if IS_LONG else 4))
+@pytest.mark.parametrize("seed", range(24 if IS_LONG else 2))
 def test_advice_works_when_followed(command, tmp_path, monkeypatch, seed):
     follow_advice(command, monkeypatch, random_job(seed, tmp_path))
 
 
-@pytest.mark.parametrize("gpu", ["12GiB", "20GiB"])
+@pytest.mark.parametrize("gpu", ["12GiB", pytest.param("20GiB", marks=long)])
 def test_advice_works_under_a_total_batch(command, tmp_path, monkeypatch, gpu):
     (config := tmp_path / "ds.json").write_text('{"train_batch_size": 16, "bf16": {"enabled": true}}')
     job = ["1B", f"--deepspeed={config}", "--checkpointing", "--sequence=2048", "--json"]
@@ -88,7 +88,7 @@ def advised(plan):
     return {words[0]: words[-1] for words in (each["options"].split() for each in plan["advice"])}
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("attention", ["sdpa", pytest.param("eager", marks=long)])
 def test_the_batch_and_the_sequence_are_the_largest_that_keep_the_reserve(command, monkeypatch, attention):
     job = ("1B", "--batch=16", "--sequence=4096", "--checkpointing", f"--attention={attention}", "--json")
     job += ("--precision=bf16", "--gpu=24GiB", "--ram=128GiB", "--disk=0")

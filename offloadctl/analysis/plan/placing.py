@@ -111,7 +111,7 @@ class Placer:
             # Planning takes long for many items, and state is cut anywhere, so it need not be told apart.
             for nbytes in [sum(sizes)] if sizes and kind == Kind.OPTIMIZER else sizes:
                 labels.append(label)
-                items.append(Item(nbytes, home, is_free and kind in kinds, kind))
+                items.append(Item(nbytes, home, is_free and kind in kinds, kind, label == FROZEN))
         if Kind.GRADIENT in kinds and (nbytes := self._footprint.widened_away_bytes):
             labels.append(WIDENED)
             items.append(Item(nbytes, _DEVICES[self._home]))

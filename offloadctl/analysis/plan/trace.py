@@ -80,7 +80,12 @@ class Trace:
         )
 
     def with_chunked_loss(self, tokens: int) -> "Trace":
-        return self.scaled(1, of_logits=min(LOSS_CHUNK_TOKENS / tokens, 1))
+        trace = self.scaled(1, of_logits=min(LOSS_CHUNK_TOKENS / tokens, 1))
+        # The largest rise may have been the whole logits'.
+        in_use_bytes = max(
+            each.total_bytes - each.saved_bytes - each.gradient_bytes for each in trace.moments
+        )
+        return replace(trace, surge_bytes=min(trace.surge_bytes, in_use_bytes))
 
 
 class Tracer:
