@@ -87,6 +87,16 @@ def test_a_model_that_shares_layers_counts_them_once_and_the_trained_one_can_be_
     twins.step(2).assert_identical()
 
 
+def test_a_policy_that_names_parameters_outlasts_the_only_model():
+    twins, reference, policy = Twins(), mlp(), ON_DISK | {"offload": ["optimizer", "parameters"]}
+    twins.opt.manage(reference)
+    twins.opt.set_policy(policy)
+    del reference
+    gc.collect()
+    twins.opt.set_policy(policy)
+    twins.step().assert_identical()
+
+
 def test_what_cannot_be_managed_is_refused():
     twins, reference = Twins(policy=ON_DISK | {"offload": "optimizer"}, pages=True), mlp()
     with pytest.raises(PolicyError, match="add parameters to the policy's `offload`"):

@@ -38,7 +38,7 @@ def require_saveable(optimizer: Optimizer) -> bool:
     name = type(optimizer).__name__
     try:
         _WithoutTensors(io.BytesIO()).dump(state_dict)
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
+    except Exception as error:  # Each class refuses in its own way.
         raise CheckpointError(
             f"No checkpoint of {name} could be saved, so this step was not made. {refusal} "
             f"torch.save would fail too: {error}"

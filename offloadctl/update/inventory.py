@@ -131,7 +131,8 @@ class Inventory:
 
     def kinds_of(self, policy: Policy) -> set[Kind]:
         possible = set(Kind) if self.has_model else {Kind.OPTIMIZER}
-        possible |= {Kind.PARAMETER} if self.other_models else set()
+        # A policy must not turn invalid when the last of the other models is collected.
+        possible |= {Kind.PARAMETER} if self.other_models else {Kind.PARAMETER} & self.movable_kinds
         automatic = possible if policy.is_adaptive else possible - {Kind.ACTIVATION}
         kinds = automatic if policy.offload is None else {_KINDS[name] for name in policy.offload}
         if not kinds <= possible:

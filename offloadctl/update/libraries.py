@@ -12,6 +12,9 @@ from offloadctl.update.config import original
 from offloadctl.update.inner import Group, State, replaced
 from offloadctl.update.units import full_name
 
+# A projection is renewed only now and then, and most of what that takes is LAPACK's own workspace.
+_SVD_TEMPORARIES = 8
+
 
 class Library:
     """This one keeps to the conventions."""
@@ -36,7 +39,7 @@ class Library:
         """Each parameter's options that are not in its group."""
         return [{} for _ in params]
 
-    def temporaries(self, optimizer: Any, device: torch.device) -> int | None:
+    def temporaries(self, optimizer: Any, group: Group, device: torch.device) -> int | None:
         """In fp32 copies of the parameter, if the probe cannot measure them."""
         return None
 
@@ -81,9 +84,9 @@ class _Bitsandbytes(Library):
         own = {"mng": manager, "initialized": optimizer.initialized, "is_paged": False}
         return replaced(optimizer, param_groups=[part], state=states, **own)
 
-    def temporaries(self, optimizer: Any, device: torch.device) -> int:
+    def temporaries(self, optimizer: Any, group: Group, device: torch.device) -> int:
         """They are made within its operators, which on a GPU need none."""
-        return 0 if device.type != "cpu" else 9 if optimizer.optimizer_name == "ademamix" else 5
+        return 0 if device.type != "cpu" else 10 if optimizer.optimizer_name == "ademamix" else 6
 
     def unpacked(self, state: State) -> State:
         state = dict(state)
@@ -100,7 +103,7 @@ def _manager_with(manager: Any, by_position: dict[Any, Any], by_id: dict[int, An
 class _Torchao(Library):
     _unfused_temporaries: int | None = None
 
-    def temporaries(self, optimizer: Any, device: torch.device) -> int | None:
+    def temporaries(self, optimizer: Any, group: Group, device: torch.device) -> int | None:
         """Fused, its step keeps only the two moments."""
         return 2 if compiler_fuses() else self._unfused_temporaries
 
@@ -112,9 +115,14 @@ class _TorchaoWithCodes(_Torchao):
 
 
 class _Apollo(Library):
-    def temporaries(self, optimizer: Any, device: torch.device) -> int:
+    def temporaries(self, optimizer: Any, group: Group, device: torch.device) -> int:
         """The scaled gradient, twice. The probe's parameter is smaller than its projection."""
-        return 2
+        return _SVD_TEMPORARIES if group.get("proj") == "svd" else 2
+
+
+class _GaLore(Library):
+    def temporaries(self, optimizer: Any, group: Group, device: torch.device) -> int | None:
+        return _SVD_TEMPORARIES if "rank" in group else None
 
 
 class _ScheduleFree(Library):
@@ -161,6 +169,8 @@ _CONVENTIONAL = Library()
 _BY_BASE_CLASS: dict[str, Library] = {
     "apollo_torch.apollo.AdamW": _Apollo(),
     "bitsandbytes.optim.optimizer.Optimizer8bit": _Bitsandbytes(),
+    "galore_torch.adafactor.Adafactor": _GaLore(),
+    "galore_torch.adamw.AdamW": _GaLore(),
     "grokadamw.grokadamw.GrokAdamW": _GrokAdamW(),
     "schedulefree.adamw_schedulefree.AdamWScheduleFree": _ScheduleFree(),
     "schedulefree.radam_schedulefree.RAdamScheduleFree": _ScheduleFree(),

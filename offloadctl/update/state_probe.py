@@ -77,7 +77,7 @@ class StateProbe:
         sparse = isinstance(self._optimizer, torch.optim.SparseAdam) if grad is None else grad.is_sparse
         # A low-rank projection takes the shorter side.
         is_tall = param.dim() == 2 and param.size(0) > param.size(1) and not is_torchs(self._optimizer)
-        known = self._library.temporaries(self._optimizer, device)  # The compiler may come and go.
+        known = self._library.temporaries(self._optimizer, group, device)
         kind = (_switches(group), dtype, device, param.dim(), is_tall, sparse, known)
         if kind not in self._profiles:
             shape = (*[1] * (param.dim() - len(_PROBE_SIZES)), *_PROBE_SIZES[: param.dim()])

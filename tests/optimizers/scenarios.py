@@ -309,19 +309,20 @@ def under_trainer(optim, folder, is_launched):
         assert_identical(_trained(cls, folder / "resumed", optim, folder / source), expected, source)
 
 
-def torchaos_temporaries(name, way):
-    """Returns what a step's temporaries took, and the room that was planned for them."""
-    if way == "environment":
+def temporaries(name, compiler):
+    """The most that a step took beside its state, and the room that was planned for that."""
+    if compiler == "disabled by the environment":
         os.environ["TORCHDYNAMO_DISABLE"] = "1"
-    elif way == "aot_eager":
-        _compile_with(way)
+    elif compiler == "aot_eager":
+        _compile_with(compiler)
     _native.set_malloc_thresholds(MiB // 8, MiB)
-    run = _Run(name, {"placement": {"cpu": 1.0}}, widths=[1024, 2048, 8], dtype=torch.bfloat16, bias=False)
-    if way == "stance":
+    run = _Run(name, {"placement": {"cpu": 1.0}}, widths=[1024, 1024, 8], dtype=torch.bfloat16, bias=False)
+    if compiler == "off after wrapping":
         _compile_with(None)
-    run.step(0, 2).model[0].weight.grad = torch.ones_like(run.model[0].weight)
+    run.step(0, 2).model[0].weight.grad = torch.randn_like(run.model[0].weight)
     session = run.opt._session
     planned = UpdatePlan(session.inventory, session.store, (), {}).workspaces()[torch.device("cpu")]
     with peak_rise() as rise:
-        run.opt.step()
+        for _ in range(2):  # The second renews a projection.
+            run.opt.step()
     return rise.nbytes, planned.own_step_bytes

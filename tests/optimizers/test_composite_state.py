@@ -1,5 +1,6 @@
 """State inside tensor subclasses and plain objects moves, is counted, and is saved."""
 
+import ctypes
 from pathlib import Path
 
 import pytest
@@ -78,10 +79,11 @@ def test_state_that_only_pickle_takes_is_named_once_as_training_starts(caplog):
     assert caplog.text.count("Only torch.save can save") == 1
 
 
-def test_state_that_nothing_can_save_is_refused_as_training_starts():
+@pytest.mark.parametrize("value", [lambda: None, ctypes.pointer(ctypes.c_int())], ids=["lambda", "pointer"])
+def test_state_that_nothing_can_save_is_refused_as_training_starts(value):
     class Unsaveable(torch.optim.SGD):
         def step(self, closure=None):
-            self.state[self.param_groups[0]["params"][0]]["schedule"] = lambda: None
+            self.state[self.param_groups[0]["params"][0]]["schedule"] = value
             return super().step(closure)
 
     twins = Twins(Unsaveable).step()

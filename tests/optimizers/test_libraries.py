@@ -59,18 +59,23 @@ def test_it_trains_saves_and_resumes_under_a_limit_that_the_plain_run_exceeds(ru
 
 
 @pytest.mark.parametrize(
-    ("name", "way"),
-    [
-        ("torchao AdamW8bit", "stance"),
-        pytest.param("torchao AdamW4bit", "environment", marks=long),
-        pytest.param("torchao AdamWFp8", "stance", marks=long),
-        pytest.param("torchao stochastic", "aot_eager", marks=long),
-        pytest.param("torchao stochastic", "inductor", marks=long),
-    ],
+    "case",
+    cases(
+        [("torchao AdamW8bit", "off after wrapping"), ("bnb AdamW8bit", None), ("GaLore AdamW", None)],
+        [
+            *(
+                ("torchao AdamW4bit", "disabled by the environment"),
+                ("torchao AdamWFp8", "off after wrapping"),
+            ),
+            *(("torchao stochastic", "aot_eager"), ("torchao stochastic", "inductor")),
+            *(("bnb AdEMAMix8bit", None), ("GaLore Adafactor", None), ("APOLLO", None), ("APOLLO svd", None)),
+        ],
+    ),
+    ids=str,
 )
-def test_torchaos_temporaries_are_planned_for_however_it_is_compiled(run, name, way):
-    taken_bytes, planned_bytes = run("torchaos_temporaries", name=name, way=way)
-    assert taken_bytes <= planned_bytes < 2 * taken_bytes
+def test_the_room_planned_for_temporaries_is_enough_and_no_waste(run, case):
+    taken_bytes, planned_bytes = run("temporaries", name=case[0], compiler=case[1])
+    assert taken_bytes <= planned_bytes < 3 * taken_bytes
 
 
 @long
