@@ -118,6 +118,18 @@ def test_the_verdict_says_where_it_approximates(command, tmp_path, config, words
     assert words in lines[0]
 
 
+def test_a_fault_in_a_vision_models_config_is_not_blamed_on_an_image_that_plan_made_up(command, tmp_path):
+    def plan(sections):
+        rope = dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=0.5, mrope_section=sections)
+        text = ATTENDING | dict(rope_parameters=rope)
+        return planned(
+            command, tmp_path, dict(model_type="glm4v", text_config=text, vision_config=dict(depth=1))
+        )
+
+    assert plan([2, 1, 1]).code == 0
+    assert "[8, 12, 12]" in plan([8, 12, 12]).error_line
+
+
 def test_an_exact_answer_has_no_such_remark(command, tmp_path):
     plan = planned(command, tmp_path, ATTENDING | dict(model_type="llama")).json
     assert (plan["notes"], "approximation" in plan["verdict"][0]) == ([], False)

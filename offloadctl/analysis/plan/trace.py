@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
@@ -109,11 +109,13 @@ class Tracer:
         except Exception:
             if self.leaves_layers_out and self._repeats.left_out:
                 self.leaves_layers_out = False  # One of them may have left something aside for a later one.
-            elif self.blueprint.add_input():
+                return self.trace(batch, sequence)
+            if self.blueprint.add_input():
                 self.leaves_layers_out = True
-            else:
-                raise
-        return self.trace(batch, sequence)
+                # If the input that was made up does not help, the first failure says more of the cause.
+                with suppress(Exception):
+                    return self.trace(batch, sequence)
+            raise
 
     def _of_any_length(self, batch: int, sequence: int) -> Trace:
         """A loop over a long sequence takes minutes. As many tokens in short ones take as much room."""
