@@ -10,10 +10,10 @@ TOOLS := .venv/tools.stamp
 NATIVE := $(shell find csrc)
 
 # What touches torch's private parts, and needs no other framework.
-CORE_TESTS := tests/tensors tests/exactness tests/activations tests/paging tests/gpu tests/checkpoint/test_round_trip.py \
+CORE_TESTS := tests/tensors tests/exactness tests/activations tests/paging tests/gpu tests/compiling tests/checkpoint/test_round_trip.py \
 	tests/checkpoint/test_sharing.py tests/checkpoint/test_dcp.py tests/integrations/test_ddp.py \
 	tests/integrations/test_fsdp2.py $(addprefix tests/test_,$(addsuffix .py,\
-	optimizer parity shared_memory engine_seams loss_scaling fused_sgd))
+	optimizer parity shared_memory engine_seams loss_scaling fused_sgd unfinished_step))
 # Idle OpenMP threads would spin on the core that the other test process needs.
 PYTEST = OMP_WAIT_POLICY=passive $(1)/python -m pytest --numprocesses 2 --dist loadfile
 

@@ -82,6 +82,8 @@ def output_of(ending):
 def complaint_of(ending):
     status, _, errors = ending
     assert status > 0
+    # transformers imports torchao where it is installed, which complains of a torch that is not its own.
+    errors = "".join(line for line in errors.splitlines(True) if not re.search(r"torchao|_pytree\.py", line))
     assert len(errors.splitlines()) == 1, errors
     return errors
 

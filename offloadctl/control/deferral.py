@@ -15,6 +15,7 @@ from offloadctl.control.controller import Controller
 from offloadctl.control.planning import Workspaces
 from offloadctl.memory.ledger import Bytes
 from offloadctl.tensors.registry import managed_storage
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 
 # A forward pass hides up to a quarter of a step's transfers, which is worth this much more of them.
@@ -119,6 +120,10 @@ class Deferral:
     def _fits(self, device: torch.device, rise_bytes: int) -> bool:
         """If it nearly does, the next plan leaves the room."""
         store, gauge = self._store, self._store.headroom.read(device)
+        if device == HOST and self._controller.plan.managed[HOST]:
+            # malloc keeps the pages that activations took beside the gradients, so the peak has them too.
+            unused_bytes = store.forecast.room(HOST, gauge).peak_bytes - store.ledger.committed_bytes(HOST)
+            return rise_bytes + store.unfinished.temporary_bytes[HOST] <= min(unused_bytes, gauge.spare_bytes)
         missing_bytes = rise_bytes + store.unfinished.temporary_bytes[device] - gauge.spare_bytes
         if missing_bytes <= 0:
             return True

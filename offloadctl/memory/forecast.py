@@ -267,7 +267,7 @@ class Forecast:
         spare_bytes = self._without_passing_fragments(self._headroom.read(device)).spare_bytes
         past.start_room_bytes = spare_bytes + held_bytes + gradient_bytes
         past.first_room_bytes = spare_bytes + ledger.held_bytes(device)
-        past.forward_room_bytes, self._is_in_forward = past.start_room_bytes, True
+        past.forward_room_bytes, self._is_in_forward = past.first_room_bytes, True
         if not past.swings:
             return None
         # The highest may be one spike, and the peaks of low ones may have fallen between samples.
@@ -327,7 +327,7 @@ class Forecast:
             base_room_bytes = _room_at_baseline(past, now) + gauge.fragment_bytes
             if past.start_room_bytes is not None:
                 past.swings.append(past.start_room_bytes - peak.room_bytes)
-                rise_bytes = min(past.start_room_bytes, base_room_bytes) - past.forward_room_bytes
+                rise_bytes = min(past.first_room_bytes, base_room_bytes) - past.forward_room_bytes
                 past.forward_spike_bytes = max(past.forward_spike_bytes, rise_bytes)
                 past.start_room_bytes = None
             past.peaks.append(peak if past.peaks else peak._replace(hard_room_bytes=now.hard_room_bytes))

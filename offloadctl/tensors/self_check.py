@@ -12,7 +12,8 @@ INTERNALS = {
         DispatchKeySet.raw_repr ScriptModule._save_for_mobile ScriptModule._save_to_buffer_for_mobile
         ScriptModule.__deepcopy__ TensorBase._base TensorBase._is_view
         TensorBase._make_subclass TensorBase._make_wrapper_subclass TensorBase._use_count TensorBase._version
-        _DisableFuncTorch _DisableTorchDispatch
+        _DisableAutocast _DisableFuncTorch _DisableTorchDispatch
+        _are_functorch_transforms_active _get_tracing_state _set_tracing_state
         _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
         _current_graph_task_id _disabled_torch_function_impl _dispatch_get_all_op_names
         _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
@@ -29,6 +30,7 @@ INTERNALS = {
         ops.aten._has_compatible_shallow_copy_type ops.aten._reshape_alias ops.aten._to_copy
         ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name _disable_dynamo
         nn.modules.module._has_any_global_hook
+        _foreach_clamp_max_ _foreach_clamp_min_ _foreach_mul_ _foreach_norm
     """,
     "torch._dynamo": "eval_frame._maybe_set_eval_frame eval_frame._stance eval_frame.OptimizeContext",
     "torch._functorch._aot_autograd.runtime_wrappers": "call_func_at_runtime_with_args",

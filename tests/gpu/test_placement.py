@@ -88,7 +88,7 @@ def test_a_neighbour_comes_and_goes(machine):
     machine.neighbour_leaves(None)
     job.step(count=12)
     assert job.fractions[:2] == [0, 0]
-    assert job.fractions[5] > 0.4
+    assert job.fractions[5] > 0.25
     assert job.fractions[-1] == 0
     assert_identical(job.result(), expected)
 

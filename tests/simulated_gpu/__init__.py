@@ -36,6 +36,8 @@ def driver_path() -> str:
 def reset() -> None:
     """Restore the defaults, and forget violations, totals, cached blocks and copies in flight."""
     controls().simgpu_reset()
+    for index in range(torch.simgpu.device_count()):  # offloadctl's sensor keeps the program's peaks.
+        torch.simgpu.reset_peak_memory_stats(index)
 
 
 def set_capacity(nbytes: int, index: int = 0) -> None:
