@@ -16,7 +16,7 @@ _REMEMBERED_SECONDS = 10
 
 
 @lru_cache(maxsize=1)
-def _outermost_modules(_period: int) -> "list[weakref.ref[nn.Module]]":
+def _outermost_modules(_asker: object, _period: int) -> "list[weakref.ref[nn.Module]]":
     found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     modules = [module for module in found if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module._modules.values()}
@@ -26,9 +26,8 @@ def _outermost_modules(_period: int) -> "list[weakref.ref[nn.Module]]":
 def unmanaged_models(inventory: Inventory, device: torch.device) -> list[tuple[int, str]]:
     """The resident bytes and the class of each, the largest first."""
     known, models = {*map(id, inventory.all_params()), *map(id, inventory.other_params())}, []
-    for model in (
-        reference() for reference in _outermost_modules(int(time.monotonic() / _REMEMBERED_SECONDS))
-    ):
+    references = _outermost_modules(weakref.ref(inventory), int(time.monotonic() / _REMEMBERED_SECONDS))
+    for model in (reference() for reference in references):
         params = [] if model is None else list(model.parameters())
         # One that shares a weight with ours is the trained model, or a wrapper of it.
         if known.isdisjoint(map(id, params)):
