@@ -55,6 +55,8 @@ bench: $(PACKAGE) $(TOOLS)
 	$(BIN)/python benchmarks/activations.py tokens
 	$(BIN)/python benchmarks/checkpoint.py
 	$(BIN)/python benchmarks/large_stack.py
+	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/sleep.py
 
 # These two use $(PYTHON) itself and not .venv, because a GPU machine has the torch that suits its driver.
 # For another Python than this one: make gpu-wheels ARGS="--python-version 3.12"
