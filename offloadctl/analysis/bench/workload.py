@@ -57,7 +57,9 @@ class Mode:
         # In a policy's paths, a single $ starts a variable.
         disk = {"nvme": {"path": str(workload.swap_folder).replace("$", "$$")} | engine}
         if self.name != "adaptive":
-            return {"placement": {"nvme": "100%"}} | disk | masters
+            # Naming the state keeps its step from ending under the next pass, which spends RAM on speed.
+            kinds = {} if self.moves_the_model else {"offload": "optimizer"}
+            return {"placement": {"nvme": "100%"}} | kinds | disk | masters
         limits = {"gpu": self.gpu_limit_bytes, "cpu": self.cpu_limit_bytes}
         return {tier: {"limit": spell_size(n)} for tier, n in limits.items() if n} | disk | masters
 
