@@ -50,16 +50,11 @@ class Deferral:
                 self._on_gpus += [] if weight.is_cpu else [weight]
                 position = self._last_order.get(id(weight))
                 if position is None:
-                    self._end_the_step()  # Nothing is known of this way through the model.
+                    self._store.end_step()  # Nothing is known of this way through the model.
                 elif position == len(self._last_order) - 1:
                     self._at_the_last_weight(had_work)
                 else:
                     self._keep_pace()
-
-    def _end_the_step(self) -> None:
-        if self._store.unfinished.has_work:
-            with self._store.paging():
-                self._store.unfinished.end_work()
 
     def _at_the_last_weight(self, had_work: bool) -> None:
         store = self._store
@@ -68,7 +63,7 @@ class Deferral:
             self._rise_bytes = (store.forecast.forward_rise_bytes() - temporary_bytes) | (
                 self._rise_bytes or Bytes()
             )
-        self._end_the_step()
+        store.end_step()
         if store.forecast.are_fragments_passing:
             self._weigh_fragments()
 
@@ -129,6 +124,5 @@ class Deferral:
             return True
         is_worthwhile = missing_bytes <= self._worthwhile_bytes(device)
         store.forecast.after_step_bytes[device] = is_worthwhile * (rise_bytes + gauge.reserve_bytes // 16)
-        return (
-            is_worthwhile and missing_bytes <= gauge.reserve_bytes // 4
-        )  # A hook that is short ends the step.
+        # A hook that finds memory short ends the step.
+        return is_worthwhile and missing_bytes <= gauge.reserve_bytes // 4

@@ -172,9 +172,7 @@ class Pressure:
                 return
             if param is not None:
                 self._forecast.end_forward()
-                if self._store.unfinished:
-                    with self._store.paging():
-                        self._store.unfinished.end_work()
+                self._store.end_step()
             if self._controller.paged_devices:
                 self._store.pager.end_launch_loans()
                 if param is not None:

@@ -217,6 +217,12 @@ class Store:
             self.tiers.overlap.land_writes()
             self.pager.drain()
 
+    def end_step(self) -> None:
+        """Under the lock: run what is left of an unfinished step, without waiting for a GPU."""
+        if self.unfinished:
+            with self.paging():
+                self.unfinished.end_work()
+
     def await_updates(self, tensors: Iterable[Tensor]) -> None:
         """Under the lock, before these are used. See Note [An unfinished step is never seen]."""
         if self.unfinished:
