@@ -85,16 +85,19 @@ def of_memory(
     usage: Usage, missing_bytes: int, state_bytes: int, gradient_bytes: int, policy: Policy
 ) -> CapacityError:
     """`state_bytes` would stay on the device, and `gradient_bytes` are yet to be created."""
-    binding, with_reserve = usage.gauge.binding, format_bytes(missing_bytes + usage.gauge.reserve_bytes)
-    needed = format_bytes(binding.limit_bytes + missing_bytes)
+    binding, wanted_bytes = usage.gauge.binding, missing_bytes + usage.gauge.reserve_bytes
+    needed, allowed = format_bytes(binding.limit_bytes + missing_bytes), format_bytes(binding.limit_bytes)
+    if needed == allowed:
+        needed += f" plus {format_bytes(missing_bytes)}"
     lines = [
-        f"{home_tier(usage.device)}: training needs at least {needed}, but "
-        f"{binding.source} allows {format_bytes(binding.limit_bytes)}, of which "
-        f"{format_bytes(max(binding.free_bytes, 0))} is free.",
+        f"{home_tier(usage.device)}: training needs at least {needed}, but {binding.source} allows "
+        f"{allowed}, of which {format_bytes(max(binding.free_bytes, 0))} is free.",
         str(usage),
     ]
     each = " for each rank" if binding.ranks > 1 else ""
-    remedies = [f"{raise_the_limit(usage.gauge)} by at least {with_reserve}{each} {_LOWER_BOUND}"]
+    remedies = [
+        f"{raise_the_limit(usage.gauge)} by at least {format_bytes(wanted_bytes)}{each} {_LOWER_BOUND}"
+    ]
     if usage.unmanaged:
         remedies.insert(0, usage.for_unmanaged)
     if gradient_bytes:
@@ -103,11 +106,14 @@ def of_memory(
     if state_bytes >= missing_bytes:
         lines.append(f"{format_bytes(state_bytes)} that could be offloaded cannot leave.")
         remedies.append(_free_the_state(policy))
-    else:
+    elif usage.unmanaged_bytes < missing_bytes and not usage.activations_are_stuck:
         what = "more" if usage.moves_the_model else "optimizer state"
-        verdict = f"Offloading {what} cannot make up the difference."
-        if usage.unmanaged_bytes < missing_bytes:
-            lines.append((_STUCK if usage.activations_are_stuck else verdict) + usage.in_one_operator)
+        lines.append(f"Offloading {what} cannot make up the difference.")
+    if usage.activations_are_stuck:
+        lines.append(_STUCK)
+    # A pass is stopped at its first missing byte, so state that covers only those is not the whole cause.
+    if state_bytes < wanted_bytes or usage.activations_are_stuck:
+        lines[-1] += usage.in_one_operator if usage.unmanaged_bytes < wanted_bytes else ""
         if not usage.moves_the_model and usage.model_bytes + gradient_bytes > missing_bytes:
             remedies.append("pass model=, so that parameters and gradients can move too")
         remedies += [usage.for_activations, "use 16-bit weights"]

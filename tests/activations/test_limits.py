@@ -1,6 +1,7 @@
 """Under a limit, only the activations that do not fit leave, and only after the optimizer's state."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 
 from offloadctl import AdaptiveOffload, CapacityError
 from offloadctl.analysis.decoder import Decoder, Shape, Style
+from offloadctl.control import shortfall
+from offloadctl.tiers.tiers import HOST
 from tests.children import MiB, cap_data
 from tests.limits.processes import peak_bytes, resident_bytes_when_warm
 
@@ -76,6 +79,20 @@ def test_a_refusal_says_when_they_had_nowhere_to_go(run_forked, nvme):
     message = run_forked(refused_for_the_disk, nvme=nvme)
     assert "No lower tier has room for activations" in message
     assert "with nvme on and more space" in message
+
+
+@pytest.mark.parametrize("missing_bytes", [1, 100 * MiB])
+def test_it_says_so_however_little_is_missing(missing_bytes):
+    """That depends on where the pass was when it met the limit."""
+    model = nn.Linear(WIDTH, WIDTH)
+    opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), {"nvme": "off"}, model)
+    opt._session.inventory.activations_lack_room = True
+    usage = shortfall.Usage(HOST, opt._session.inventory, opt._session.store)
+    message = str(shortfall.of_memory(usage, missing_bytes, model.weight.nbytes, 0, opt.policy))
+    assert "No lower tier has room for activations" in message
+    assert "with nvme on and more space" in message
+    needed, allowed = re.search("at least (.*?), but .* allows (.*?),", message).groups()
+    assert needed != allowed
 
 
 def refused_for_logits():
