@@ -1,9 +1,12 @@
 """Small parameters are stepped in packs, even those that were idle when the step was planned."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn, optim
 
+from offloadctl import AdaptiveOffload
 from offloadctl.update.packs import Packs
 from tests.training import ON_DISK, Twins
 
@@ -45,3 +48,23 @@ def test_a_sparse_gradient_reaches_the_elements_that_it_names(packed):
     twins = Twins(optim.Adagrad, ON_DISK, tables, loss).step(5)
     twins.assert_identical()
     assert packed == set(map(id, twins.model))
+
+
+@pytest.mark.parametrize("collects", [True, False])
+def test_a_step_needs_no_collector_and_leaves_it_as_it_was(monkeypatch, collects):
+    params = [torch.ones(size, requires_grad=True) for size in (8, 8, 100_000)]
+    opt, seen, step = AdaptiveOffload(optim.AdamW(params), ON_DISK), [], Packs._step
+    monkeypatch.setattr(Packs, "_step", lambda *args: (seen.append(gc.isenabled()), step(*args)))
+    sum(param.sum() for param in params).backward()
+    for _ in range(3):
+        opt.step()
+    gc.collect()
+    try:
+        gc.enable() if collects else gc.disable()
+        opt.step()
+        opt.flush()
+        assert gc.isenabled() is collects
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
+    assert set(seen) == {False}

@@ -4,7 +4,9 @@ The optimizer sees each tensor in its own layout, so nothing has to be checked o
 with thousands of them, as in a mixture of experts, a step takes as long as its Python.
 """
 
+import gc
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from operator import attrgetter, is_
 from typing import NamedTuple
@@ -18,6 +20,18 @@ from offloadctl.tiers.jobs import ExtentCopy, SlotJob, batched, disk_offset
 from offloadctl.transfer.store import Store
 from offloadctl.update.calls import Calls
 from offloadctl.update.inner import Group, State
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """The objects for thousands of tensors would set off a full collection, which outlasts the step."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Small(NamedTuple):
@@ -43,7 +57,6 @@ class Packs:
         return not self._left
 
     def _small(self) -> Iterator[_Small]:
-        """One by one: thousands of containers at once would set off Python's full collection."""
         states, store = self._calls.optimizer.state, self._store
         for group, param in self._stepping:
             state, copies, slot_bytes = states.get(param, {}), {}, 0

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
@@ -29,7 +29,7 @@ from offloadctl.update.deferring import defer, least_deferred_bytes
 from offloadctl.update.foreach import KernelChoice
 from offloadctl.update.inner import Group, replaced
 from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
-from offloadctl.update.packs import Packs
+from offloadctl.update.packs import Packs, collector_paused
 from offloadctl.update.resident_adam import is_for_kernel, resident_step, step_whole
 from offloadctl.update.slices import SlicedJobs, SlicedParam
 from offloadctl.update.ties import ties_of
@@ -215,7 +215,8 @@ class UpdatePlan:
             }
             if store.tiers.disk.bytes_by_folder():
                 store.tiers.disk.start_engine()
-            with self._all_or_refused():
+            # Another library's step may leave tensors in cycles.
+            with self._all_or_refused(), collector_paused() if is_torchs(self._optimizer) else nullcontext():
                 last: list[WorkItem] = []
                 for (is_sliced, fetched), run in groupby(self._items, _kind_of_run):
                     if is_sliced and not fetched:
