@@ -118,12 +118,14 @@ class Store:
 
     def end_loans(self) -> None:
         """At a step, no bare address that was handed out earlier is still in use."""
-        for storage in (*self.storages, *self.pager.fetched):
+        offloaded = State.OFFLOADED
+        with_memory = [storage for storage in self.storages if storage.state is not offloaded]
+        for storage in (*with_memory, *self.pager.fetched):
             if storage.loan:
                 storage.end_loan(Loan.STEP)
         self.drain()
         # An interrupt can leave a fetched storage that the pager does not know, or a stale seal.
-        for storage in self.storages:
+        for storage in with_memory:
             if storage.guarded and not storage.evicted:
                 storage.update_seal() if storage.is_in_use else storage.stay()
 
