@@ -14,7 +14,6 @@ from offloadctl.control.captures import Captures
 from offloadctl.control.controller import Controller
 from offloadctl.control.planning import Workspaces
 from offloadctl.memory.ledger import Bytes
-from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 
@@ -30,9 +29,7 @@ class Deferral:
         self._order: dict[int, int] = {}
         """By the id of each trained weight whose module was called since the last step, its position."""
         self._last_order: dict[int, int] = {}
-        self._on_gpus: list[Tensor] = []
-        self._waiting: list[Tensor] = []
-        """The weights of this pass that are on a GPU, and those of the last that await their update."""
+        """The same of the iteration before."""
         self._rise_bytes: Bytes | None = None
         """The most that any forward pass has taken before its last weight, without the step's temporaries."""
         self._first_program_bytes: dict[torch.device, int] = {}
@@ -47,14 +44,14 @@ class Deferral:
         for weight in trained:
             if id(weight) not in self._order:
                 self._order[id(weight)] = len(self._order)
-                self._on_gpus += [] if weight.is_cpu else [weight]
                 position = self._last_order.get(id(weight))
                 if position is None:
                     self._store.end_step()  # Nothing is known of this way through the model.
                 elif position == len(self._last_order) - 1:
                     self._at_the_last_weight(had_work)
-                else:
-                    self._keep_pace()
+                elif self._store.unfinished.has_work:
+                    with self._store.paging():
+                        self._store.unfinished.keep_pace(len(self._order) / len(self._last_order))
 
     def _at_the_last_weight(self, had_work: bool) -> None:
         store = self._store
@@ -66,12 +63,6 @@ class Deferral:
         store.end_step()
         if store.forecast.are_fragments_passing:
             self._weigh_fragments()
-
-    def _keep_pace(self) -> None:
-        """A host that runs ahead sees no copy end, so the link would idle under resident layers."""
-        if self._waiting and self._store.unfinished.has_work:
-            due = len(self._waiting) * len(self._order) // len(self._last_order)
-            self._store.await_updates(self._waiting[:due][-1:])
 
     def _weigh_fragments(self) -> None:
         """Activations of changing sizes settle between the old gradients, in more and more large segments."""
@@ -89,17 +80,13 @@ class Deferral:
 
     def end_step(self) -> None:
         self._last_order, self._order = self._order, {}
-        self._waiting = [w for w in self._on_gpus if (s := managed_storage(w)) and s.awaits_update]
-        self._on_gpus = []
         self._store.forecast.are_fragments_passing = self._store.unfinished.has_work
 
     def order(self, workspaces: Workspaces) -> Mapping[int, int]:
         """For a streamed step that is about to run: the weights that may wait, with their positions."""
         store, kinds = self._store, self._controller.policy.offload
         # A paged weight would go down before it came up again, and a graph replays past every guard.
-        is_pointless = (
-            self._controller.paged_devices or self._has_fragmented or not store.scheduler.has_ring()
-        )
+        is_pointless = self._controller.paged_devices or self._has_fragmented
         may_guard = (kinds is None or "parameters" in kinds) and not self._captures.has_graphs
         if is_pointless or not may_guard or torch.__future__.get_swap_module_params_on_conversion():
             store.forecast.after_step_bytes.clear()

@@ -109,7 +109,7 @@ def _budgets(
     ending_bytes = max(step_bytes - room.after_step_bytes - ring_bytes, model_bytes)
     streaming_bytes = min(streaming_bytes, ending_bytes) if room.after_step_bytes else streaming_bytes
     # Trimming is slower than having state on disk, but much faster than paging.
-    if model_bytes and situation.extra_bytes <= 0:
+    if model_bytes and not situation.extra_bytes:
         streaming_bytes = max(streaming_bytes, min(streaming_bytes + room.hole_bytes, model_bytes))
     paging_bytes = _paging_bytes(of_model, situation, geometry, streaming_bytes)
     hard_bytes = room.hard_now_bytes - situation.extra_bytes - workspace.least_temporary_bytes

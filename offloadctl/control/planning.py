@@ -66,10 +66,15 @@ class Planning:
         workspace = workspaces.get(device, _NO_WORKSPACE)
         return Situation(room, workspace, extra[device], self.paged_in_peak.get(device, ()))
 
+    def _situations(self, workspaces: Workspaces, extra: Bytes) -> dict[torch.device, Situation]:
+        return {device: self._situation(device, workspaces, extra) for device in self._headroom.devices}
+
     def _plan_for(
-        self, items: Sequence[Item], workspaces: Workspaces, extra: Bytes, disk_room_bytes: int = UNLIMITED
+        self,
+        items: Sequence[Item],
+        situations: Mapping[torch.device, Situation],
+        disk_room_bytes: int = UNLIMITED,
     ) -> Plan:
-        situations = {d: self._situation(d, workspaces, extra) for d in self._headroom.devices}
         placement, kinds = self.policy.placement, self._inventory.movable_kinds
         shares = None if placement == "adaptive" else (placement, kinds)
         return make_plan(
@@ -87,11 +92,12 @@ class Planning:
     def make(self, survey: Survey, workspaces: Workspaces, extra: Bytes, disk_is_full: bool = False) -> Plan:
         held = Counter({device: self._ledger.held_bytes(device, PLACED) for device in self._headroom.devices})
         self._unplaced_bytes = held - bytes_on(list(self._store.storages)) - self._gradients.idle_bytes()
-        plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
+        situations = self._situations(workspaces, extra)
+        plan = self._plan_for(survey.items(self._inventory.movable_kinds), situations)
         # A model's own views are mostly autograd's, which come and go.
         viewed = (s for s in survey.storages if s.kind == Kind.OPTIMIZER or s in survey.of_engine)
         if (plan.streaming or plan.exhausted) and find_views(viewed):
-            plan = self._plan_for(survey.items(self._inventory.movable_kinds), workspaces, extra)
+            plan = self._plan_for(survey.items(self._inventory.movable_kinds), situations)
         # The node's other ranks are asked to leave enough over that noise moves nothing.
         ram_bytes = (plan.totals[HOST] + plan.disk_bytes * self.policy.is_adaptive) * 9 // 8
         ram_bytes += workspaces.get(HOST, _NO_WORKSPACE).temporary_bytes + self._geometry.ring_bytes(HOST)
@@ -103,7 +109,7 @@ class Planning:
             if disk_is_full:
                 room_bytes = min(room_bytes, sum(split_of(storage).nvme for storage in survey.storages))
             if plan.disk_bytes > room_bytes:
-                return self._plan_for(plan.items, workspaces, extra, room_bytes)
+                return self._plan_for(plan.items, situations, room_bytes)
         return plan
 
     def refusal(self, plan: Plan, extra: Bytes) -> CapacityError:
@@ -129,13 +135,14 @@ class Planning:
 
     def would_repeat(self, plan: Plan, workspaces: Workspaces) -> bool:
         """Whether today's room gives the same answer for the same tensors."""
-        # The gradients are among the items, and until a survey finds them, in the readings too.
-        twice = Counter({device: -self._ledger.promised_bytes(device) for device in self._headroom.devices})
-        if still_holds(
-            plan, {d: self._situation(d, workspaces, twice) for d in self._headroom.devices}, self._geometry
-        ):
+        situations = self._situations(workspaces, Counter())
+        for device, situation in situations.items():
+            # The gradients are among the items, and until a survey finds them, in the readings too.
+            room = situation.room.with_more_now(self._ledger.promised_bytes(device))
+            situations[device] = situation._replace(room=room)
+        if still_holds(plan, situations, self._geometry):
             return True
-        again = self._plan_for(plan.items, workspaces, twice)
+        again = self._plan_for(plan.items, situations)
         if is_same := again.fits and again.splits == plan.splits:
             (plan.targets or {}).update(again.targets or {})
         return is_same

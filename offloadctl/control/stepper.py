@@ -23,7 +23,7 @@ from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Split
 from offloadctl.tensors import cuda_graphs
 from offloadctl.tensors.eviction import stop_guarding
-from offloadctl.tensors.registry import managed_storage, managed_storages
+from offloadctl.tensors.registry import managed_storages
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
@@ -215,9 +215,7 @@ class Stepper:
         with store.exclusive():
             self._controller.invalidate()
             survey = self._inventory.survey(stepping := self._inventory.with_gradients())
-            trainable = set(map(id, self._inventory.trainable()))
-            frozen = {managed_storage(p) for p in self._inventory.model_params() if id(p) not in trainable}
-            storages = [storage for storage in survey.storages if storage not in frozen]
+            storages = [storage for storage in survey.storages if not storage.is_frozen]
             needed: Bytes = Counter()
             for storage in storages:
                 needed[storage.device] += storage.nbytes

@@ -56,6 +56,9 @@ class Room(NamedTuple):
         now, step, peak, hard_now, hard_peak = (figure - nbytes for figure in self[:5])
         return Room(now, step, peak, hard_now, hard_peak, *self[5:])
 
+    def with_more_now(self, nbytes: int) -> "Room":
+        return self._replace(now_bytes=self.now_bytes + nbytes, hard_now_bytes=self.hard_now_bytes + nbytes)
+
 
 class _Moment(NamedTuple):
     """One reading, or the worst of several."""

@@ -62,7 +62,11 @@ class AwaitedUpdate:
 
 
 class UnfinishedStep:
-    """Its methods need `Store.lock`. See Note [An unfinished step is never seen]."""
+    """Its methods need `Store.lock`. See Note [An unfinished step is never seen].
+
+    There are three ways to end it, and each does more than the one before. `finish_quietly` runs the work.
+    `end_work` also raises what went wrong. `finish` also waits for the GPUs, and so leaves no guard.
+    """
 
     def __init__(self, store: BackingStore, tiers: Tiers) -> None:
         self._store = weakref.ref(store)
@@ -72,6 +76,8 @@ class UnfinishedStep:
         self._awaited: dict[ManagedStorage, AwaitedUpdate] = {}
         """In the order in which they end."""
         self._work: Update | None = None
+        self._gpu_weights: list[ManagedStorage] = []
+        """Those that the work had yet to update as it was put off, in the same order."""
         self._gradients: list[tuple[Tensor, Tensor]] = []
         """All of the step's, each with its weight. They go together: the activations that would settle in the
         holes of single ones would keep the allocator's large segments from the logits."""
@@ -129,6 +135,11 @@ class UnfinishedStep:
             storage.awaits_update = not update.has_ended
             storage.update_seal()
             keep_for_current_stream(storage)
+        self._gpu_weights = [
+            s
+            for s, update in self._awaited.items()
+            if s is update.weight and s.awaits_update and s.device != HOST
+        ]
         _begun.add(self)
         work.transfer.leave_copies_running()
 
@@ -157,7 +168,7 @@ class UnfinishedStep:
             finally:
                 self._is_running = False
             if work.transfer.has_ended:
-                self._work, self._on_failure, self._gradients = None, None, []
+                self._work, self._on_failure, self._gradients, self._gpu_weights = None, None, [], []
                 self._tiers.overlap.expect(work.transfer.first_layouts)
                 for stream in self._streams:
                     self._tiers.drop_ring(stream.device)
@@ -215,6 +226,11 @@ class UnfinishedStep:
         self._raise_failure()
         self.lift_guards()
 
+    def keep_pace(self, share: float) -> None:
+        """Queue this share of a GPU's updates, or the link would idle under layers with resident state."""
+        due = int(share * len(self._gpu_weights))
+        self.before_use(self._gpu_weights[:due][-1:])
+
     def finish_quietly(self) -> None:
         """For offloadctl's own threads. The guards stay, so that its next reader meets any error."""
         self._run()
@@ -224,14 +240,7 @@ class UnfinishedStep:
         self._raise_failure()
         self.lift_guards()
 
-    def finish_for_another(self) -> None:
-        """An error is kept for whoever uses its own weights."""
-        self._run()
-        if self._failure is None:
-            self.finish()
-
     def finish(self) -> None:
-        """Unlike `end_work`, this leaves no guard, for which the host may have to wait for a GPU."""
         self.end_work()
         for update in self._awaited.values():
             if update.event is not None:
@@ -271,7 +280,9 @@ def finish_all() -> None:
     for step in list(_begun):
         if step and (store := step._store()):
             with store.lock:
-                step.finish_for_another()
+                step.finish_quietly()
+                if step._failure is None:  # That is kept for whoever uses the step's own weights.
+                    step.finish()
 
 
 os.register_at_fork(before=finish_all, after_in_child=_begun.clear)
