@@ -37,14 +37,14 @@ class ExitCode(IntEnum):
 JsonOption = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 
 
-def size_option(*names: str, help: str) -> Any:
+def size_option(*names: str, help: str, suffix: str = "") -> Any:
     """An option in bytes that is typed as 48GiB: `ram: Annotated[int | None, size_option(help=...)]`."""
-    return typer.Option(*names, help=help, metavar="SIZE", parser=_parse_size)
+    return typer.Option(*names, help=help, metavar="SIZE", parser=lambda text: _parse_size(text, suffix))
 
 
-def _parse_size(text: str | int) -> int:
+def _parse_size(text: str | int, suffix: str) -> int:
     try:
-        return text if isinstance(text, int) else parse_size(text)
+        return text if isinstance(text, int) else parse_size(text.removesuffix(suffix))
     except ValueError as error:
         raise typer.BadParameter(f"{text!r} {error}") from None
 

@@ -28,6 +28,10 @@ def _job_option(*names: str, help: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="The job", **settings)
 
 
+def _name(help: str, default: str) -> Any:
+    return _job_option(help=help, metavar="NAME", show_default=str(default), case_sensitive=False)
+
+
 def _count(*names: str, help: str, **settings: Any) -> Any:
     return _job_option(*names, help=help, min=1, max=10**7, metavar="N", **settings)
 
@@ -36,23 +40,22 @@ def _file_option(*names: str, help: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="Files", **settings)
 
 
-def _size(*names: str, help: str, shown: str = "this machine's") -> Any:
-    option = output.size_option(*names, help=help)
+def _size(help: str, shown: str = "this machine's", suffix: str = "") -> Any:
+    option = output.size_option(help=help, suffix=suffix)
     option.rich_help_panel, option.show_default = "The machine", shown
     return option
+
+
+def _rate(help: str, shown: str) -> Any:
+    return _size(help, shown, suffix="/s")
 
 
 def plan(
     model: Annotated[
         str, typer.Argument(help="A Hugging Face name, a folder, a config.json, or a count such as 7B.")
     ],
-    precision: Annotated[
-        Precision | None, _job_option(help=PRECISION_HELP, metavar="NAME", show_default=str(Job.precision))
-    ] = None,
-    optimizer: Annotated[
-        OptimizerName | None,
-        _job_option(help=f"{', '.join(OptimizerName)}.", metavar="NAME", show_default=str(Job.optimizer)),
-    ] = None,
+    precision: Annotated[Precision | None, _name(PRECISION_HELP, Job.precision)] = None,
+    optimizer: Annotated[OptimizerName | None, _name(f"{', '.join(OptimizerName)}.", Job.optimizer)] = None,
     batch: Annotated[
         int | None, _count(help="Sequences in one pass, on each rank.", show_default="1")
     ] = None,
@@ -83,15 +86,17 @@ def plan(
         int | None, _job_option(help="DeepSpeed's ZeRO stage.", min=0, max=3, metavar="STAGE")
     ] = None,
     gemini: Annotated[bool, _job_option("--gemini", help="Under ColossalAI's Gemini.")] = False,
-    ranks: Annotated[int, _count(help="Processes on all nodes together, each with one GPU.")] = Job.ranks,
-    nodes: Annotated[int, _count(help="Machines.")] = Job.nodes,
+    ranks: Annotated[
+        int | None, _count(help="Processes on all nodes together, each with one GPU.", show_default="1")
+    ] = None,
+    nodes: Annotated[int | None, _count(help="Machines.", show_default="1")] = None,
     gpu: Annotated[int | None, _size(help="Each GPU's memory, such as 80GiB, or 0 for no GPU.")] = None,
     ram: Annotated[int | None, _size(help="Each node's RAM.")] = None,
     disk: Annotated[int | None, _size(help="Each node's free disk space, or 0 for no disk.")] = None,
-    link_rate: Annotated[int, _size(help="What a GPU copies in a second.", shown="20GiB")] = 20 * GiB,
-    disk_rate: Annotated[int, _size(help="What a node's disks move in a second.", shown="3GiB")] = 3 * GiB,
-    gpu_rate: Annotated[int, _size(help="A GPU's memory bandwidth.", shown="1500GB")] = 1500 * 10**9,
-    ram_rate: Annotated[int, _size(help="A node's memory bandwidth.", shown="100GB")] = 100 * 10**9,
+    link_rate: Annotated[int, _rate(help="What a GPU copies in a second.", shown="20GiB")] = 20 * GiB,
+    disk_rate: Annotated[int, _rate(help="What a node's disks move in a second.", shown="3GiB")] = 3 * GiB,
+    gpu_rate: Annotated[int, _rate(help="A GPU's memory bandwidth.", shown="1500GB")] = 1500 * 10**9,
+    ram_rate: Annotated[int, _rate(help="A node's memory bandwidth.", shown="100GB")] = 100 * 10**9,
     tflops: Annotated[
         float | None,
         typer.Option(

@@ -115,7 +115,7 @@ def from_deepspeed(
     if config_file:
         write_whole(config_file, json.dumps(translation.config, indent=2).encode() + b"\n")
     if as_json:
-        output.print_json(translation)
+        output.print_json({key: getattr(translation, key) for key in ("policy", "config", "notes")})
         return
     if not policy_file:
         print(text, end="", flush=True)

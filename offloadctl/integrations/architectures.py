@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +18,7 @@ from transformers import masking_utils
 from transformers.models.auto import modeling_auto
 
 from offloadctl.errors import OffloadError
-from offloadctl.policy.mistakes import describe
+from offloadctl.policy.mistakes import describe, shorten
 from offloadctl.update.inner import replaced
 
 # For a config that names no class. The whole model comes before any part of it, such as Whisper's decoder.
@@ -34,6 +35,11 @@ _USUAL_CLASSES = (
 _TEXT, _IMAGE, _SPECTROGRAM, _SOUND = "input_ids", "pixel_values", "input_features", "input_values"
 # For configs that give none: ImageNet's size, and ten seconds at 16 kHz.
 _USUAL_IMAGE_SIZE, _USUAL_SOUND_SAMPLES = 224, 160_000
+# The keys that decide most of a model's count.
+_SIZE_KEY = re.compile(
+    r"(vocab|hidden|(moe_)?intermediate)_size|d_(model|ff|kv)|(head|embed|(\w+_)?ffn)_dim|depth"
+    r"|(num|n|encoder|decoder)_((hidden|attention|key_value|local|routed)_)?(layers|heads|experts)"
+)
 
 
 def _named(settings: dict[str, Any]) -> object:
@@ -86,6 +92,25 @@ def _parts(config: Any) -> Iterator[Any]:
             yield from _parts(part)
 
 
+def _defaulted_sizes(config: Any, settings: dict[str, Any], is_written: bool = True) -> Iterator[str]:
+    """Those that the file leaves to transformers. For a part that it lacks, `settings` is the whole's."""
+    for key, field in inspect.signature(type(config).__init__).parameters.items():
+        names = {key, *(name for pair in config.attribute_map.items() if key in pair for name in pair)}
+        if type(field.default) is int and any(map(_SIZE_KEY.fullmatch, names)):
+            # Not as an attribute, which raises for a size that varies by layer.
+            value = next(filter(None, map(vars(config).get, names)), None)
+            # Another value than the default has come from an older spelling of the key.
+            is_given = (is_written and value != field.default) or value in map(settings.get, names)
+            if value and not is_given:
+                yield f"{key} {value}"
+    for key in config.sub_configs:
+        if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
+            has_own = isinstance(own := settings.get(key), dict)
+            yield from (
+                f"{key}.{size}" for size in _defaulted_sizes(part, own if has_own else settings, has_own)
+            )
+
+
 class Architecture(nn.Module):
     """Called with a token more than the sequence has, it returns the loss."""
 
@@ -96,6 +121,7 @@ class Architecture(nn.Module):
         # Some configs would fetch another model's.
         with replaced(hub_constants, HF_HUB_OFFLINE=True):
             config = _read(settings)
+            self._defaults = shorten(", ".join(_defaulted_sizes(config, settings)), 300)
             cls = _class_called(_named(settings)) or _usual_class(config.model_type)
             for part in _parts(config):
                 part.use_cache = False
@@ -156,6 +182,8 @@ class Architecture(nn.Module):
             yield f"transformers has no class {describe(named)}, so {name} stands in for it."
         elif not _has_type(settings) or "auto_map" in settings:
             yield f"The model may come with code of its own. That is never run, so {name} stands in for it."
+        if self._defaults:
+            yield f"transformers' defaults stand in for sizes that the config lacks: {self._defaults}."
         if not self._predicts_tokens:
             yield "Its loss is left out, since it predicts no tokens."
         for each in self._inputs:

@@ -21,6 +21,7 @@ _OFFLOAD_KEYS = {
     for block in ("offload_optimizer", "offload_param")
     for key in ("device", "nvme_path")
 }
+_LAUNCH_KEYS = {"num_processes": "ranks", "num_machines": "nodes"}
 _WHERE = f"offloading is set by offload_optimizer_device and offload_param_device, inside {_SECTION}"
 
 
@@ -54,7 +55,11 @@ def _translate(document: Any, folder: Path) -> Translation:
     except SettingError as error:
         raise error.under(_SECTION) from None
     unread = {**document, _SECTION: {key: section[key] for key in section if key not in _OFFLOAD_KEYS}}
-    return replace(translation, notes=[*translation.notes, *notes_on_strays(unread, _WHERE)])
+    notes = [*translation.notes, *notes_on_strays(unread, _WHERE)]
+    # Accelerate takes -1 for all that the machine has.
+    counts = {name: str(document.get(key)) for key, name in _LAUNCH_KEYS.items()}
+    launch = {name: int(count) for name, count in counts.items() if re.fullmatch("[1-9][0-9]{0,6}", count)}
+    return replace(translation, notes=notes, launch=launch)
 
 
 def _translate_named_file(section: Mapping[str, Any], folder: Path) -> Translation:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,8 @@ class Translation:
     """What DeepSpeed should get."""
     notes: list[str]
     """A sentence for each offload setting that was dropped or left to DeepSpeed."""
+    launch: dict[str, int] = field(default_factory=dict)
+    """The `ranks` and `nodes`, as far as accelerate's configuration gives them."""
 
     def merged_with(self, policy: PolicySource, has_gpu: bool) -> Policy:
         """The keys that `policy` sets replace the translation's, which gets a note for each."""

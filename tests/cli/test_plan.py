@@ -104,6 +104,23 @@ def test_parameters_move_only_under_engines_that_shard_them(command):
     assert "parameters" in sharded.json["offload"]["pages"]
 
 
+def test_zero_3_moves_fp32_parameters_a_sub_group_at_a_time(command):
+    plan = plan_7b(command, "--zero", 3, "--precision", "fp32", "--gpu", "24GiB", "--ram", "256GiB").json
+    assert (plan["fits"], "parameters" in plan["offload"]["pages"]) == (True, True)
+    assert plan["with_offloadctl"]["phases"]["steady state"]["gpu"]["staging"] > 4e9
+
+
+def test_ram_holds_transfer_buffers_only_for_the_disk_or_an_update(command):
+    def has_buffers(*options):
+        plan = plan_7b(command, "--gpu", "40GiB", "--disk", "1TB", *options).json
+        assert plan["offload"]["bytes"]["cpu"]
+        return "staging" in plan["with_offloadctl"]["phases"]["between steps"]["cpu"]
+
+    assert not has_buffers("--ram", "256GiB")
+    assert has_buffers("--ram", "256GiB", "--update-on", "cpu")
+    assert has_buffers("--ram", "32GiB")
+
+
 def test_zeros_gradients_and_their_fp32_copy_leave_when_state_is_not_enough(command):
     plan = plan_7b(command, "--ranks", 2, "--gpu", "20GiB", "--ram", "256GiB", "--zero", 2).json
     assert (plan["fits"], plan["offload"]["pages"]) == (True, ["gradients"])

@@ -41,6 +41,7 @@ def saved(folder, name, **sizes):
         ("DeepseekV3ForCausalLM", {}, ("fp32",)),
         ("Qwen3VLForConditionalGeneration", {}, ("autocast",)),
         ("Gemma3ForConditionalGeneration", {}, ("bf16",)),
+        ("Gemma4ForCausalLM", dict(num_hidden_layers=6), ("bf16",)),
         ("WhisperForConditionalGeneration", dict(encoder_layers=1, decoder_layers=1), ("bf16",)),
         ("T5ForConditionalGeneration", dict(num_layers=1), ("autocast",)),
         ("MambaForCausalLM", dict(num_hidden_layers=1), ("bf16",)),
@@ -55,6 +56,7 @@ def test_each_family_is_planned_with_transformers_count(command, tmp_path, name,
         outcome = command("plan", tmp_path, "--precision", precision, "--batch", 2, *AMPLE)
         assert (outcome.code, outcome.err) == (0, "")
         assert (outcome.json["parameters"], outcome.json["traced"].split()[0]) == (count, name)
+        assert "config lacks" not in outcome.out
 
 
 def one_class_of_each_type():
@@ -128,6 +130,21 @@ def test_a_fault_in_a_vision_models_config_is_not_blamed_on_an_image_that_plan_m
 
     assert plan([2, 1, 1]).code == 0
     assert "[8, 12, 12]" in plan([8, 12, 12]).error_line
+
+
+@pytest.mark.parametrize(
+    ("config", "defaults"),
+    [
+        (dict(model_type="gpt2", num_layers=2, hidden_size=48, n_head=12), "vocab_size 50257, n_layer 12."),
+        (ATTENDING | dict(model_type="qwen3_moe", num_experts=128), "moe_intermediate_size 768."),
+        (dict(model_type="llava", text_config=ATTENDING), "vision_config.hidden_size 1024, "),
+    ],
+    ids=["misspelt", "experts", "tower"],
+)
+def test_sizes_that_a_config_lacks_are_named_with_their_defaults(command, tmp_path, config, defaults):
+    headline, note, *_ = planned(command, tmp_path, config).json["verdict"]
+    assert "approximation" in headline
+    assert f"the config lacks: {defaults}" in note
 
 
 def test_an_exact_answer_has_no_such_remark(command, tmp_path):

@@ -147,6 +147,35 @@ def test_a_ds_config_gives_the_job_and_options_come_first(command, file):
     assert (plan["job"]["batch"], plan["offload"]["total_bytes"]) == (2, 0)
 
 
+def test_accelerates_file_gives_the_ranks_and_nodes_too(command, file):
+    def job(launch, *options):
+        config = file(f"{launch}\ndeepspeed_config: {{zero_stage: 3}}", "accelerate.yaml")
+        found = command("plan", "1M", "--deepspeed", config, *NODE, *options).json["job"]
+        return found["ranks"], found["nodes"]
+
+    assert job("num_processes: 16\nnum_machines: 2") == (16, 2)
+    assert job("num_processes: 16\nnum_machines: 2", "--ranks=4") == (4, 2)
+    assert job("num_processes: -1") == (1, 1)
+
+
+def test_what_offload_blocks_keep_in_place_is_not_blamed_on_the_job(command, file):
+    config = file(dict(zero_optimization=dict(stage=3, offload_optimizer=dict(device="cpu"))))
+    options = ("plan", "1B", "--deepspeed", config, *NODE, "--batch=1024")
+    verdict = " ".join(command(*options).json["verdict"])
+    assert "`offloadctl run` drops them" in verdict
+    assert "The cause is activations" in verdict
+    assert "which the policy does not let move" in verdict
+    assert "drops them" not in command(*options, "--adaptive").out
+
+
+def test_names_and_rates_are_taken_as_people_write_them(command):
+    written = command("plan", "1M", "--precision=BF16", "--optimizer=Adam", "--disk-rate=2GB/s", *NODE)
+    assert (
+        written.json
+        == command("plan", "1M", "--precision=bf16", "--optimizer=adam", "--disk-rate=2GB", *NODE).json
+    )
+
+
 def test_options_fill_in_a_total_batch_and_one_that_is_not_met_is_in_the_verdict(command, file):
     config = dict(train_batch_size=64, train_micro_batch_size_per_gpu="auto")
     plan = command("plan", "1M", "--deepspeed", file(config), "--batch=2", "--ranks=2", *NODE).json

@@ -88,6 +88,8 @@ class Estimate:
     without_offloadctl: Outcome
     with_offloadctl: Outcome
     offload: Offload
+    kept_by_policy: tuple[str, ...]
+    """What its `offload` leaves out."""
     traffic: Traffic
     checkpoint_bytes: int
     """Of one node. Swap files leave that much of its disk free."""
@@ -185,6 +187,7 @@ class Estimator:
             without_offloadctl=plain,
             with_offloadctl=outcome,
             offload=_offload(breakdown),
+            kept_by_policy=placer.kept_by_policy,
             traffic=traffic_of(breakdown, scenario.speeds, placer.defers_step(breakdown)),
             checkpoint_bytes=placer.checkpoint_bytes * job.ranks_per_node,
             surge_bytes=trace.surge_bytes,

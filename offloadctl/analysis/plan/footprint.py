@@ -36,6 +36,8 @@ class Footprint:
     bucket_bytes: int = 0
     gathered_bytes: int = 0
     """Whole weights, while a pass uses them."""
+    fetched_bytes: int = 0
+    """What an engine's weights are fetched in, if that is more than it gathers from."""
     widened_bytes: int = 0
     """The engine's fp32 copy of the gradients, during a step."""
     widened_away_bytes: int = 0
@@ -103,10 +105,11 @@ def _zero(job: Job, weights: Sequence[Weight], on_gpu: bool, steps_on_gpu: bool)
             MASTERS: [4 * group for group in groups] if has_masters else [],
         },
         update_of(job, [_flat(group) for group in groups], steps_on_gpu),
-        staying=() if has_masters else (PARAMETERS,),
         gradients_last=True,
         bucket_bytes=bucket_bytes,
         gathered_bytes=min(sum(weight.nbytes for weight in weights), live_bytes),
+        # In fp32 the weights are their own master, which is flat.
+        fetched_bytes=0 if has_masters else width * groups[0],
         widened_bytes=4 * groups[0],
         widened_away_bytes=4 * share,
     )

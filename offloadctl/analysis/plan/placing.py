@@ -83,17 +83,28 @@ class Placer:
             _has_own_masters(job) and bool(footprint.sizes(MASTERS))
         )
 
+    def _allows(self, name: str) -> bool:
+        if (named := self._policy.offload) is not None:
+            return name in named
+        # Under fixed shares, activations move only when they are named.
+        return name != "activations" or not self._shares
+
+    @property
+    def kept_by_policy(self) -> tuple[str, ...]:
+        """The labels of what it does not let move."""
+        kept = [kind for name, kind in _POLICY_KINDS.items() if not self._allows(name)]
+        return tuple(
+            label for label, kind in (KINDS | {ACTIVATIONS: Kind.ACTIVATION}).items() if kind in kept
+        )
+
     @property
     def choices(self) -> list[tuple[Kind, ...]]:
         """What may be let go, from the least to the most."""
-        footprint, named = self._footprint, self._policy.offload
+        footprint = self._footprint
         free = {KINDS[label] for label in KINDS if label not in footprint.staying and footprint.sizes(label)}
         free |= {Kind.OPTIMIZER, Kind.GRADIENT} if footprint.widened_away_bytes else {Kind.OPTIMIZER}
-        # Under fixed shares, activations move only when they are named.
-        free |= {Kind.ACTIVATION} if named is not None or not self._shares else set()
-        kinds = tuple(
-            k for name, k in _POLICY_KINDS.items() if k in free and (named is None or name in named)
-        )
+        free.add(Kind.ACTIVATION)
+        kinds = tuple(kind for name, kind in _POLICY_KINDS.items() if kind in free and self._allows(name))
         return [kinds] if self._shares or not kinds else [kinds[: count + 1] for count in range(len(kinds))]
 
     def breakdown(self, kinds: Sequence[Kind]) -> Breakdown:
@@ -126,15 +137,19 @@ class Placer:
         placed = self._streamed(held, kinds, self._paging_bytes() if plan.paging else 0)
         if Kind.ACTIVATION in kinds:
             placed = self._with_activations_away(placed)
-        return placed if has_moved or placed.offloaded_activation_bytes else self._unmoved()
+        if not (has_moved or placed.offloaded_activation_bytes):
+            return self._unmoved()
+        # A GPU reaches pinned RAM directly, so RAM needs a ring only for the disk or an update.
+        is_used = {"gpu": has_moved, "cpu": self._updates_apart or placed.held["nvme"].total()}
+        return replace(placed, rings={tier: n for tier, n in self._rings.items() if is_used[tier]})
 
     def defers_step(self, placed: Breakdown) -> bool:
         """Whether the step ends under the next forward pass, by the rules of control/deferral.py."""
-        home, named = self._home, self._policy.offload
+        home = self._home
         gone = self._resident.held[home] - placed.held[home]
         is_paged = any(KINDS[label] != Kind.OPTIMIZER for label in gone)
         is_divided = placed.job.engine == Engine.NONE and self._footprint.update.is_sliced
-        if is_paged or not is_divided or not (named is None or "parameters" in named):
+        if is_paged or not is_divided or not self._allows("parameters"):
             return False
         spare_bytes = self._most[home] - self._reserves[home] - placed.in_a_step()[home].total()
         return placed.trace.last_module.total_bytes - spare_bytes <= WORTHWHILE_SHARE * gone.total()
@@ -191,9 +206,8 @@ class Placer:
         """Only for weights: the trace has the gradient that is being made."""
         # An engine gathers from its partitions into buffers that are counted already.
         is_plain = self._resident.job.engine == Engine.NONE
-        return fetch_bytes(
-            is_plain * max(self._footprint.sizes(*WEIGHTS)), self._geometry, self._reserves[self._home]
-        )
+        largest_bytes = max(self._footprint.sizes(*WEIGHTS)) if is_plain else self._footprint.fetched_bytes
+        return fetch_bytes(largest_bytes, self._geometry, self._reserves[self._home])
 
     def _plan(
         self, items: list[Item], kinds: Sequence[Kind], paging_bytes: int, held_over_bytes: int

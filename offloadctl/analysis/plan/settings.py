@@ -73,12 +73,17 @@ def settle(
     has_total_batch = False
     if ds_file:
         translation = translate_file(str(ds_file))
+        given = translation.launch | given
         with mistakes_in(str(ds_file)):
             config = _DsConfig(translation.config, given, notes)
             given, has_total_batch = config.options(model) | given, config.has_total_batch()
         policy = translation.merged_with(policy, has_gpu)
         if translation.policy:
             notes.append("The figures without offloadctl are with DeepSpeed's own offloading off.")
+            if not is_adaptive:
+                notes.append(
+                    "Its offload blocks are obeyed. `offloadctl run` drops them, as --adaptive does."
+                )
     if policy.master_weights:
         given.setdefault("precision", Precision.BF16)
     given.setdefault("update_on", UpdateOn(policy.update_on))

@@ -112,7 +112,9 @@ def _causes(estimate: Estimate) -> Iterator[str]:
         yield f"The policy limits the {tier} to less than the machine has."
     if len(in_memory) < len(outcome.overflows) and (not in_memory or estimate.machine.capacity_bytes["nvme"]):
         yield f"Swap files leave {format_bytes(estimate.checkpoint_bytes)} of the disk free for a checkpoint."
-    if in_memory and what in (ACTIVATIONS, LOGITS):
+    if in_memory and what in estimate.kept_by_policy:
+        yield f"The cause is {what}, {format_bytes(nbytes)}, which the policy does not let move."
+    elif in_memory and what in (ACTIVATIONS, LOGITS):
         yield (
             f"Activations cannot leave the {tier} while they are in use. One operator works on "
             f"{largest.name}, with {format_bytes(largest.nbytes)} for each copy."
