@@ -1,10 +1,9 @@
 import functools
 import gc
-import shutil
 import signal
 import tempfile
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -44,14 +43,25 @@ def pytest_runtest_setup(item):
         pytest.skip("the simulated device cannot share a process with a real one")
 
 
-@pytest.fixture(autouse=True)
-def swap_folder(monkeypatch):
+@contextmanager
+def _folder_on_disk(prefix):
     """In the checkout, because the system's temporary folder may be RAM."""
     (ROOT / "build").mkdir(exist_ok=True)
-    parent = Path(tempfile.mkdtemp(prefix="swap-", dir=ROOT / "build"))
-    monkeypatch.setenv("OFFLOADCTL_NVME_PATH", str(parent / "swap"))
-    yield parent / "swap"
-    shutil.rmtree(parent)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=ROOT / "build") as folder:
+        yield Path(folder)
+
+
+@pytest.fixture(autouse=True)
+def swap_folder(monkeypatch):
+    with _folder_on_disk("swap-") as parent:
+        monkeypatch.setenv("OFFLOADCTL_NVME_PATH", str(parent / "swap"))
+        yield parent / "swap"
+
+
+@pytest.fixture(scope="module")
+def module_folder():
+    with _folder_on_disk("module-") as folder:
+        yield folder
 
 
 @pytest.fixture(autouse=True)

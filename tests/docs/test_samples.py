@@ -5,9 +5,7 @@ import json
 import re
 import shutil
 import subprocess
-import tempfile
 from importlib import metadata
-from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -35,11 +33,9 @@ def forks():
 
 
 @pytest.fixture(scope="module")
-def models(forks):
-    (ROOT / "build").mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="manual-", dir=ROOT / "build") as folder:
-        forks.run("create_models", 1, folder=Path(folder))
-        yield Path(folder)
+def models(forks, module_folder):
+    forks.run("create_models", 1, folder=module_folder)
+    return module_folder
 
 
 @pytest.fixture

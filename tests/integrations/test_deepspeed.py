@@ -1,13 +1,9 @@
 """The real DeepSpeed on two gloo ranks, with offloadctl and without."""
 
-import shutil
-import tempfile
 from itertools import product
 
 import pytest
 
-from tests.integrations.deepspeed_launcher import deepspeed_ranks
-from tests.integrations.ranks import ROOT
 from tests.long import IS_LONG, long
 from tests.training import ON_DISK
 
@@ -22,26 +18,15 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map
 
 
 @pytest.fixture(scope="module")
-def ranks():
-    return deepspeed_ranks()
+def trained(deepspeed_ranks, module_folder):
+    return deepspeed_ranks.run(
+        "train_and_save", cases=[*(("stock", *e) for e in ENGINES), *CASES], folder=module_folder
+    )
 
 
 @pytest.fixture(scope="module")
-def folder():
-    (ROOT / "build").mkdir(exist_ok=True)
-    path = tempfile.mkdtemp(prefix="deepspeed-", dir=ROOT / "build")
-    yield path
-    shutil.rmtree(path)
-
-
-@pytest.fixture(scope="module")
-def trained(ranks, folder):
-    return ranks.run("train_and_save", cases=[*(("stock", *e) for e in ENGINES), *CASES], folder=folder)
-
-
-@pytest.fixture(scope="module")
-def resumed(ranks, folder, trained):
-    return ranks.run("resume", cases=CASES, folder=folder)
+def resumed(deepspeed_ranks, module_folder, trained):
+    return deepspeed_ranks.run("resume", cases=CASES, folder=module_folder)
 
 
 def movable_bytes(way, stage, precision):
@@ -81,38 +66,46 @@ def test_zero_to_fp32_finds_the_masters(trained, case):
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
-def test_zero_init_and_edited_partitions(ranks, folder, world_size):
-    for stock, ours in ranks.run("load_weights_alone", world_size, folder=f"{folder}/alone-{world_size}"):
+def test_zero_init_and_edited_partitions(deepspeed_ranks, module_folder, world_size):
+    for stock, ours in deepspeed_ranks.run(
+        "load_weights_alone", world_size, folder=f"{module_folder}/alone-{world_size}"
+    ):
         assert ours == stock
 
 
 @long
-def test_the_weights_of_a_universal_checkpoint_load_alone(ranks, folder):
-    ((saved, loaded),) = ranks.run("loads_universal_weights", 1, folder=f"{folder}/universal")
+def test_the_weights_of_a_universal_checkpoint_load_alone(deepspeed_ranks, module_folder):
+    ((saved, loaded),) = deepspeed_ranks.run(
+        "loads_universal_weights", 1, folder=f"{module_folder}/universal"
+    )
     assert loaded == saved
 
 
-def test_with_a_disk_for_each_node_all_ranks_load_one_save_or_all_raise(ranks, folder):
-    assert ranks.run("resumes_with_a_disk_each", folder=f"{folder}/nodes") == [2, 2]
+def test_with_a_disk_for_each_node_all_ranks_load_one_save_or_all_raise(deepspeed_ranks, module_folder):
+    assert deepspeed_ranks.run("resumes_with_a_disk_each", folder=f"{module_folder}/nodes") == [2, 2]
 
 
-def test_what_a_program_keeps_of_a_checkpoint_does_not_lie_in_its_files(ranks, folder):
+def test_what_a_program_keeps_of_a_checkpoint_does_not_lie_in_its_files(deepspeed_ranks, module_folder):
     values = list(range(5000))
-    assert ranks.run("keeps_what_it_loads", 1, folder=f"{folder}/kept") == [(values, 7, values)]
+    assert deepspeed_ranks.run("keeps_what_it_loads", 1, folder=f"{module_folder}/kept") == [
+        (values, 7, values)
+    ]
 
 
-def test_a_wrapped_adagrad_keeps_no_state_for_the_whole_model(ranks, folder):
-    (on_disk,) = ranks.run("saves_a_wrapped_adagrad", 1, folder=f"{folder}/adagrad")
+def test_a_wrapped_adagrad_keeps_no_state_for_the_whole_model(deepspeed_ranks, module_folder):
+    (on_disk,) = deepspeed_ranks.run("saves_a_wrapped_adagrad", 1, folder=f"{module_folder}/adagrad")
     assert on_disk == pytest.approx(4 * PARAMETERS, rel=0.01)
 
 
-def test_other_ways_to_set_deepspeed_up(ranks, folder):
-    for name, (stock, ours, tiers) in ranks.run("other_set_ups", 1, folder=folder)[0].items():
+def test_other_ways_to_set_deepspeed_up(deepspeed_ranks, module_folder):
+    for name, (stock, ours, tiers) in deepspeed_ranks.run("other_set_ups", 1, folder=module_folder)[
+        0
+    ].items():
         assert ours == stock, name
         assert ours["weights"][-1] != ours["initial"][-1], name
         assert tiers["nvme"] > 2 * PARAMETERS, name
         assert tiers["cpu"] == pytest.approx(tiers["nvme"] * name.startswith("half"), rel=0.2), name
-    assert (ROOT / folder / "named").is_dir()
+    assert (module_folder / "named").is_dir()
 
 
 @pytest.mark.simulated_gpu
@@ -120,8 +113,8 @@ def test_other_ways_to_set_deepspeed_up(ranks, folder):
     ("world_size", "stage", "precision"),
     [(1, 3, "bf16"), *(pytest.param(2, *engine, marks=long) for engine in ENGINES)],
 )
-def test_a_gpu_changes_no_result_and_no_stream_races_a_move(ranks, world_size, stage, precision):
-    for stock, ours, used, races in ranks.run(
+def test_a_gpu_changes_no_result_and_no_stream_races_a_move(deepspeed_ranks, world_size, stage, precision):
+    for stock, ours, used, races in deepspeed_ranks.run(
         "tours_from_a_gpu", world_size, stage=stage, precision=precision
     ):
         assert races == []
@@ -131,8 +124,8 @@ def test_a_gpu_changes_no_result_and_no_stream_races_a_move(ranks, world_size, s
 
 @pytest.mark.simulated_gpu
 @pytest.mark.parametrize("stage", [pytest.param(1, marks=long), pytest.param(2, marks=long), 3])
-def test_offload_states_empties_the_gpu_and_reload_states_fills_it_again(ranks, stage):
-    ((stock, ours, on_gpu, share, races),) = ranks.run("offloads_states", 1, stage=stage)
+def test_offload_states_empties_the_gpu_and_reload_states_fills_it_again(deepspeed_ranks, stage):
+    ((stock, ours, on_gpu, share, races),) = deepspeed_ranks.run("offloads_states", 1, stage=stage)
     at_first, without_state, asleep, awake = on_gpu
     assert (ours, races) == (stock, [])
     assert 0 < without_state == pytest.approx(at_first - 12 * PARAMETERS, abs=100)  # ZeRO pads.
@@ -141,29 +134,31 @@ def test_offload_states_empties_the_gpu_and_reload_states_fills_it_again(ranks, 
 
 
 @pytest.mark.simulated_gpu
-def test_masters_leave_a_gpu_when_the_first_pass_needs_their_room(ranks):
-    ((at_first, after_a_step),) = ranks.run("starts_on_a_full_gpu", 1, stage=3)
+def test_masters_leave_a_gpu_when_the_first_pass_needs_their_room(deepspeed_ranks):
+    ((at_first, after_a_step),) = deepspeed_ranks.run("starts_on_a_full_gpu", 1, stage=3)
     assert at_first["cpu"] == 0 < after_a_step["cpu"]
 
 
 @long
 @pytest.mark.parametrize("stage", [2, 3])
-def test_fused_adam_is_exact_in_slices(ranks, stage):
-    ((stock, ours, tiers),) = ranks.run("fused_adam", 1, stage=stage)
+def test_fused_adam_is_exact_in_slices(deepspeed_ranks, stage):
+    ((stock, ours, tiers),) = deepspeed_ranks.run("fused_adam", 1, stage=stage)
     assert ours == stock
     assert ours["weights"][-1] != ours["initial"][-1]
     assert tiers["nvme"] > tiers["cpu"] == 0
 
 
-def test_the_example_trains_and_resumes(ranks, folder):
-    options = ["--checkpoint", f"{folder}/example", "--steps"]
-    (first,), (second,) = (ranks.run("run_example", 1, options=[*options, steps])[0] for steps in "12")
+def test_the_example_trains_and_resumes(deepspeed_ranks, module_folder):
+    options = ["--checkpoint", f"{module_folder}/example", "--steps"]
+    (first,), (second,) = (
+        deepspeed_ranks.run("run_example", 1, options=[*options, steps])[0] for steps in "12"
+    )
     assert (first[:7], second[:7]) == ("step 1:", "step 2:")
     assert second.endswith("cpu 0 B, nvme 28 MiB")
 
 
-def test_refusals_name_their_cause(ranks):
-    (messages,) = ranks.run("refusals", 1)
+def test_refusals_name_their_cause(deepspeed_ranks):
+    (messages,) = deepspeed_ranks.run("refusals", 1)
     for name, words in {
         "seam": "it has no deepspeed.runtime.zero.stage3.defragment. Install deepspeed==",
         "no optimizer": "needs an optimizer",
@@ -175,12 +170,12 @@ def test_refusals_name_their_cause(ranks):
 
 
 @pytest.fixture(scope="module")
-def memory(ranks, folder):
+def memory(deepspeed_ranks, module_folder):
     """Rank 0's, in bytes a parameter."""
     figures = {
-        "stock": ranks.run("measure", policy=None, folder=f"{folder}/stock")[0],
-        "state": ranks.run("measure", policy=ON_DISK | {"offload": "optimizer"})[0],
-        "all": ranks.run("measure", policy=ON_DISK, folder=f"{folder}/large")[0],
+        "stock": deepspeed_ranks.run("measure", policy=None, folder=f"{module_folder}/stock")[0],
+        "state": deepspeed_ranks.run("measure", policy=ON_DISK | {"offload": "optimizer"})[0],
+        "all": deepspeed_ranks.run("measure", policy=ON_DISK, folder=f"{module_folder}/large")[0],
     }
     print(figures)
     return figures
@@ -201,19 +196,27 @@ def test_saving_and_loading_hold_under_half_of_the_12_bytes_a_parameter(memory):
 
 
 @long
-def test_stage_2_loads_neither_its_weights_nor_a_padded_master_whole(ranks, folder):
-    arguments = {"policy": ON_DISK, "folder": f"{folder}/padded", "stage": 2, "width": 1023, "depth": 19}
-    for figures in ranks.run("measure", **arguments):
+def test_stage_2_loads_neither_its_weights_nor_a_padded_master_whole(deepspeed_ranks, module_folder):
+    arguments = {
+        "policy": ON_DISK,
+        "module_folder": f"{module_folder}/padded",
+        "stage": 2,
+        "width": 1023,
+        "depth": 19,
+    }
+    for figures in deepspeed_ranks.run("measure", **arguments):
         assert max(figures["save"], figures["load"]) < 6
 
 
-def test_activations_move(ranks):
-    assert all(all(by_stage.values()) for by_stage in ranks.run("moves_activations"))
+def test_activations_move(deepspeed_ranks):
+    assert all(all(by_stage.values()) for by_stage in deepspeed_ranks.run("moves_activations"))
 
 
 @pytest.mark.simulated_gpu
-def test_a_batch_that_zero_3_alone_has_no_room_for_trains(ranks):
-    ((is_same, offloaded_bytes, races),) = ranks.run("trains_a_batch_whose_activations_exceed_the_gpu", 1)
+def test_a_batch_that_zero_3_alone_has_no_room_for_trains(deepspeed_ranks):
+    ((is_same, offloaded_bytes, races),) = deepspeed_ranks.run(
+        "trains_a_batch_whose_activations_exceed_the_gpu", 1
+    )
     assert is_same
     assert offloaded_bytes > 0
     assert races == []

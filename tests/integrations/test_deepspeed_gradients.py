@@ -4,7 +4,6 @@ from itertools import product
 
 import pytest
 
-from tests.integrations.deepspeed_launcher import deepspeed_ranks
 from tests.long import IS_LONG, long
 
 PARAMETERS = 3 * (614 * 614 + 614)
@@ -15,8 +14,8 @@ each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: "-".join(map
 
 
 @pytest.fixture(scope="module")
-def trained():
-    return deepspeed_ranks().run("trains_with_moving_gradients", cases=CASES)
+def trained(deepspeed_ranks):
+    return deepspeed_ranks.run("trains_with_moving_gradients", cases=CASES)
 
 
 @each_case
@@ -45,8 +44,8 @@ if IS_LONG:
     ODD_CASES += [(3, "tied and frozen"), *product((1, 2), ("tied and frozen", "empty"))]
 
 
-def test_odd_models_train_and_resume_as_under_deepspeed_alone(tmp_path):
-    for of_rank in deepspeed_ranks().run("trains_odd_models", cases=ODD_CASES, folder=tmp_path):
+def test_odd_models_train_and_resume_as_under_deepspeed_alone(deepspeed_ranks, tmp_path):
+    for of_rank in deepspeed_ranks.run("trains_odd_models", cases=ODD_CASES, folder=tmp_path):
         assert [case for case, (stock, ours) in of_rank.items() if ours != stock] == []
 
 
@@ -56,9 +55,9 @@ def test_odd_models_train_and_resume_as_under_deepspeed_alone(tmp_path):
     [(1, "adaptive"), *(pytest.param(*case, marks=long) for case in [(1, "fixed"), (2, "adaptive")])],
 )
 @pytest.mark.parametrize("stage", [2, 3])
-def test_the_devices_peak_can_be_as_low_as_with_offload_optimizer(stage, world_size, way):
+def test_the_devices_peak_can_be_as_low_as_with_offload_optimizer(deepspeed_ranks, stage, world_size, way):
     def run(way, **arguments):
-        return deepspeed_ranks().run("gpu_peak", world_size, stage=stage, way=way, **arguments)
+        return deepspeed_ranks.run("gpu_peak", world_size, stage=stage, way=way, **arguments)
 
     theirs = max(peak for peak, *_ in run("offload_optimizer"))
     for stock, (peak, outcome, races) in zip(run("stock"), run(way, limit_bytes=theirs), strict=True):

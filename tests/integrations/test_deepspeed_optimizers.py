@@ -3,21 +3,20 @@
 import pytest
 import torch
 
-from tests.integrations.deepspeed_launcher import deepspeed_ranks
 from tests.long import long
 
 START, *GRADIENTS = torch.randn(4, 100, generator=torch.Generator().manual_seed(0)).unbind()
 CASES = ["AdamW", "Adam", "uncorrected", "Lion", "Adagrad"]
 
 
-def _named(is_prefixed):
+def _named(deepspeed_ranks, is_prefixed):
     arguments = dict(is_prefixed=is_prefixed, start=START, gradients=GRADIENTS)
-    return deepspeed_ranks().run("named_in_the_config", 1, **arguments)[0]
+    return deepspeed_ranks.run("named_in_the_config", 1, **arguments)[0]
 
 
 @pytest.fixture(scope="module")
-def named():
-    return _named(is_prefixed=True)
+def named(deepspeed_ranks):
+    return _named(deepspeed_ranks, is_prefixed=True)
 
 
 def _by_the_formula(case):
@@ -46,14 +45,14 @@ def test_they_compute_what_their_options_say_with_no_op(named, case):
 
 
 @long
-def test_they_agree_with_deepspeeds_kernels(named):
-    for case, (name, weight) in _named(is_prefixed=False).items():
+def test_they_agree_with_deepspeeds_kernels(deepspeed_ranks, named):
+    for case, (name, weight) in _named(deepspeed_ranks, is_prefixed=False).items():
         assert name == named[case][0]
         torch.testing.assert_close(named[case][1], weight)
 
 
-def test_the_programs_own_instance_is_streamed_and_keeps_its_scheduler_and_its_step():
-    stock, renamed, counting = deepspeed_ranks().run("made_by_the_program", 1)[0]
+def test_the_programs_own_instance_is_streamed_and_keeps_its_scheduler_and_its_step(deepspeed_ranks):
+    stock, renamed, counting = deepspeed_ranks.run("made_by_the_program", 1)[0]
     for master, on_disk, rates, _ in (stock, renamed, counting):
         assert torch.equal(master, stock[0])
         assert on_disk >= 12 * 3 * 301**2
@@ -62,6 +61,6 @@ def test_the_programs_own_instance_is_streamed_and_keeps_its_scheduler_and_its_s
 
 
 @long
-def test_outside_an_engine_it_is_deepspeeds_own_bit_for_bit():
-    bare, ours = (deepspeed_ranks().run("outside_an_engine", 1, is_prefixed=flag) for flag in (False, True))
+def test_outside_an_engine_it_is_deepspeeds_own_bit_for_bit(deepspeed_ranks):
+    bare, ours = (deepspeed_ranks.run("outside_an_engine", 1, is_prefixed=flag) for flag in (False, True))
     assert ours == bare
