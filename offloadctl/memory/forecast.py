@@ -320,6 +320,8 @@ class Forecast:
         self.are_fragments_passing = False
         self._is_in_forward = False
         for device, gauge in list(self._headroom.latest.items()):
+            # A GPU's last reading has the gradients that were still on their way, which have left since.
+            gauge = gauge if device == HOST else self._headroom.read(device)
             past, now = self._history(device), self._moment(device, gauge)
             peak, full_peak = past.peak.worst(now), past.full_peak.worst(now)
             past.peak = past.full_peak = _Moment()
