@@ -143,12 +143,17 @@ class _Kernels:
 
     def __init__(self) -> None:
         # Not `torch.library.Library`, which unregisters at exit, before handlers that may use our tensors.
-        self._fallbacks: Any = torch._C._dispatch_library("IMPL", "_", "")
         self._libraries: dict[str, Any] = {}
+
+    def add_fallbacks(self) -> None:
+        self._libraries["_"] = torch._C._dispatch_library("IMPL", "_", "")
         for key in (aliases.GUARD_KEY, aliases.BACKSTOP_KEY):
-            self._fallbacks.fallback(key, _intercept, True)
+            self._libraries["_"].fallback(key, _intercept, True)
+
+    def add_all(self, prefix: str = "") -> None:
         for name in torch._C._dispatch_get_all_op_names():
-            self.add(name)
+            if name.startswith(prefix):
+                self.add(name)
 
     def add(self, name: str) -> None:
         if name in self._libraries:
@@ -170,8 +175,22 @@ class _Kernels:
 
 
 @functools.cache
+def prepare() -> _Kernels:
+    """The slow part of installing the guard, which the first eviction has neither time nor memory for.
+
+    Only guarded tensors reach these kernels, and nobody defines torch's own operators anew.
+    """
+    kernels = _Kernels()
+    kernels.add_all("aten::")
+    return kernels
+
+
+@functools.cache
 def _install() -> None:
-    patches.patch_for_guarded_tensors(_Kernels())
+    kernels = prepare()
+    kernels.add_fallbacks()
+    kernels.add_all()
+    patches.patch_for_guarded_tensors(kernels)
 
 
 def attach(tensor: Tensor, storage: UntypedStorage, like: Tensor | None = None) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from offloadctl.memory.headroom import Headroom
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors import guard
 from offloadctl.tensors.registry import managed_storages
 from offloadctl.tensors.seal import require_seals
 from offloadctl.tensors.self_check import require_torch_internals
@@ -21,6 +22,7 @@ from offloadctl.transfer.unfinished import finish_all
 def new_store(policy: Policy, devices: Iterable[torch.device], parameter_bytes: int | None) -> Store:
     require_torch_internals()
     require_seals()
+    guard.prepare()
     headroom = Headroom(policy)
     for device in devices:
         if device.type != "meta":
