@@ -1,38 +1,59 @@
-"""How much `sleep()` frees, and its time beside that of the same transfers alone.
+"""How much `sleep()` frees, and the times of `sleep()` and `wake()` beside those of the same transfers alone.
 
-On the CPU the bytes go to the disk that OFFLOADCTL_NVME_PATH names. From a GPU they go to RAM.
-`--device simgpu` gives the simulated time of an H100, with the checkout on PYTHONPATH.
+On the CPU the bytes go to the disk that OFFLOADCTL_NVME_PATH names. From a GPU they go to RAM, which the
+first call has to pin. `simgpu` is a simulated H100. Each case runs in a process of its own, so its first call
+is a program's first.
 """
 
 import argparse
+import os
+import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
+from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from checkpoint import bare_seconds, status_bytes
+from checkpoint import WRITE_BYTES, WRITES_IN_FLIGHT, bare_seconds, status_bytes
 from figures import spread
 from torch import nn
 
 from offloadctl import AdaptiveOffload
 from offloadctl._native import SlabPool
+from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
 from offloadctl.sensors.disk import default_swap_folder
 from offloadctl.tiers.blocks import MemoryBlock
+from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES, GpuLink
 from offloadctl.units import MiB, format_bytes
 
 Clock = Callable[[], float]
 COPY_BYTES = 16 * MiB
+HEADER = """\
+| Device | Bytes | In tensors of | Given back, % | Sleep, s | Ratio | At the first call | Wake, s | Ratio |
+|---|---|---|---|---|---|---|---|---|"""
+
+
+class Alone(NamedTuple):
+    """The seconds of bare transfers."""
+
+    first_down: float
+    down: float
+    up: float
 
 
 def simulated_clock() -> Clock:
+    sys.path.append(str(Path(__file__).parents[1]))
     simulator = import_module("tests.simulated_gpu")
     simulator.install()
     DRIVER_LIBRARIES["simgpu"] = simulator.driver_path()
     simulator.set_capacity(80 << 30)
+    simulator.use_segments()
     simulator.make_hollow()
     clock = import_module("tests.simulated_gpu.clock")
     clock.start(import_module("tests.simulated_gpu.rates").H100)
@@ -58,55 +79,90 @@ def used_bytes(device: torch.device) -> int:
     return int(total_bytes - free_bytes)
 
 
-def to_disk(nbytes: int) -> dict[str, float]:
+def read_seconds(source: Path, nbytes: int) -> float:
+    engine, slab, in_flight = open_engine("auto"), SlabPool().take(WRITE_BYTES), deque()
+    fd, started = os.open(source, os.O_RDONLY | os.O_DIRECT), time.perf_counter()
+    for offset in range(0, nbytes, WRITE_BYTES):
+        in_flight.append(engine.read([(fd, offset, slab, 0, WRITE_BYTES)]))
+        if len(in_flight) == WRITES_IN_FLIGHT:
+            in_flight.popleft().wait()
+    for transfer in in_flight:
+        transfer.wait()
+    seconds = time.perf_counter() - started
+    os.close(fd)
+    engine.close()
+    return seconds
+
+
+def with_disk(nbytes: int) -> Alone:
     parent = default_swap_folder()
     assert parent is not None, "no local disk was found"
     parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent) as folder:
-        return {"direct writes": bare_seconds(Path(folder, "bare"), nbytes)}
+        down = bare_seconds(Path(folder, "bare"), nbytes)
+        return Alone(down, down, read_seconds(Path(folder, "bare"), nbytes))
 
 
-def to_ram(nbytes: int, device: torch.device, now: Clock) -> dict[str, float]:
+def with_ram(nbytes: int, device: torch.device, now: Clock) -> Alone:
     link, pool = GpuLink(device), SlabPool()
-    source = MemoryBlock(torch.empty(COPY_BYTES, dtype=torch.uint8, device=device), 0, COPY_BYTES, None, None)
+    on_gpu = MemoryBlock(torch.empty(COPY_BYTES, dtype=torch.uint8, device=device), 0, COPY_BYTES, None, None)
     slabs = (pool.take(COPY_BYTES) for _ in range(nbytes // COPY_BYTES))
-    targets = [MemoryBlock(torch.frombuffer(s, dtype=torch.uint8), 0, COPY_BYTES, s, None) for s in slabs]
-    seconds = {}
-    for name in ("copies that pin new RAM", "copies into pinned RAM"):
+    in_ram = [MemoryBlock(torch.frombuffer(s, dtype=torch.uint8), 0, COPY_BYTES, s, None) for s in slabs]
+    seconds = []
+    for copy in (link.download, link.download, link.upload):
         started = now()
-        for event in [link.download([(source, target)]) for target in targets]:
+        for event in [copy([(on_gpu, block)]) for block in in_ram]:
             event.wait()
-        seconds[name] = now() - started
+        seconds.append(now() - started)
     link.close()
-    return seconds
+    return Alone(*seconds)
+
+
+def measure(device_name: str, mib: int, tensor_mib: int, rounds: int) -> str:
+    """A line of the table."""
+    now = simulated_clock() if device_name == "simgpu" else time.perf_counter
+    device = torch.empty(0, device=device_name).device
+    opt = trained(mib * MiB, tensor_mib * MiB, device)
+    bare = with_disk if device.type == "cpu" else partial(with_ram, device=device, now=now)
+    sleeps, wakes, shares, alone = [], [], [], []
+    for _ in range(1 + rounds):  # They take turns, since a disk's rate drifts.
+        before, started = used_bytes(device), now()
+        nbytes = opt.sleep()
+        sleeps.append(now() - started)
+        shares.append(100 * (before - used_bytes(device)) / nbytes)
+        started = now()
+        opt.wake()
+        wakes.append(now() - started)
+        alone.append(bare(nbytes))
+    cells = [
+        "a simulated H100" if device_name == "simgpu" else str(device),
+        format_bytes(nbytes),
+        format_bytes(tensor_mib * MiB),
+        spread(shares, 0),
+        spread(sleeps[1:], 3),
+        spread([ours / theirs.down for ours, theirs in zip(sleeps[1:], alone[1:], strict=True)]),
+        f"{sleeps[0] / alone[0].first_down:.2f}",
+        spread(wakes, 3),
+        spread([ours / theirs.up for ours, theirs in zip(wakes, alone, strict=True)]),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--mib", type=int, default=1536, help="of weights and state")
-    parser.add_argument("--tensor-mib", type=int, default=16)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--device", nargs="+", default=["cpu", "simgpu"])
+    parser.add_argument("--mib", nargs="+", type=int, default=[1536, 6144], help="of weights and state")
+    parser.add_argument("--tensor-mib", nargs="+", type=int, default=[16])
+    parser.add_argument("--rounds", type=int, default=5, help="after the first call")
     args = parser.parse_args()
-    now = simulated_clock() if args.device == "simgpu" else time.perf_counter
-    device = torch.empty(0, device=args.device).device
-    opt = trained(args.mib * MiB, args.tensor_mib * MiB, device)
-    bare = to_disk if device.type == "cpu" else partial(to_ram, device=device, now=now)
-    seconds, shares, ratios = [], [], dict[str, list[float]]()
-    for _ in range(1 + args.rounds):  # They take turns, since a disk's rate drifts.
-        before, started = used_bytes(device), now()
-        nbytes = opt.sleep()
-        seconds.append(now() - started)
-        shares.append(100 * (before - used_bytes(device)) / nbytes)
-        opt.wake()
-        for name, alone in bare(nbytes).items():
-            ratios.setdefault(name, []).append(seconds[-1] / alone)
-    where = "a simulated H100" if args.device == "simgpu" else device
-    print(
-        f"{format_bytes(nbytes)} on {where}: {spread(shares[1:], 0)}% given back in {spread(seconds[1:])} s"
-    )
-    for name, values in ratios.items():
-        print(f"times the time of {name}: {spread(values[1:])}, and {values[0]:.2f} at the first call")
+    if args.rounds < 1 or not 0 < min(args.tensor_mib) <= max(args.tensor_mib) <= min(args.mib) // 3:
+        parser.error("--rounds must be at least 1, and --tensor-mib from 1 to a third of --mib")
+    print(HEADER)
+    for case in product(args.device, args.mib, args.tensor_mib):
+        result = in_fresh_process(partial(measure, *case, args.rounds))
+        if isinstance(result, Failure):
+            raise SystemExit(f"{case[0]}: {result.reason}")
+        print(result, flush=True)
 
 
 if __name__ == "__main__":

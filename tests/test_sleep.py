@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from offloadctl import AdaptiveOffload, CapacityError, OffloadError
+from offloadctl._native import set_malloc_thresholds
+from offloadctl.tiers.disk_io import DiskWrite
 from tests.children import MiB, status_bytes
 from tests.limits.processes import ballast, peak_bytes, resident_bytes_when_warm, with_default_reserve
 from tests.test_unfinished_step import inputs, is_unfinished, layers, loss_of
@@ -179,6 +181,32 @@ def test_the_log_gives_the_reason(tmp_path):
         (freed, "sleep()"),
         (freed, "wake()"),
     ]
+
+
+def resident_bytes_at_each_write():
+    """Of 96 MiB of weights, in tensors that are small enough to lie in malloc's heap."""
+    set_malloc_thresholds(32 * MiB, 1 << 30)
+    model = nn.ParameterList(torch.full((3 * MiB + index,), float(index)) for index in range(8))
+    opt, sizes, write = (
+        AdaptiveOffload(torch.optim.SGD(model.parameters()), model=model),
+        [],
+        DiskWrite.__init__,
+    )
+
+    def noting(*args):
+        sizes.append(status_bytes("VmRSS"))
+        write(*args)
+
+    DiskWrite.__init__ = noting
+    opt.sleep()
+    opt.wake()
+    assert all(param.eq(index).all() for index, param in enumerate(model))
+    return sizes
+
+
+def test_pages_go_back_while_the_disk_works(run_forked):
+    sizes = run_forked(resident_bytes_at_each_write)
+    assert sizes[0] - min(sizes) >= 64 * MiB
 
 
 def rounds_with_a_generator(sleeps):

@@ -10,6 +10,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 
+import torch
+
 from offloadctl.control import shortfall
 from offloadctl.control.controller import Controller, Reason
 from offloadctl.errors import CapacityError
@@ -23,8 +25,6 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import bytes_on, split_of, split_of_blocks
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory, Survey, item_of
-
-_TRIMS = 256
 
 
 def _lowered(
@@ -71,7 +71,9 @@ class Sleep:
         survey = self._inventory.survey()
         held = bytes_on(survey.storages)
         devices = (set(survey.storages.values()) - {HOST}) or {HOST}
-        kept = Counter({d: 0 if free_bytes is None else max(held[d] - free_bytes, 0) for d in devices})
+        kept = Counter({device: self._kept_of(device, held[device], free_bytes) for device in devices})
+        for gpu in devices - {HOST}:
+            self._store.mover.segments.begin(gpu, self._store.headroom.latest[gpu].reserve_bytes)
         try:
             self._lower(survey, kept, kinds)
         finally:
@@ -80,6 +82,13 @@ class Sleep:
         self._store.forecast.ignore_until_next_pass()
         left = bytes_on(survey.storages)
         return sum(held[device] - left[device] for device in devices)
+
+    def _kept_of(self, device: torch.device, held_bytes: int, free_bytes: int | None) -> int:
+        if free_bytes is None:
+            return 0
+        # The driver gets no part of a segment that only some of its storages have left.
+        shared_bytes = self._store.mover.segments.largest_bytes[device] if free_bytes else 0
+        return max(held_bytes - free_bytes - shared_bytes, 0)
 
     def resume(self) -> None:
         """After a load, which has made its tensors wherever there was room."""
@@ -117,15 +126,9 @@ class Sleep:
         self._old_bytes = 0
 
     def _demote(self, targets: Mapping[ManagedStorage, Split]) -> None:
-        store, untrimmed_bytes = self._store, 0
-        trim_bytes = max(sum(storage.nbytes for storage in targets) // _TRIMS, store.batch_bytes)
+        store = self._store
 
         def blocks_for(storage: ManagedStorage, split: Split) -> Iterator[Block]:
-            nonlocal untrimmed_bytes
-            untrimmed_bytes += storage.nbytes * (storage.device == HOST)
-            if untrimmed_bytes > trim_bytes:
-                store.headroom.heap.trim()  # While the disk works, and not after it.
-                untrimmed_bytes = 0
             old = self._old_blocks.pop(storage, [])
             yield from old if split_of_blocks(old) == split else store.mover.blocks_for(storage, split)
 

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import aliases, guard, registry
-from offloadctl.tensors.recycling import SpareMemory
+from offloadctl.tensors.recycling import DroppedMemory, SpareMemory
 from offloadctl.tensors.storage import BackingStore, ManagedStorage, State
 from offloadctl.tiers.blocks import Block
 
@@ -107,13 +107,15 @@ def without_guard(tensors: Iterable[Tensor]) -> Iterator[None]:
                     managed.lose_track()
 
 
-def vacate(managed: ManagedStorage, blocks: list[Block], spare: SpareMemory | None = None) -> None:
+def vacate(
+    managed: ManagedStorage, blocks: list[Block], heir: SpareMemory | DroppedMemory | None = None
+) -> None:
     """Free the memory of a guarded storage whose bytes `blocks` now hold."""
     managed.enter(State.OFFLOADED, blocks)  # First, or an interrupt could leave it resident with no memory.
     with managed.unsealed() as storage:
         if not storage.resizable():
             _replace_storage(managed, UntypedStorage(0, device=managed.device))
-        elif not (spare and spare.keep(storage)):
+        elif not (heir and heir.keep(storage)):
             storage.resize_(0)
 
 

@@ -9,19 +9,23 @@ import torch
 from torch import Tensor
 
 from offloadctl.errors import CapacityError
+from offloadctl.memory.heap import Heap
 from offloadctl.memory.ledger import Bytes, Ledger, home_tier
 from offloadctl.policy.placement import TIERS, Kind, Split, Tier
 from offloadctl.tensors.eviction import start_guarding, vacate
-from offloadctl.tensors.recycling import SpareMemory
+from offloadctl.tensors.recycling import DroppedMemory, SpareMemory
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers import shared_slabs
 from offloadctl.tiers.blocks import Block, DiskBlock, MemoryBlock, with_ranges
 from offloadctl.tiers.jobs import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.scheduler import Scheduler
+from offloadctl.transfer.segments import SharedSegments
 
 BlocksFor = Callable[[ManagedStorage, Split], Iterable[Block]]
 """Gives the blocks of a storage that leaves whole. They are asked for as its turn comes."""
+# Pages go back this many times as fast as bytes leave, so that few are left when the last have.
+_CATCHING_UP = 2
 
 
 class GpuRefused(CapacityError):
@@ -92,11 +96,13 @@ def copies_back(storage: ManagedStorage) -> list[ExtentCopy]:
 class Mover:
     """A source is let go only once its copy is confirmed, so a move that fails loses nothing."""
 
-    def __init__(self, tiers: Tiers, ledger: Ledger, scheduler: Scheduler) -> None:
+    def __init__(self, tiers: Tiers, ledger: Ledger, heap: Heap, scheduler: Scheduler) -> None:
         self.traffic: Counter[tuple[Tier, Tier]] = Counter()
         """The bytes moved so far, by the tier that they left and the one that they went to."""
+        self.segments = SharedSegments()
         self._tiers = tiers
         self._ledger = ledger
+        self._heap = heap
         self._copy = scheduler.copy
 
     @property
@@ -116,14 +122,28 @@ class Mover:
         """Overwrite offloaded storages with flat bytes."""
         self._copy(copy for storage, data in sources.items() for copy in _copies_into(data, storage.blocks))
 
-    def evict(self, homes: Mapping[ManagedStorage, Iterable[Block]], may_use_ram: bool = False) -> None:
-        def copies(storage: ManagedStorage, blocks: list[Block]) -> list[ExtentCopy]:
+    def evict(
+        self,
+        homes: Mapping[ManagedStorage, Iterable[Block]],
+        may_use_ram: bool = False,
+        dropped: DroppedMemory | None = None,
+    ) -> None:
+        """With `dropped`, their RAM goes back to the system while the disk works, and not only to malloc."""
+
+        def copies(storage: ManagedStorage, blocks: list[Block]) -> Iterator[ExtentCopy]:
             outbound = _copies_into(storage.bytes(), blocks)
-            outbound[-1].done = lambda last: vacate(storage, [*blocks[:-1], last])
-            return outbound
+            outbound[-1].done = lambda last: vacate(storage, [*blocks[:-1], last], dropped)
+            for copy in outbound:
+                if dropped:
+                    dropped.give_back(_CATCHING_UP * copy.nbytes)
+                yield copy
 
         leaving = (copies(s, list(blocks)) for s, blocks in homes.items() if start_guarding(s))
-        self._copy(chain.from_iterable(leaving), may_use_ram)
+        try:
+            self._copy(chain.from_iterable(leaving), may_use_ram)
+        finally:
+            if dropped:
+                dropped.clear()
 
     def blocks_for(self, storage: ManagedStorage, split: Split) -> Iterator[Block]:
         return self.new_blocks(storage.device, split, storage.itemsize, storage.kind)
@@ -132,7 +152,7 @@ class Mover:
         # Another stream may still be using them, as ZeRO-3's does to gather its partitions.
         for gpu in {storage.device for storage in splits} - {HOST}:
             torch.get_device_module(gpu).synchronize(gpu)
-        self.evict({storage: blocks_for(storage, split) for storage, split in splits.items()})
+        self.evict({s: blocks_for(s, split) for s, split in splits.items()}, dropped=DroppedMemory())
         for storage in splits:
             for block in storage.blocks:
                 self.traffic[home_tier(storage.device), block.tier] += block.nbytes
@@ -144,6 +164,8 @@ class Mover:
         def copies(storage: ManagedStorage) -> list[ExtentCopy]:
             allocate_resident(storage, self._ledger, stays=True)
             begun.append(storage)
+            if storage.device == HOST:
+                self._heap.expect_more_of(storage.nbytes)
             inbound = copies_in(storage)
             inbound[-1].done = lambda _: storage.mark_clean(stays=True)
             return inbound
@@ -151,6 +173,7 @@ class Mover:
         try:
             self._copy(copy for storage in storages for copy in copies(storage))
         finally:
+            self._heap.expect_no_more()
             for storage in begun:
                 if storage.evicted:
                     vacate(storage, storage.blocks)
@@ -226,4 +249,4 @@ class Mover:
         for storage in storages:
             for block in storage.blocks:
                 self.traffic[block.tier, home_tier(storage.device)] += block.nbytes
-        self.fetch(storages)
+        self.fetch(self.segments.in_turn(storages))
