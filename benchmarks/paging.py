@@ -1,37 +1,32 @@
 """Where the time of GPT-2 medium goes when it is paged under 2 GiB, and how fast the disk lets it be.
 
 The bounds are the unwrapped iteration beside a bare loop that reads and writes as many bytes, with no copy
-and no checksum. Choose the disk with OFFLOADCTL_NVME_PATH. It needs 9 GiB of RAM and 7 GiB of that disk.
+and no checksum. Choose the disk with OFFLOADCTL_NVME_PATH. It needs 9 GiB of RAM and 10 GiB of that disk.
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 
 import psutil
-from checkpoint import WRITE_BYTES, WRITES_IN_FLIGHT, bare_seconds
+from bare_disk import BareDisk
 from figures import spread
 from gpt2 import random_loss
 from peers.training import Limited, Plain
 from peers.turns import Sample, take_turns
 
-from offloadctl._native import SlabPool
 from offloadctl.sensors.disk import default_swap_folder
-from offloadctl.tiers.engines import open_engine
 from offloadctl.units import GiB, MiB
 
 SHAPE = {"n_layer": 24, "n_embd": 1024, "n_head": 16}
 PASSES = ("forward", "backward")
 PHASES = (*PASSES, "step")
-FILE_BYTES = GiB
+FILE_BYTES = 4 * GiB
 
 
 def phases_of(side: Plain) -> Sample:
@@ -58,6 +53,7 @@ class Paged(Limited):
         self.opt.flush()
 
     def turn(self, latest: Mapping[str, Sample]) -> Sample:
+        phases_of(self)  # Untimed: a virtual machine takes back the pages that lay free meanwhile.
         sample = phases_of(self)
         self.opt.flush()
         return sample
@@ -66,27 +62,13 @@ class Paged(Limited):
 class Unwrapped(Plain):
     def __init__(self, path: Path) -> None:
         super().__init__(SHAPE, 1)
-        bare_seconds(path, FILE_BYTES)  # Blocks that were never written are read without the disk.
-        self._fd, self._engine = os.open(path, os.O_RDWR | os.O_DIRECT), open_engine("auto")
-        self._slabs = SlabPool().take(WRITE_BYTES), SlabPool().take(WRITE_BYTES)
-
-    def _move(self, read_bytes: float, written_bytes: float) -> None:
-        """With the writes spread evenly among the reads."""
-        offsets, in_flight, done = cycle(range(0, FILE_BYTES, WRITE_BYTES)), deque(), [0, 0]
-        while sum(done) < read_bytes + written_bytes:
-            writes = done[1] * read_bytes < done[0] * written_bytes
-            start = self._engine.write if writes else self._engine.read
-            in_flight.append(start([(self._fd, next(offsets), self._slabs[writes], 0, WRITE_BYTES)], False))
-            done[writes] += WRITE_BYTES
-            if len(in_flight) == 2 * WRITES_IN_FLIGHT:
-                in_flight.popleft().wait()
-        for transfer in in_flight:
-            transfer.wait()
+        self._disk = BareDisk(path, FILE_BYTES)
+        self._disk.seconds(written_bytes=FILE_BYTES)
 
     def _seconds_beside(self, paged: Sample, phases: tuple[str, ...], *work: Callable[[], object]) -> float:
         moved = (sum(paged[f"{phase} {way}"] for phase in phases) for way in ("read", "written"))
         with ThreadPoolExecutor(1) as thread:
-            started, moving = time.perf_counter(), thread.submit(self._move, *moved)
+            started, moving = time.perf_counter(), thread.submit(self._disk.seconds, *moved)
             for run in work:
                 run()
             moving.result()

@@ -6,12 +6,11 @@ is a program's first.
 """
 
 import argparse
-import os
 import sys
 import tempfile
 import time
-from collections import deque
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from importlib import import_module
 from itertools import product
@@ -19,7 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from checkpoint import WRITE_BYTES, WRITES_IN_FLIGHT, bare_seconds, status_bytes
+from bare_disk import BareDisk
+from checkpoint import status_bytes
 from figures import spread
 from torch import nn
 
@@ -28,7 +28,6 @@ from offloadctl._native import SlabPool
 from offloadctl.analysis.bench.fresh_process import Failure, in_fresh_process
 from offloadctl.sensors.disk import default_swap_folder
 from offloadctl.tiers.blocks import MemoryBlock
-from offloadctl.tiers.engines import open_engine
 from offloadctl.tiers.gpu import DRIVER_LIBRARIES, GpuLink
 from offloadctl.units import MiB, format_bytes
 
@@ -79,28 +78,16 @@ def used_bytes(device: torch.device) -> int:
     return int(total_bytes - free_bytes)
 
 
-def read_seconds(source: Path, nbytes: int) -> float:
-    engine, slab, in_flight = open_engine("auto"), SlabPool().take(WRITE_BYTES), deque()
-    fd, started = os.open(source, os.O_RDONLY | os.O_DIRECT), time.perf_counter()
-    for offset in range(0, nbytes, WRITE_BYTES):
-        in_flight.append(engine.read([(fd, offset, slab, 0, WRITE_BYTES)]))
-        if len(in_flight) == WRITES_IN_FLIGHT:
-            in_flight.popleft().wait()
-    for transfer in in_flight:
-        transfer.wait()
-    seconds = time.perf_counter() - started
-    os.close(fd)
-    engine.close()
-    return seconds
-
-
 def with_disk(nbytes: int) -> Alone:
     parent = default_swap_folder()
     assert parent is not None, "no local disk was found"
     parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=parent) as folder:
-        down = bare_seconds(Path(folder, "bare"), nbytes)
-        return Alone(down, down, read_seconds(Path(folder, "bare"), nbytes))
+    with (
+        tempfile.TemporaryDirectory(dir=parent) as folder,
+        closing(BareDisk(Path(folder, "bare"), nbytes)) as disk,
+    ):
+        down = disk.seconds(written_bytes=nbytes)
+        return Alone(down, down, disk.seconds(read_bytes=nbytes))
 
 
 def with_ram(nbytes: int, device: torch.device, now: Clock) -> Alone:

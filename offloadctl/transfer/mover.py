@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from offloadctl.errors import CapacityError
-from offloadctl.memory.heap import Heap
 from offloadctl.memory.ledger import Bytes, Ledger, home_tier
 from offloadctl.policy.placement import TIERS, Kind, Split, Tier
 from offloadctl.tensors.eviction import start_guarding, vacate
@@ -96,13 +95,12 @@ def copies_back(storage: ManagedStorage) -> list[ExtentCopy]:
 class Mover:
     """A source is let go only once its copy is confirmed, so a move that fails loses nothing."""
 
-    def __init__(self, tiers: Tiers, ledger: Ledger, heap: Heap, scheduler: Scheduler) -> None:
+    def __init__(self, tiers: Tiers, ledger: Ledger, scheduler: Scheduler) -> None:
         self.traffic: Counter[tuple[Tier, Tier]] = Counter()
         """The bytes moved so far, by the tier that they left and the one that they went to."""
         self.segments = SharedSegments()
         self._tiers = tiers
         self._ledger = ledger
-        self._heap = heap
         self._copy = scheduler.copy
 
     @property
@@ -164,8 +162,6 @@ class Mover:
         def copies(storage: ManagedStorage) -> list[ExtentCopy]:
             allocate_resident(storage, self._ledger, stays=True)
             begun.append(storage)
-            if storage.device == HOST:
-                self._heap.expect_more_of(storage.nbytes)
             inbound = copies_in(storage)
             inbound[-1].done = lambda _: storage.mark_clean(stays=True)
             return inbound
@@ -173,7 +169,6 @@ class Mover:
         try:
             self._copy(copy for storage in storages for copy in copies(storage))
         finally:
-            self._heap.expect_no_more()
             for storage in begun:
                 if storage.evicted:
                     vacate(storage, storage.blocks)

@@ -58,7 +58,7 @@ class Store:
         self.forecast = Forecast(headroom, ledger, geometry.extent_bytes)
         self.tiers = Tiers(geometry, ledger.reserve)
         self.scheduler = Scheduler(self.tiers, headroom, ledger)
-        self.mover = Mover(self.tiers, ledger, headroom.heap, self.scheduler)
+        self.mover = Mover(self.tiers, ledger, self.scheduler)
         self.pager = Pager(geometry, ledger, headroom, self.scheduler)
         self.snapshots = Snapshots(self.tiers, headroom, self.forecast, self.scheduler)
         self.unfinished = UnfinishedStep(self, self.tiers)
