@@ -262,6 +262,7 @@ class Controller:
     def reserve(self, needed: Bytes) -> bool:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
         has_moved, needed = False, needed + self.activations.margin()
+        self.activations.sender.give_up_ram(needed[HOST])
         if self._store.unfinished.has_work and self._short_of(needed):
             self._store.drain()
         # State travels once a step and activations once a pass, so it leaves first.
@@ -324,6 +325,8 @@ class Controller:
         """On the monitor's thread, under the lock: move blocks from RAM to disk, but no resident storage."""
         self._store.unfinished.finish_quietly()
         self._store.tiers.overlap.land_writes()
+        if self.activations.sender.give_up_ram(0):
+            return
         splits = {s: split_of(s) for s in list(self._store.storages) if s.state is State.OFFLOADED}
         in_ram = [item_of(s, True)._replace(nbytes=split.cpu) for s, split in splits.items()]
         if not (self.policy.is_adaptive and (ram_bytes := sum(item.nbytes for item in in_ram))):

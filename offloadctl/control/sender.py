@@ -12,6 +12,7 @@ from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import Bytes, home_tier
 from offloadctl.policy.placement import TIERS, Tier
 from offloadctl.tensors.saved import SavedStorage
+from offloadctl.tensors.storage import State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.activations import ActivationPager
@@ -31,6 +32,8 @@ class Sender:
         self._pager = pager
         self._plan = Plan()
         self._most_bytes: dict[Tier, Bytes] = defaultdict(Counter)
+        self._margin: Bytes = Counter()
+        """The pager's, when room was last made."""
         self._shared_out: Counter[Tier] = Counter()
         """Under fixed shares, the bytes that each tier was given."""
         self._disk_room_bytes: int | None = None
@@ -38,19 +41,36 @@ class Sender:
     def make_room(self, headroom: Headroom, device: torch.device, nbytes: int) -> None:
         """Send the oldest away until these bytes fit. A window more starts, and ends behind the pass."""
         self._pager.poll()
-        if (missing_bytes := self._missing_bytes(headroom, device, nbytes)) is None:
-            return
-        soon_bytes = missing_bytes + self._ahead_bytes
+        self._empty_cache_after_logits(device)
+        missing_bytes = self._missing_bytes(headroom, device, nbytes)
+        while missing_bytes is not None:
+            has_freed = self._free(device, missing_bytes)
+            missing_bytes = self._missing_bytes(headroom, device, nbytes)
+            # What has left may have been only a part of a GPU's segment.
+            if not (has_freed and (missing_bytes or 0) > 0):
+                return
+
+    def _free(self, device: torch.device, nbytes: int) -> bool:
+        """Says if any have left."""
+        soon_bytes, freed_bytes = nbytes + self._ahead_bytes, self._pager.freed_bytes
         self._pager.count_movable_if_due()
         self._send_away(device, soon_bytes)
-        if self._leaving_bytes(device) < missing_bytes:
+        if self._leaving_bytes(device) < nbytes:
             self._pager.count_movable()
             self._send_away(device, soon_bytes)
-        self._wait(device, missing_bytes)
-        self._missing_bytes(headroom, device, nbytes)  # Trims, so that the caller's reading shows the room.
+        self._wait(device, nbytes)
+        return self._pager.freed_bytes > freed_bytes
+
+    def _empty_cache_after_logits(self, device: torch.device) -> None:
+        """Or activations and gradients would settle in their segments, and leave fragments of gigabytes."""
+        fall_bytes = self._margin[device] - self._pager.margin[device]
+        self._margin[device] = self._pager.margin[device]
+        is_crowded = device != HOST and any(most[device] for most in self._most_bytes.values())
+        if is_crowded and fall_bytes > self._store.headroom.latest[device].reserve_bytes:
+            self._store.headroom.release_caches(device)
 
     def _missing_bytes(self, headroom: Headroom, device: torch.device, nbytes: int) -> int | None:
-        """None while a window more would fit as well."""
+        """None while a window more would fit as well. It trims, so that later readings show the room."""
         spare_bytes = headroom.read(device).spare_bytes
         if (
             device == HOST
@@ -107,17 +127,30 @@ class Sender:
                     self._store.scheduler.wait(storage)
         self._pager.poll()
 
-    def _has_room(self, tier: Tier, nbytes: int) -> bool:
-        idle_bytes = self._pager.idle_bytes(tier)
-        if tier == "cpu":
-            return self._store.headroom.read(HOST).spare_bytes + idle_bytes >= nbytes
+    def _has_room(self, tier: Tier, storage: SavedStorage) -> bool:
+        return self._ram_has_room(storage) if tier == "cpu" else self._disk_has_room(storage.nbytes)
+
+    def _ram_has_room(self, storage: SavedStorage) -> bool:
+        pool, sizes = self._pager.pool, self._pager.block_sizes(storage)
+        if (nbytes := pool.missing_bytes("cpu", sizes)) and nbytes > self._spare_ram_bytes():
+            pool.free("cpu", except_sizes=sizes)
+            return nbytes <= self._spare_ram_bytes()
+        return True
+
+    def _spare_ram_bytes(self) -> int:
+        """A new block is not resident until its copy has its turn."""
+        leaving = self._store.scheduler.queued(State.LEAVING)
+        unseen_bytes = sum(storage.nbytes for storage in leaving if storage.blocks[0].tier == "cpu")
+        return self._store.headroom.read(HOST).spare_bytes - unseen_bytes
+
+    def _disk_has_room(self, nbytes: int) -> bool:
         if self._disk_room_bytes is None:
             self._disk_room_bytes = (
                 self._planning.read_disk(self._plan.items).room_bytes - self._plan.disk_bytes
             )
-        free_bytes = self._disk_room_bytes - self._store.ledger.tallied_bytes(tier).total()
-        if free_bytes - idle_bytes < nbytes:
-            self._pager.drop_idle_blocks()  # They may be of other sizes.
+        free_bytes = self._disk_room_bytes - self._store.ledger.tallied_bytes("nvme").total()
+        if free_bytes - self._pager.pool.idle_bytes("nvme") < nbytes:
+            self._pager.pool.free("nvme")  # They may be of other sizes.
         return free_bytes >= nbytes
 
     def _widen_slots(self, storage: SavedStorage) -> None:
@@ -135,7 +168,7 @@ class Sender:
         for tier in tiers:
             with suppress(CapacityError, DiskRefused):
                 self._widen_slots(storage)
-                if self._has_room(tier, storage.nbytes):
+                if self._has_room(tier, storage):
                     self._pager.offload(storage, tier)
                     self._most_bytes[tier] |= self._store.ledger.tallied_bytes(tier)
                     return bool(storage.blocks)
@@ -147,9 +180,22 @@ class Sender:
         """For a plan that is about to be carried out."""
         self._plan, self._disk_room_bytes = plan, None
         if has_moves:
-            self._pager.drop_idle_blocks()
+            self._pager.pool.free("nvme")
+        self.give_up_ram(plan.totals[HOST] if has_moves else 0)
+
+    def give_up_ram(self, nbytes: int) -> bool:
+        """Free the idle blocks in RAM, unless these bytes fit beside them. Says if it did."""
+        pool = self._pager.pool
+        if is_due := pool.idle_bytes("cpu") > 0 and self._store.headroom.read(HOST).spare_bytes < nbytes:
+            pool.free("cpu")
+        return is_due
+
+    def close(self) -> None:
+        for tier in TIERS:
+            self._pager.pool.free(tier)
 
     def end_iteration(self) -> dict[Tier, Bytes]:
         """Returns the most that each tier has had, by the device that it came from."""
         most, self._most_bytes, self._disk_room_bytes = self._most_bytes, defaultdict(Counter), None
+        self._margin.clear()
         return most

@@ -12,7 +12,6 @@ from torch.optim import Optimizer
 
 from offloadctl.control import closing, compiled
 from offloadctl.control.controller import Controller, Reason
-from offloadctl.control.planner import Plan
 from offloadctl.control.pressure import Pressure
 from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry
 from offloadctl.control.sleep import Sleep
@@ -356,7 +355,7 @@ class Session:
         with self.store.exclusive():
             self._sleep.drop_pinned_ram()
             self.controller.gradients.place({}, {})
-            self.controller.activations.sender.make_way(Plan(), has_moves=True)
+            self.controller.activations.sender.close()
             closing.release(self.inventory, self.store, discard)
         stop_threads()
         self.rescuer.close()

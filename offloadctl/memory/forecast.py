@@ -323,7 +323,8 @@ class Forecast:
             # A GPU's last reading has the gradients that were still on their way, which have left since.
             gauge = gauge if device == HOST else self._headroom.read(device)
             past, now = self._history(device), self._moment(device, gauge)
-            peak, full_peak = past.peak.worst(now), past.full_peak.worst(now)
+            peak = past.peak.worst(now.without(self.activation_bytes(device)))
+            full_peak = past.full_peak.worst(now)
             past.peak = past.full_peak = _Moment()
             noise_bytes = max(gauge.reserve_bytes // 4, self._extent_bytes)
             wanted_bytes = wanted_ram_bytes if device == HOST else -sys.maxsize

@@ -16,10 +16,10 @@ from offloadctl.tensors import aliases
 from offloadctl.tensors.eviction import vacate
 from offloadctl.tensors.saved import SavedStorage, SavedTensor, newly_saved
 from offloadctl.tensors.storage import ManagedStorage, State
-from offloadctl.tiers.blocks import Block, DiskBlock
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.block_pool import BlockPool
 from offloadctl.transfer.direct_io import block_sizes, without_staging
 from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
 from offloadctl.transfer.store import Store
@@ -57,6 +57,7 @@ class ActivationPager:
         self.freed_bytes = 0
         self.last_sequence: int | None = None
         """Of the node that backward has come to, until the next module runs."""
+        self.pool = BlockPool(store.tiers)
         self._store = store
         self._scheduler = store.scheduler
         self._largest_sent_bytes = 0
@@ -70,9 +71,6 @@ class ActivationPager:
         """Backward needs the last one first."""
         self._streams: dict[torch.device, torch.Stream] = {}
         """The one that each GPU's pass was last seen on."""
-        self._idle_blocks: dict[tuple[Tier, int], list[Block]] = defaultdict(list)
-        self._older_blocks: dict[tuple[Tier, int], list[Block]] = {}
-        """Kept for an iteration or two, since reserving and pinning are slow."""
 
     @property
     def window_bytes(self) -> int:
@@ -138,39 +136,26 @@ class ActivationPager:
             storage for storage in leaving if storage.kind == Kind.ACTIVATION and storage.device == device
         ]
 
-    def idle_bytes(self, tier: Tier) -> int:
-        pools = (*self._idle_blocks.items(), *self._older_blocks.items())
-        return sum(nbytes * len(blocks) for (of, nbytes), blocks in pools if of == tier)
-
-    def _block(self, tier: Tier, nbytes: int, device: torch.device) -> Block:
-        for pool in (self._idle_blocks, self._older_blocks):
-            while blocks := pool.get((tier, nbytes)):
-                block = blocks.pop()
-                if not (isinstance(block, DiskBlock) and self._store.tiers.disk.is_misplaced(block)):
-                    return block
-        return self._store.tiers.allocate(tier, nbytes, device, Kind.ACTIVATION)
-
     def end_iteration(self) -> None:
-        """Free the blocks that it has not used."""
         self.largest, self.margin, self._modules_to_skip = (0, ""), Counter(), 0
         self._largest_sent_bytes = 0
         for heap in self._movable.values():
             heap[:] = sorted(filter(_if_movable, heap))
         for stack in self._offloaded.values():
             stack[:] = [entry for entry in stack if (storage := entry[-1]()) and storage.blocks]
-        self._older_blocks, self._idle_blocks = self._idle_blocks, defaultdict(list)
+        self.pool.end_iteration()
 
-    def drop_idle_blocks(self) -> None:
-        self._older_blocks, self._idle_blocks = {}, defaultdict(list)
+    def block_sizes(self, storage: SavedStorage) -> list[int]:
+        return block_sizes(storage, self._store.tiers.geometry.slot_bytes)
 
     def offload(self, storage: SavedStorage, tier: Tier) -> None:
         """Start writing it, unless somebody has come to use it."""
         if not storage.is_autograds_alone():
             self._note_use(storage)
             return
-        nbytes, sizes = storage.nbytes, block_sizes(storage, self._store.tiers.geometry.slot_bytes)
+        nbytes, sizes = storage.nbytes, self.block_sizes(storage)
         self._store.tiers.disk.expect(nbytes * (tier == "nvme"))
-        storage.enter(State.LEAVING, [self._block(tier, size, storage.device) for size in sizes])
+        storage.enter(State.LEAVING, [self.pool.take(tier, size, storage.device) for size in sizes])
         self._largest_sent_bytes = max(self._largest_sent_bytes, nbytes)
         storage.tally = self._store.ledger.tally(storage.device, tier, nbytes)
         self._scheduler.submit(storage, without_staging(storage, copies_back(storage)), self._on_end)
@@ -183,8 +168,7 @@ class ActivationPager:
             self.freed_bytes += storage.nbytes
             insort(self._offloaded[storage.device], _entry(storage))
             return
-        for block in storage.blocks:
-            self._idle_blocks[block.tier, block.nbytes].append(block)
+        self.pool.give_back(storage.blocks)
         storage.tally = None
         self._note_movable(storage)
 
