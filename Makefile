@@ -57,6 +57,7 @@ bench: $(PACKAGE) $(TOOLS)
 	$(BIN)/python benchmarks/large_stack.py
 	$(BIN)/python benchmarks/experts.py
 	$(BIN)/python benchmarks/sleep.py
+	$(BIN)/python benchmarks/paging.py
 
 # These two use $(PYTHON) itself and not .venv, because a GPU machine has the torch that suits its driver.
 # For another Python than this one: make gpu-wheels ARGS="--python-version 3.12"

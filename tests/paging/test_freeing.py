@@ -20,6 +20,15 @@ def test_pinned_pages_are_left_to_their_allocator(gpu):
     assert pinned.eq(1).all()
 
 
+def test_a_lazy_clone_keeps_the_pages_that_it_shared():
+    model = nn.ParameterList([torch.ones(MiB)])
+    opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), model=model)
+    clone = torch._lazy_clone(model[0].detach())
+    assert opt.sleep() == 4 * MiB
+    assert clone.eq(1).all()
+    assert model[0].eq(1).all()
+
+
 @pytest.fixture
 def woken(gpu):
     """Eight weights, after a first sleep. Its reserve lets four of them share a segment."""
