@@ -105,10 +105,9 @@ def _defaulted_sizes(config: Any, settings: dict[str, Any], is_written: bool = T
                 yield f"{key} {value}"
     for key in config.sub_configs:
         if isinstance(part := getattr(config, key, None), transformers.PreTrainedConfig):
-            has_own = isinstance(own := settings.get(key), dict)
-            yield from (
-                f"{key}.{size}" for size in _defaulted_sizes(part, own if has_own else settings, has_own)
-            )
+            has_own = isinstance(settings.get(key), dict)
+            sizes = _defaulted_sizes(part, settings[key] if has_own else settings, has_own)
+            yield from (f"{key}.{size}" for size in sizes)
 
 
 class Architecture(nn.Module):
