@@ -15,6 +15,7 @@ from offloadctl.control.activations import Activations
 from offloadctl.control.gradients import Gradients
 from offloadctl.control.planner import Plan
 from offloadctl.control.planning import Planning, Workspaces
+from offloadctl.control.visit import StateVisit
 from offloadctl.errors import CapacityError
 from offloadctl.memory.heap import Thresholds
 from offloadctl.memory.ledger import Bytes
@@ -57,6 +58,7 @@ class Controller:
         self.gradients = Gradients(inventory, store)
         self.planning = Planning(inventory, store, self.gradients)
         self.activations = Activations(inventory, store, self.planning)
+        self.visit = StateVisit(inventory, store, self.gradients.passes)
         self._inventory = inventory
         self._store = store
         self._headroom, self._ledger, self._forecast = store.headroom, store.ledger, store.forecast
@@ -135,12 +137,19 @@ class Controller:
             return
         store, splits = self._store, survey.splits(plan.splits)
         promotes = reason is not Reason.PRESSURE and not self.is_asleep
+        early = self.planning.lets_gradients_leave_early(plan)
+        gone = [
+            storage for storage in survey.storages if storage in survey.gradient_params and storage.evicted
+        ]
+        if self.gradients.leave_early and not (early or self.is_asleep):
+            store.mover.promote({storage: splits[storage] for storage in gone})  # The plan needs their RAM.
         # A storage that is in use goes back to the blocks that it has.
         targets = {storage: splits[storage] for storage in survey.storages if not storage.is_fetched}
+        targets |= {storage: split_of(storage) for storage in gone if early}
         if plan.disk_bytes and not self._has_announced_disk:
             self._announce_disk(plan, targets)
         self._adopt(plan, promotes)
-        self.gradients.place(survey.gradient_params, splits)
+        self.gradients.place(survey.gradient_params, splits, early)
         pending = store.mover.pending({s: split for s, split in targets.items() if not store.is_suspect(s)})
         self.activations.sender.make_way(plan, bool(pending or survey.planned_state))
         coming_bytes = sum(max(split.nvme - split_of(s).nvme, 0) for s, split in pending.items())
@@ -214,10 +223,14 @@ class Controller:
         else:
             self.planning.paged_in_peak = self._paged_in_pass
             self.activations.end_iteration()
+            self.gradients.end_iteration()
+            if self.gradients.leave_early and self.gradients.keep_coming_back:
+                self.invalidate()
             self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.policy.is_adaptive)
 
     def end_step(self) -> None:
         self._paged_in_pass, self._exhausted, self._stateless = self.plan.paging, set(), set()
+        self.gradients.end_step(self.plan if self.policy.is_adaptive else Plan())
         self.tune_malloc()
         self.free_staging()
 

@@ -1,4 +1,10 @@
-"""Sends each gradient to its planned place as backward produces it."""
+"""Sends each gradient to its planned place as backward produces it.
+
+Note [Gradients leave early for the CPU]
+    With `update_on: cpu` they have to go down anyway, and the link is idle under backward. So if RAM has room
+    beside the plan, those of the last pass leave at once. The GPU keeps their room, and so can take them back
+    at any time. A program that keeps fetching them back is left alone.
+"""
 
 import weakref
 from collections.abc import Mapping
@@ -8,16 +14,26 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from offloadctl.control.lasting_gradients import LastingGradients
+from offloadctl.control.passes import Passes
+from offloadctl.control.planner import Plan
 from offloadctl.errors import CapacityError
 from offloadctl.memory.ledger import Bytes
-from offloadctl.policy.placement import Split
+from offloadctl.policy.placement import Kind, Split
 from offloadctl.tensors.eviction import start_guarding
 from offloadctl.tensors.norms import Norm, Norms
+from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home, bytes_in, split_of_blocks
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory, Placed
+
+# The first time, clipping has yet to show which norms it asks for.
+_MOST_RETURNS = 3
+# A gradient below this share of an extent is not worth a copy of its own.
+_LEAST_SHARE = 1 / 64
 
 
 @dataclass
@@ -44,6 +60,12 @@ class _Home:
 
 class Gradients:
     def __init__(self, inventory: Inventory, store: Store) -> None:
+        self.passes = Passes()
+        self.leave_early = False
+        """See Note [Gradients leave early for the CPU]."""
+        self._returns = 0
+        """For how many iterations in a row most of those have come back."""
+        self._lasting = LastingGradients()
         self._inventory = inventory
         self._store = store
         self._homes: dict[int, _Home] = {}
@@ -51,10 +73,24 @@ class Gradients:
         self._asked_norms: dict[int, list[Norm]] = {}
         """Of each parameter's latest gradient."""
 
-    def place(self, params: Mapping[Placed, int], all_splits: Mapping[Placed, Split]) -> None:
-        """`params` has the id of each gradient's parameter."""
-        pairs = ((key, all_splits[gradient], gradient.device) for gradient, key in params.items())
+    @property
+    def keep_coming_back(self) -> bool:
+        return self._returns >= _MOST_RETURNS
+
+    @property
+    def are_lasting(self) -> bool:
+        return bool(self._lasting)
+
+    def _is_large(self, nbytes: int) -> bool:
+        return nbytes >= _LEAST_SHARE * self._store.tiers.geometry.extent_bytes
+
+    def place(self, params: Mapping[Placed, int], all_splits: Mapping[Placed, Split], early: bool) -> None:
+        """`params` has the id of each gradient's parameter. With `early`, the plan keeps them all at home."""
+        self.leave_early = early
+        pairs = [(key, all_splits[gradient], gradient.device) for gradient, key in params.items()]
         splits = {key: split for key, split, device in pairs if split != at_home(device, sum(split))}
+        if early:
+            splits = {key: Split(0, split.gpu, 0) for key, split, _ in pairs if self._is_large(split.gpu)}
         kept = {key: home for key, home in self._homes.items() if home.split == splits.get(key)}
         self._homes = {key: kept.get(key) or _Home(split) for key, split in splits.items()}
         for gradient, key in params.items():
@@ -69,6 +105,32 @@ class Gradients:
     def idle_bytes(self) -> Bytes:
         """The memory that waits for the next gradients."""
         return bytes_in(block for home in self._homes.values() if home.is_free for block in home.blocks)
+
+    def after_gradient(self, param: Tensor) -> None:
+        self.passes.note(param)
+        if self.leave_early:
+            self.note(param if self.passes.is_last(param) else None)
+
+    def end_iteration(self) -> None:
+        self.passes.end_iteration()
+        if self.leave_early:
+            self._arrived.clear()  # The step downloads those itself.
+            sent = [storage for home in self._homes.values() if home.tenant and (storage := home.tenant())]
+            back_bytes = sum(storage.nbytes for storage in sent if storage.has_our_memory)
+            have_returned = 2 * back_bytes > sum(storage.nbytes for storage in sent)
+            self._returns = self._returns + 1 if have_returned else 0
+
+    def end_step(self, plan: Plan) -> None:
+        """Choose the next gradients that get segments of their own. That pays only if state has left."""
+        gpus = {gpu for gpu in plan.streaming - {HOST} if Kind.GRADIENT not in plan.paging.get(gpu, ())}
+        weights = self._inventory.trainable() if gpus and self.passes.are_accumulated else []
+        self._lasting.keep_for(
+            w for w in weights if w.device in gpus and is_manageable(w) and self._is_large(w.nbytes)
+        )
+
+    def close(self) -> None:
+        self.place({}, {}, early=False)
+        self._lasting.keep_for([])
 
     def note(self, param: Tensor | None) -> None:
         """Autograd still holds an alias of the gradient it has just made, so that one leaves a turn later."""

@@ -13,6 +13,7 @@ from offloadctl.memory.disk_budget import DiskBudget, DiskGauge
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import PLACED, Item, Kind
 from offloadctl.policy.schema import Policy
+from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.census import find_views
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import bytes_on, split_of
@@ -111,6 +112,18 @@ class Planning:
             if plan.disk_bytes > room_bytes:
                 return self._plan_for(plan.items, situations, room_bytes)
         return plan
+
+    def lets_gradients_leave_early(self, plan: Plan) -> bool:
+        """See Note [Gradients leave early for the CPU]. DDP and the engines rewrite them after backward."""
+        inventory, budget = self._inventory, (plan.targets or {}).get("cpu")
+        may_leave = self.policy.update_on == "cpu" and Kind.GRADIENT in inventory.movable_kinds
+        are_rewritten = (
+            has_process_group() or inventory.engine.has_tensors or self._gradients.keep_coming_back
+        )
+        if not (may_leave and budget) or are_rewritten or plan.streaming or self._headroom.has_unified_memory:
+            return False
+        on_gpus_bytes = plan.gradient_totals.total() - plan.gradient_totals[HOST]
+        return 0 < on_gpus_bytes <= budget.streaming_bytes - plan.totals[HOST]
 
     def refusal(self, plan: Plan, extra: Bytes) -> CapacityError:
         for device, missing_bytes in plan.missing_bytes.items():

@@ -354,7 +354,7 @@ class Session:
         self.reporter.log_to(None)
         with self.store.exclusive():
             self._sleep.drop_pinned_ram()
-            self.controller.gradients.place({}, {})
+            self.controller.gradients.close()
             self.controller.activations.sender.close()
             closing.release(self.inventory, self.store, discard)
         stop_threads()

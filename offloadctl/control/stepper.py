@@ -71,7 +71,8 @@ class Stepper:
             with self._store.lock:
                 result = self._undivided(own)
         else:
-            with self._store.exclusive():
+            visit, is_adaptive = self._controller.visit, self._controller.policy.is_adaptive
+            with self._store.lock, visit.held(is_adaptive), self._store.exclusive():
                 self._controller.begin_step(self.continues_iteration)
                 result = self._step_divisible(own, cache, kwargs)
                 self._controller.end_step()
@@ -138,6 +139,7 @@ class Stepper:
         return headroom.latest[HOST].seconds_until_near(coming_bytes) if len(headroom.devices) == 1 else 0
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
+        self._controller.visit.let_go()
         self._inventory.expect_these_gradients()
         survey = self._inventory.survey(self._inventory.with_gradients(), kwargs)
         self._clear_the_way()

@@ -107,6 +107,8 @@ class _History:
     forward_room_bytes: int = sys.maxsize
     forward_spike_bytes: int = 0
     """The room at the first module, the least until the first gradient, and the most that it has fallen."""
+    least_spare_bytes: int = sys.maxsize
+    """Since it was last asked for."""
 
 
 class Forecast:
@@ -166,6 +168,7 @@ class Forecast:
             past.others_bytes = others_bytes
             past.peak = past.peak.worst(moment.without(activation_bytes + freed_bytes))
             past.full_peak = past.full_peak.worst(moment)
+            past.least_spare_bytes = min(past.least_spare_bytes, gauge.spare_bytes - gauge.missed_bytes)
             if self._is_in_forward:
                 own_bytes = self._ledger.held_bytes(device) + self.largest_paged[device]
                 room_bytes = gauge.spare_bytes - gauge.missed_bytes + own_bytes
@@ -252,6 +255,12 @@ class Forecast:
         return Counter(
             {d: max(past.first_room_bytes - past.forward_room_bytes, 0) for d, past in pasts.items()}
         )
+
+    def take_least_spare_bytes(self, device: torch.device) -> int:
+        """The least that was free beyond the reserve since the last call."""
+        past, spare_bytes = self._history(device), self._headroom.read(device).spare_bytes
+        least_bytes, past.least_spare_bytes = past.least_spare_bytes, spare_bytes
+        return min(least_bytes, spare_bytes)
 
     def keep_for_holes(self, nbytes: int) -> None:
         """Leave this much more RAM to malloc, as if a spike had taken it."""

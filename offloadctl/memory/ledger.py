@@ -75,13 +75,16 @@ class Ledger:
         self._update()
         return Counter({device: self._totals[device, tier] for device in self._headroom.devices})
 
-    def record(self, storage: ManagedStorage) -> None:
-        """Enter the memory that the storage has in its present state. Its blocks have their own entries."""
-        is_resident = storage.state is State.RESIDENT
+    def record(self, storage: ManagedStorage, is_staged: bool = False) -> None:
+        """Enter the memory that the storage has in its present state. Its blocks have their own entries.
+
+        One that `is_staged` was fetched for a step, and counts as staging until it has gone back.
+        """
+        is_resident, old = storage.state is State.RESIDENT, storage.reservations
         entries: list[tuple[Ledger, Use, int]] = [(self, storage.kind, storage.nbytes * is_resident)]
         if not (is_resident or storage.state is State.OFFLOADED):
-            entries.append((self, "fetched", storage.nbytes))
-        old = storage.reservations
+            is_staged |= (self, "staging", storage.nbytes) in old
+            entries.append((self, "staging" if is_staged else "fetched", storage.nbytes))
         storage.reservations = {
             key: old.get(key) or self.reserve(storage.device, *key[1:]) for key in entries
         }

@@ -9,9 +9,27 @@ Note [Lasting memory has its own segments]
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from offloadctl.sensors.gpu_peaks import figure
+
+
+class CacheState(NamedTuple):
+    reserved_bytes: int
+    """In all of torch's segments, whether they are in use or not."""
+    flushes: int
+    """How often it has had to stop the device and give the idle ones back, to make a new one."""
+
+
+def cache_state(device: torch.device) -> CacheState | None:
+    try:
+        statistics = torch.get_device_module(device).memory_stats_as_nested_dict(device)
+    except RuntimeError:  # A pluggable allocator tells nothing.
+        return None
+    return CacheState(figure(statistics, "reserved_bytes"), statistics.get("num_alloc_retries", 0))
 
 
 @cache
