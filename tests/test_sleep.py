@@ -199,7 +199,7 @@ def resident_bytes_at_each_write():
 
     DiskWrite.__init__ = noting
     opt.sleep()
-    opt.wake()
+    DiskWrite.__init__ = write
     assert all(param.eq(index).all() for index, param in enumerate(model))
     return sizes
 
