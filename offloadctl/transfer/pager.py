@@ -63,6 +63,7 @@ class Pager:
         # A loop over the elements of two state tensors would otherwise fetch each whole, every time.
         self._release_idle(keep={*ahead, *(s for s in self._last_used if s.kind == Kind.OPTIMIZER)})
         self._last_used = weakref.WeakSet(storages)
+        self._cancel_wrong_guesses(ahead)
         if any(storage.device == HOST for storage in storages):
             self._headroom.trim_holes(self.window_bytes)
         if not self.fits(self._unallocated(storages)):
@@ -103,6 +104,13 @@ class Pager:
                 coming.append(storage)
         return coming
 
+    def _cancel_wrong_guesses(self, ahead: Sequence[ManagedStorage]) -> None:
+        """A host that runs ahead of a GPU sees none of them arrive, so they would pile up past the window."""
+        kept = list(ahead)
+        for storage in reversed(self._scheduler.queued(State.ARRIVING)):
+            if storage.device != HOST and not storage.leases and storage not in ahead:
+                kept.append(storage) if self._window_takes(storage, kept) else self._scheduler.cancel(storage)
+
     def _prefetch(self, storages: Sequence[ManagedStorage]) -> None:
         for storage in storages:
             owners = storage.owners()  # keeps it alive
@@ -119,15 +127,21 @@ class Pager:
         allocate_resident(storage, self._ledger, self._spare)
         self._scheduler.submit(storage, copies_in(storage), self._on_end)
 
+    def stage(self, storage: ManagedStorage) -> None:
+        """Start fetching offloaded state for a step. It stays through a pass, and is no part of its peak."""
+        allocate_resident(storage, self._ledger, stays=True)
+        self._ledger.record(storage, is_staged=True)
+        self._scheduler.submit(storage, copies_in(storage), self._on_end)
+
     def offload(self, storage: ManagedStorage, blocks: list[Block]) -> None:
         """Start writing a new, guarded storage into `blocks`."""
         storage.enter(State.FETCHED, blocks)
         if storage.device == HOST:
             self._headroom.heap.expect_more_of(storage.nbytes)
         self._timeline.succeed(storage)
-        self._release(storage)
+        self.release(storage)
 
-    def _release(self, storage: ManagedStorage) -> None:
+    def release(self, storage: ManagedStorage) -> None:
         """Free a fetched storage's memory, after writing it back if it has changed."""
         if not start_guarding(storage):
             self._fetched[storage] = None
@@ -153,7 +167,7 @@ class Pager:
         for storage in idle:
             if idle_bytes > self._geometry.slot_bytes:
                 idle_bytes -= storage.nbytes
-                self._release(storage)
+                self.release(storage)
 
     def release_large(self) -> None:
         """In backward, where the next fetch may come only after the peak."""
@@ -187,7 +201,7 @@ class Pager:
             for storage in self.fetched:
                 owners = storage.owners()
                 if storage.blocks and owners and storage.can_move():
-                    self._release(storage)
+                    self.release(storage)
                 elif not storage.is_in_use:
                     storage.stay()
                     del self._fetched[storage]
