@@ -19,6 +19,9 @@ from offloadctl.transfer.activations import ActivationPager
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
 
+# Pinning takes longer than both copies, so RAM waits this long for the next long batch.
+_IDLE_ITERATIONS = 64
+
 
 class Sender:
     """Its methods need `Store.paging()`."""
@@ -131,7 +134,7 @@ class Sender:
         return self._ram_has_room(storage) if tier == "cpu" else self._disk_has_room(storage.nbytes)
 
     def _ram_has_room(self, storage: SavedStorage) -> bool:
-        pool, sizes = self._pager.pool, self._pager.block_sizes(storage)
+        pool, sizes = self._pager.pool, self._pager.block_sizes(storage, "cpu")
         if (nbytes := pool.missing_bytes("cpu", sizes)) and nbytes > self._spare_ram_bytes():
             pool.free("cpu", except_sizes=sizes)
             return nbytes <= self._spare_ram_bytes()
@@ -198,4 +201,8 @@ class Sender:
         """Returns the most that each tier has had, by the device that it came from."""
         most, self._most_bytes, self._disk_room_bytes = self._most_bytes, defaultdict(Counter), None
         self._margin.clear()
+        self._pager.pool.free("nvme", idle_for=1)
+        # Where RAM is short, it does more good holding state.
+        self._pager.pool.free("cpu", idle_for=1 if self._plan.disk_bytes else _IDLE_ITERATIONS)
+        self._pager.pool.end_iteration()
         return most

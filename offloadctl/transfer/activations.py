@@ -19,7 +19,7 @@ from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.block_pool import BlockPool
+from offloadctl.transfer.block_pool import LARGEST_RAM_BLOCK_BYTES, BlockPool
 from offloadctl.transfer.direct_io import block_sizes, without_staging
 from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
 from offloadctl.transfer.store import Store
@@ -143,17 +143,17 @@ class ActivationPager:
             heap[:] = sorted(filter(_if_movable, heap))
         for stack in self._offloaded.values():
             stack[:] = [entry for entry in stack if (storage := entry[-1]()) and storage.blocks]
-        self.pool.end_iteration()
 
-    def block_sizes(self, storage: SavedStorage) -> list[int]:
-        return block_sizes(storage, self._store.tiers.geometry.slot_bytes)
+    def block_sizes(self, storage: SavedStorage, tier: Tier) -> list[int]:
+        slot_bytes = self._store.tiers.geometry.slot_bytes
+        return block_sizes(storage, min(slot_bytes, LARGEST_RAM_BLOCK_BYTES) if tier == "cpu" else slot_bytes)
 
     def offload(self, storage: SavedStorage, tier: Tier) -> None:
         """Start writing it, unless somebody has come to use it."""
         if not storage.is_autograds_alone():
             self._note_use(storage)
             return
-        nbytes, sizes = storage.nbytes, self.block_sizes(storage)
+        nbytes, sizes = storage.nbytes, self.block_sizes(storage, tier)
         self._store.tiers.disk.expect(nbytes * (tier == "nvme"))
         storage.enter(State.LEAVING, [self.pool.take(tier, size, storage.device) for size in sizes])
         self._largest_sent_bytes = max(self._largest_sent_bytes, nbytes)

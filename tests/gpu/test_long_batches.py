@@ -79,6 +79,16 @@ def test_later_iterations_send_no_more_than_the_first_and_pin_little(monkeypatch
         assert simulated_gpu.counters().registrations < 2 * pins
 
 
+def test_batches_of_other_lengths_use_the_blocks_that_are_pinned(monkeypatch):
+    with training(Ram(monkeypatch)) as (_, iterate):
+        iterate(4096)
+        iterate(4096)
+        pins = simulated_gpu.counters().registrations
+        iterate(64)
+        assert all(iterate(length).activation_bytes["cpu"] for length in (3900, 3700))
+        assert simulated_gpu.counters().registrations < 1.3 * pins
+
+
 def test_blocks_that_are_yet_to_be_filled_or_of_other_sizes_do_not_overfill_ram(monkeypatch):
     ram = Ram(monkeypatch)
     with training(ram, replace(MACHINE, ram_bytes=8 * GiB)) as (_, iterate):
