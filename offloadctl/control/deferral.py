@@ -50,8 +50,14 @@ class Deferral:
                 elif position == len(self._last_order) - 1:
                     self._at_the_last_weight(had_work)
                 elif self._store.unfinished.has_work:
-                    with self._store.paging():
-                        self._store.unfinished.keep_pace(len(self._order) / len(self._last_order))
+                    self._keep_pace(position)
+
+    def _keep_pace(self, position: int) -> None:
+        # By the second weight they have been counted. Freed later, they would not be reusable in time.
+        if len(self._order) > 1 and self._controller.gradients.are_lasting:
+            self._store.unfinished.let_gradients_go()
+        with self._store.paging():
+            self._store.unfinished.keep_pace(len(self._last_order) - position)
 
     def _at_the_last_weight(self, had_work: bool) -> None:
         store = self._store

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import takewhile
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,6 +61,14 @@ class AwaitedUpdate:
             storage.update_seal()
 
 
+class Rest(NamedTuple):
+    """What a step leaves for later."""
+
+    work: Update
+    share_done: Callable[[], float]
+    """Of its elements. On a GPU, that is what has been queued."""
+
+
 class UnfinishedStep:
     """Its methods need `Store.lock`. See Note [An unfinished step is never seen].
 
@@ -76,8 +84,8 @@ class UnfinishedStep:
         self._awaited: dict[ManagedStorage, AwaitedUpdate] = {}
         """In the order in which they end."""
         self._work: Update | None = None
-        self._gpu_weights: list[ManagedStorage] = []
-        """Those that the work had yet to update as it was put off, in the same order."""
+        self._share_done: Callable[[], float] = float
+        self._share_due = 0.0
         self._gradients: list[tuple[Tensor, Tensor]] = []
         """All of the step's, each with its weight. They go together: the activations that would settle in the
         holes of single ones would keep the allocator's large segments from the logits."""
@@ -124,24 +132,20 @@ class UnfinishedStep:
         return update
 
     def begin(
-        self, work: Update, params: Iterable[Tensor], on_failure: Callable[[BaseException], None]
+        self, rest: Rest, params: Iterable[Tensor], on_failure: Callable[[BaseException], None]
     ) -> None:
         """As `step` returns."""
         self._gradients = [(p, p.grad) for p in params if p.grad is not None and is_manageable(p.grad)]
-        self._work, self._on_failure = work, on_failure
+        self._work, self._share_done, self._on_failure = rest.work, rest.share_done, on_failure
+        self._share_due = rest.share_done()
         gpus = {storage.device for storage in self._awaited} - {HOST}
         self._streams = [torch.get_device_module(gpu).current_stream(gpu) for gpu in gpus]
         for storage, update in self._awaited.items():
             storage.awaits_update = not update.has_ended
             storage.update_seal()
             keep_for_current_stream(storage)
-        self._gpu_weights = [
-            s
-            for s, update in self._awaited.items()
-            if s is update.weight and s.awaits_update and s.device != HOST
-        ]
         _begun.add(self)
-        work.transfer.leave_copies_running()
+        rest.work.transfer.leave_copies_running()
 
     def dropped_gradient_bytes(self) -> Bytes:
         """Of those that the program has let go of."""
@@ -168,7 +172,7 @@ class UnfinishedStep:
             finally:
                 self._is_running = False
             if work.transfer.has_ended:
-                self._work, self._on_failure, self._gradients, self._gpu_weights = None, None, [], []
+                self._work, self._on_failure, self._gradients, self._share_done = None, None, [], float
                 self._tiers.overlap.expect(work.transfer.first_layouts)
                 for stream in self._streams:
                     self._tiers.drop_ring(stream.device)
@@ -216,7 +220,9 @@ class UnfinishedStep:
         """Go on until the current stream can use these, and further as long as that takes no waiting."""
         for storage in storages:
             if update := self._awaited.get(storage):
-                self._go_on(until=partial(attrgetter("has_ended"), update))
+                if not update.has_ended:
+                    self._go_on(until=partial(attrgetter("has_ended"), update))
+                    self._share_due = self._share_done()
                 if update.event is not None:
                     self._tiers.link(storage.device).kernels_wait_for(update.event)
             elif storage.blocks:
@@ -226,10 +232,16 @@ class UnfinishedStep:
         self._raise_failure()
         self.lift_guards()
 
-    def keep_pace(self, share: float) -> None:
-        """Queue this share of a GPU's updates, or the link would idle under layers with resident state."""
-        due = int(share * len(self._gpu_weights))
-        self.before_use(self._gpu_weights[:due][-1:])
+    def let_gradients_go(self) -> None:
+        """Each as soon as its update is queued. For those that have segments of their own."""
+        self._gradients = []
+
+    def keep_pace(self, weights_left: int) -> None:
+        """Spread a GPU's updates evenly, or the link would idle under layers whose state is resident."""
+        if self._streams and self.has_work:
+            self._share_due += (1 - self._share_due) / weights_left
+            self._go_on(until=lambda: self._share_done() >= self._share_due)
+            self._raise_failure()
 
     def finish_quietly(self) -> None:
         """For offloadctl's own threads. The guards stay, so that its next reader meets any error."""

@@ -1,6 +1,7 @@
 """The calls of the optimizer that one divided step is made of."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,6 +21,14 @@ def _snapshot(options: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+@dataclass
+class Progress:
+    """Of one step, whose calls may be made now or later."""
+
+    has_begun: bool = False
+    """Whether anything has changed."""
+
+
 class Calls:
     def __init__(
         self,
@@ -31,8 +40,7 @@ class Calls:
         self.optimizer = optimizer
         self.last: list[Callable[[], None]] = []
         """What `end` has to do first."""
-        self._has_begun = False
-        self._later: Calls | None = None
+        self.progress = Progress()
         self._kernels = kernels
         self._kwargs = kwargs
         self._after_each = after_each
@@ -40,19 +48,12 @@ class Calls:
         """By the id of each group that was stepped: the group, and what the calls changed in their copies."""
         self._snapshots: dict[int, Group] = {}
 
-    @property
-    def has_begun(self) -> bool:
-        return self._has_begun or (self._later is not None and self._later.has_begun)
-
-    @has_begun.setter
-    def has_begun(self, value: bool) -> None:
-        self._has_begun = value
-
     def for_later(self, groups: Sequence[Group]) -> "Calls":
         """Calls that nothing the program does from now on can disturb, and that the program cannot see."""
         twin = object.__new__(type(self.optimizer))
         vars(twin).update(vars(self.optimizer))
-        later = self._later = Calls(twin, self._kernels, _snapshot(self._kwargs), self._after_each)
+        later = Calls(twin, self._kernels, _snapshot(self._kwargs), self._after_each)
+        later.progress = self.progress
         later._snapshots = {id(group): _snapshot(self._kernels.options(group)) for group in groups}
         return later
 
@@ -61,7 +62,7 @@ class Calls:
 
     def step(self, group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
         options, decoys = self.options(group), self._kernels.decoys(group, tensors)
-        self.has_begun = True
+        self.progress.has_begun = True
         final, states = step_part(self.optimizer, options, [*tensors, *decoys], self._kwargs)
         changes = self._changes.setdefault(id(group), (group, {}))[1]
         changes |= {

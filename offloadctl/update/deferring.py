@@ -59,7 +59,7 @@ def _advance_counters(
     """They depend on no element, so a step on one made-up element leaves them as the real one will."""
     first, params = run[0], [whole.param for whole in run]
     states = [calls.optimizer.state[param] for param in params]
-    calls.has_begun = True
+    calls.progress.has_begun = True
     if first.is_native:
         native_adam.count_step(params, states)
         return

@@ -22,8 +22,8 @@ from offloadctl.tiers.jobs import batched
 from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import at_home
-from offloadctl.transfer.scheduler import Update
 from offloadctl.transfer.store import Store
+from offloadctl.transfer.unfinished import Rest
 from offloadctl.update.calls import Calls
 from offloadctl.update.deferring import defer, least_deferred_bytes
 from offloadctl.update.foreach import KernelChoice
@@ -242,7 +242,7 @@ class UpdatePlan:
 
     def _step_as_they_are(self, stepping: Sequence[tuple[Group, Tensor]]) -> None:
         if self._step_natives:
-            self._calls.has_begun = True
+            self._calls.progress.has_begun = True
             self._step_natives()
         # Half a slot of weights has about a slot of state, which is what temporaries were planned for.
         most_bytes, state = self._geometry.slot_bytes // 2, self._optimizer.state
@@ -258,7 +258,7 @@ class UpdatePlan:
         fresh: Mapping[WorkItem, dict[Hashable, Tensor]],
         order: Mapping[int, int],
         packs: Packs,
-    ) -> Update | None:
+    ) -> Rest | None:
         """Returns what is left for later."""
         params = [SlicedParam(item, self._calls, self._config, fresh.get(item, {})) for item in items]
         # Other libraries read their own attributes and hooks in a step, which the program may change.
@@ -272,7 +272,7 @@ class UpdatePlan:
         if deferred:
             update.run(until=lambda: packs.have_ended() and jobs.has_only_deferred_left())
             update.run(until=lambda: update.transfer.would_wait)
-            return update
+            return Rest(update, jobs.deferred_share_done)
         update.run()
         self.first_layouts += update.transfer.first_layouts
         return None
@@ -296,7 +296,7 @@ class UpdatePlan:
                 yield
         except BaseException as error:
             self._store.unfinished.abandon()
-            if self._calls.has_begun:
+            if self._calls.progress.has_begun:
                 _mark_stale(self._inventory, self._store, error)
             raise
 
@@ -308,7 +308,7 @@ class UpdatePlan:
                 proxies[item] = ProxyParam(*pairs[item], self._config)
                 pairs[item] = (proxies[item].leaf, proxies[item].state)
         repeated = [item for item in batch for _ in range(item.repeats)]
-        self._calls.has_begun = True
+        self._calls.progress.has_begun = True
         step = step_whole if batch[0].is_native else self._calls.step
         states = step(batch[0].group, [pairs[item] for item in repeated])
         for item, state in dict(zip(repeated, states, strict=True)).items():
@@ -319,8 +319,8 @@ class UpdatePlan:
 
 
 def _mark_stale(inventory: Inventory, store: Store, error: BaseException) -> None:
-    frozen = {managed_storage(p) for p in inventory.model_params() if p.grad is None}
-    store.mark_stale(store.status.stop_halfway(error), [s for s in store.storages if s not in frozen])
+    unstepped = {managed_storage(p) for p in inventory.model_params() if p.grad is None}
+    store.mark_stale(store.status.stop_halfway(error), [s for s in store.storages if s not in unstepped])
 
 
 def _trim_after_call(store: Store, options: Group, creates_state: bool) -> None:

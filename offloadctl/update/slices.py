@@ -234,7 +234,7 @@ def _end_native(ended: list[SlicedParam]) -> None:
 def _update(batches: list[list[_Piece]]) -> None:
     for batch in batches:
         whole = batch[0].whole
-        whole.calls.has_begun = True
+        whole.calls.progress.has_begun = True
         if whole.is_native:
             slices = [piece.as_native() for piece in batch]
             native_adam.update(whole.calls.options(whole.group), slices, whole.divisor)
@@ -269,6 +269,10 @@ class SlicedJobs:
         self._resident = [whole for whole in params if not whole.blocks]
         self._deferred = deferred
         self._undeferred_elements = sum([whole.numel for whole in params if not whole.update])
+        self._deferred_elements, self._done_elements = sum([whole.numel for whole in deferred]), 0
+
+    def deferred_share_done(self) -> float:
+        return self._done_elements / self._deferred_elements
 
     def has_only_deferred_left(self) -> bool:
         return not self._undeferred_elements
@@ -279,7 +283,11 @@ class SlicedJobs:
 
     def _update(self, batches: list[list[_Piece]]) -> None:
         _update(batches)
-        self._undeferred_elements -= sum(_elements(batch) for batch in batches if not batch[0].whole.update)
+        for batch in batches:
+            if batch[0].whole.update:
+                self._done_elements += _elements(batch)
+            else:
+                self._undeferred_elements -= _elements(batch)
 
     def _job(self, batches: list[list[_Piece]]) -> SlotJob:
         whole = batches[0][0].whole
