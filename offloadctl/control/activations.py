@@ -56,7 +56,7 @@ class Activations:
         self.are_taken_over = False
         """In this iteration."""
         self.output_bytes: Bytes = Counter()
-        """What the module that is about to run will make, if that is known."""
+        """What the module that is about to run will make in fp32, if that is known."""
         self._inventory = inventory
         self._store = store
         self._planning = planning
@@ -102,15 +102,17 @@ class Activations:
 
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_due: bool) -> bool:
         """Returns whether memory has to be read before this module, as it has anyway if that `is_due`."""
-        first = next(tensors_in(inputs), None) if self.may_move else None
+        first, self.output_bytes = next(tensors_in(inputs), None), Counter()
         self._inventory.activations_lack_room |= not self.may_move
         if first is None or first.device not in self._store.headroom.devices:
             return is_due
-        self.output_bytes = Counter({first.device: _output_bytes(module, first)})
-        if (nbytes := self.output_bytes[first.device]) > self._widest_bytes:
+        nbytes = self.output_bytes[first.device] = _output_bytes(module, first)
+        if nbytes > self._widest_bytes:
             self._widest_bytes, is_due = nbytes, is_due or nbytes > self._usual_widest_bytes
             name = f"{type(module).__name__}({module.in_features}, {module.out_features})"
             self._inventory.largest_activation = nbytes, f"the output of {name}"
+        if not self.may_move:
+            return is_due
         if nbytes > self._coming_bytes:
             self._coming_bytes, self._coming_sequence = nbytes, torch._C._autograd._get_sequence_nr()
         if not self.are_taken_over and (self.are_wanted or (is_due and self._is_tight(first.device))):
@@ -124,20 +126,18 @@ class Activations:
                 self.sender.share_out(first.device)
         return is_due or self.are_taken_over
 
-    def room_for_record(self, module: nn.Module, inputs: tuple[object, ...]) -> Bytes:
-        """Where none may move: what state must leave free on a GPU for logits that make a new peak."""
-        headroom, first = self._store.headroom, None if self.may_move else next(tensors_in(inputs), None)
-        if first is None or first.device == HOST or (gauge := headroom.latest.get(first.device)) is None:
-            return Counter()
-        if not (nbytes := margin_bytes(_output_bytes(module, first), gauge.reserve_bytes)):
-            return Counter()
-        gauge = headroom.read(first.device)
-        program_bytes = gauge.used_bytes - self._store.ledger.held_bytes(first.device)
-        program_bytes += gauge.fragment_bytes * self._store.forecast.are_fragments_passing
-        if program_bytes + nbytes <= self._record_bytes[first.device]:
-            return Counter()
-        self._record_bytes[first.device] = program_bytes + nbytes
-        return Counter({first.device: nbytes})
+    def room_for_record(self) -> Bytes:
+        """Where none may move: what state must leave free for logits that make a new peak."""
+        headroom, needed = self._store.headroom, Bytes()
+        for device, output_bytes in () if self.may_move else self.output_bytes.items():
+            gauge = headroom.latest.get(device)
+            if gauge and (nbytes := margin_bytes(output_bytes, gauge.reserve_bytes)):
+                gauge = headroom.read(device)
+                program_bytes = gauge.used_bytes - self._store.ledger.held_bytes(device)
+                program_bytes += gauge.fragment_bytes * self._store.forecast.are_fragments_passing
+                if program_bytes + nbytes > self._record_bytes[device]:
+                    self._record_bytes[device], needed[device] = program_bytes + nbytes, nbytes
+        return needed
 
     def _is_tight(self, device: torch.device) -> bool:
         """A pass like earlier ones has room by the plan, and pays nothing unless the model pays for it."""

@@ -2,17 +2,19 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from offloadctl.control import holes
+from offloadctl.control import holes, shortfall
 from offloadctl.control.controller import Controller
+from offloadctl.control.crossings import Crossings
 from offloadctl.control.deferral import Deferral
+from offloadctl.control.lookout import MOST_COPIES
 from offloadctl.control.watch import Watch
-from offloadctl.errors import OffloadError
+from offloadctl.errors import CapacityError, OffloadError
 from offloadctl.memory.headroom import (
     DEFAULT_RESERVE,
     FASTEST_GROWTH_BYTES_PER_SECOND,
@@ -21,11 +23,13 @@ from offloadctl.memory.headroom import (
 )
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
+from offloadctl.tensors import operator_hook
 from offloadctl.tensors.cuda_graphs import is_capturing
 from offloadctl.tensors.predicates import is_dense_and_real
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
+from offloadctl.units import MiB
 from offloadctl.update.inventory import TIED_GRADIENTS, Inventory, bytes_by_device
 
 _SHORTEST_SECONDS, _USUAL_SECONDS = 0.005, 0.05
@@ -35,6 +39,8 @@ _LONGEST_STEP_SECONDS = 10
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
 _CHECKS_WHEN_EMPTY = 16
+# Beside its result, an operator takes buffers, and its code is paged in.
+_KERNEL_BYTES = 8 * MiB
 
 
 def _after_drop(watch: Watch, store: "weakref.ref[Store]") -> None:
@@ -59,6 +65,7 @@ class Pressure:
         self._controller = controller
         self._deferral = deferral
         self._on_eviction = on_eviction
+        self._crossings = Crossings(store.headroom)
         self._hook_calls = self._calls_at_sample = 0
         self._is_setting_up = True
         self._generation = -1
@@ -69,8 +76,8 @@ class Pressure:
         self.after_step()
         self._watch.start()
 
-    def trainable(self) -> list[Tensor]:
-        return self._inventory.trainable()
+    def weights(self) -> list[Tensor]:
+        return self._inventory.all_params()
 
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
         if device != HOST:
@@ -81,6 +88,7 @@ class Pressure:
         return gauge.spare_bytes - self._forecast.swing_bytes(HOST) < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
+        self._crossings.end_iteration()
         controller, gauges = self._controller, dict(self._headroom.latest)
         self._iteration_has_begun = False
         self._calls_per_iteration, self._hook_calls, self._next_check = self._hook_calls, 0, 0.0
@@ -90,6 +98,7 @@ class Pressure:
         pages_first = is_first and Kind.PARAMETER in self._inventory.movable_kinds
         if self._generation != controller.generation or is_first:
             self._generation, self._spike_bytes = controller.generation, self._gradient_spikes()
+            self._watch.lookout.look_after(self.weights() if self._headroom.has_own_ram_limit else [])
         self._kept_free = self._spike_bytes if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
@@ -101,12 +110,13 @@ class Pressure:
             )
         is_offloading = bool(controller.plan.streaming or controller.paged_devices)
         is_offloading |= controller.activations.are_wanted
+        is_near |= bool(self._crossings.excess_bytes)
         self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
 
     def _gradient_spikes(self) -> Bytes:
         """What backward can take between two hooks."""
         spikes: Bytes = Counter()
-        for shard in filter(is_dense_and_real, map(local, self.trainable())):
+        for shard in filter(is_dense_and_real, map(local, self._inventory.trainable())):
             spikes[shard.device] = max(spikes[shard.device], TIED_GRADIENTS * shard.nbytes)
         return spikes
 
@@ -118,7 +128,7 @@ class Pressure:
             is_saving = self._store.snapshots.drop_pages()
             gauge = self._headroom.read(HOST)
             self._controller.tune_malloc()
-            if self._is_near_limit(HOST, gauge):
+            if self._is_near_limit(HOST, gauge) or self._crossings.excess_bytes:
                 self._watch.arm()
             if gauge.spare_bytes < 0:
                 self._next_check = 0.0
@@ -142,19 +152,63 @@ class Pressure:
             with self._store.lock, self._store.logging_errors():
                 self._deferral.before_use(weights)
 
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """The next pass may be smaller, and is not to be judged by one that was refused."""
+        try:
+            with self._store.logging_errors():
+                yield
+        except CapacityError:
+            self._forecast.forget_swings()
+            self._forecast.forget_peak()
+            self._crossings.forget()
+            raise
+
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None:
         try:
-            with self._store.logging_errors() if is_ours else nullcontext():
-                self._check(None, module, inputs)
+            with self._refusing() if is_ours else nullcontext():
+                if self._check(None, module, inputs) and is_ours:
+                    self._keep_to_the_limit()
         except OffloadError:
             # An unfinished step's failure is raised only once, and a module without weights may be ours.
             if is_ours or self._store.status.damage:
-                self._forecast.forget_swings()
                 raise
 
     def after_gradient(self, param: Tensor) -> None:
-        with self._store.logging_errors():
-            self._check(param)
+        with self._refusing():
+            if self._check(param):
+                self._report_crossing()
+
+    def before_unwatched_pass(self) -> None:
+        if not (self._store.status.is_forked or self._forecast.is_paused):
+            self._crossings.begin_iteration()
+
+    def before_operator(self, name: str, nbytes: int) -> None:
+        """It evicts nothing, since a kernel that has called this one may hold bare addresses."""
+        store = self._store
+        is_offloadctls_own = self._forecast.is_paused or store.lock._is_owned()  # type: ignore[attr-defined]
+        if not (is_offloadctls_own or store.status.is_forked):
+            with self._refusing(), store.lock:
+                if nbytes > self._inventory.largest_activation[0]:
+                    self._inventory.largest_activation = nbytes, f"the result of {name}"
+                kernel_bytes = min(_KERNEL_BYTES, self._headroom.latest[HOST].reserve_bytes // 4)
+                self._controller.require_room(HOST, nbytes + kernel_bytes)
+
+    def _keep_to_the_limit(self) -> None:
+        """Before a module, once room has been made. No allocator refuses to cross a limit on resident RAM."""
+        self._report_crossing()
+        if torch.is_grad_enabled():
+            self._crossings.begin_iteration()
+        nbytes, gauge = self._controller.activations.output_bytes[HOST], self._headroom.latest[HOST]
+        # Only the operators themselves show how many copies a loss makes, and in which precision.
+        is_in_doubt = nbytes >= operator_hook.LEAST_BYTES and MOST_COPIES * nbytes > gauge.hard_bytes
+        if is_in_doubt and gauge.is_resident_size:
+            self._watch.watch_operators()
+
+    def _report_crossing(self) -> None:
+        if excess_bytes := self._crossings.excess_bytes:
+            with self._store.lock:
+                raise shortfall.of_crossing(shortfall.Usage(HOST, self._inventory, self._store), excess_bytes)
 
     def reserve(self, needed: Bytes, when: str) -> None:
         with self._store.lock:
@@ -163,13 +217,14 @@ class Pressure:
 
     def _check(
         self, param: Tensor | None, module: nn.Module | None = None, inputs: tuple[object, ...] = ()
-    ) -> None:
+    ) -> bool:
+        """Returns whether this is a moment at which hooks may act."""
         if self._store.status.is_forked or self._store.status.damage:
-            return
+            return False
         with self._store.lock:
             # Inside a closure of a step that needs everything resident, or a capture, which forbids copies.
             if self._forecast.is_paused or is_capturing(self._headroom.devices):
-                return
+                return False
             if param is not None:
                 self._forecast.end_forward()
                 self._store.end_step()
@@ -190,17 +245,17 @@ class Pressure:
             is_due = self._hook_calls >= self._next_check and not self._is_known_to_fit()
             if module is not None:
                 is_due = self._controller.activations.before_module(module, inputs, is_due)
-                if needed := self._controller.activations.room_for_record(module, inputs):
+                if needed := self._controller.activations.room_for_record():
                     self.reserve(needed, "in forward")
             if param is None and not self._iteration_has_begun and torch.is_grad_enabled():
                 self._begin_iteration()
             elif is_due:
                 self.reserve(self._kept_free, "in forward" if param is None else "in backward")
             else:
-                return
-            self._require_room_for_output()
+                return True
             share = min(g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values())
             self._next_check = self._hook_calls + share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
+            return True
 
     @property
     def _needs_every_peak(self) -> bool:
@@ -215,19 +270,13 @@ class Pressure:
         grown_bytes = headroom.heap.resident_bytes - gauge.binding.used_bytes
         return is_read and is_routine and grown_bytes <= gauge.spare_bytes
 
-    def _require_room_for_output(self) -> None:
-        # Autocast makes half of it.
-        nbytes = self._controller.activations.output_bytes.pop(HOST, 0) // 2
-        if (gauge := self._headroom.latest[HOST]).is_resident_size and 0 <= gauge.hard_bytes < nbytes:
-            self._controller.require_room(HOST, nbytes)
-
     def _begin_iteration(self) -> None:
         """Make room for a peak like the last one. An error that went to another model's hook comes again."""
         gauges, committed_bytes = self._headroom.read_all(), self._store.ledger.committed_bytes(HOST)
         is_in_reserve = self._forecast.room(HOST, gauges[HOST]).peak_bytes < committed_bytes
         if is_in_reserve and HOST in self._controller.plan.exhausted:
             self._headroom.release_caches(HOST)  # Holes would hide a part of the swing.
-        present = bytes_by_device((param.grad for param in self.trainable()), resident_only=True)
+        present = bytes_by_device((param.grad for param in self._inventory.trainable()), resident_only=True)
         present += self._store.unfinished.dropped_gradient_bytes()
         swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
         # A plan leaves just enough for the last peak, so noise alone must not count as a shortage.

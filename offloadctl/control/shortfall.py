@@ -11,6 +11,7 @@ from offloadctl.memory.ledger import NAMES, home_tier, in_use
 from offloadctl.policy.placement import PLACED, Kind
 from offloadctl.policy.readings import divided
 from offloadctl.policy.schema import Policy
+from offloadctl.sensors.process import read_process_memory
 from offloadctl.transfer.store import Store
 from offloadctl.units import format_bytes
 from offloadctl.update.inventory import LIVE_COPIES, Inventory, bytes_by_device
@@ -37,21 +38,25 @@ class Usage:
         self.model_bytes = self.parameter_bytes + self.gradient_bytes
         self.held_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER, "staging"])
         known_bytes = self.model_bytes + self.held_bytes + self.unmanaged_bytes
-        self.other_bytes = max(self.gauge.binding.used_bytes - known_bytes, 0)
+        self.untouched_bytes = 0
+        """Libraries map buffers and stacks as they are imported, and may never use them."""
+        if self.gauge.binding.counts_address_space:
+            resident_bytes = read_process_memory("/proc/self").resident_bytes
+            self.untouched_bytes = max(self.gauge.binding.used_bytes - max(resident_bytes, known_bytes), 0)
+        self.other_bytes = max(self.gauge.binding.used_bytes - known_bytes - self.untouched_bytes, 0)
         self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
         self.outside_bytes = store.headroom.others_bytes(device)
         self.moves_the_model = inventory.has_model and Kind.PARAMETER in inventory.movable_kinds
         self.activations_are_stuck = False
         self.in_one_operator, self.for_activations = "", "use a smaller batch or activation checkpointing"
         nbytes, what = inventory.largest_activation
-        if Kind.ACTIVATION not in inventory.movable_kinds:
-            self.for_activations += "; or let activations move, with model= and adaptive placement"
-            return
         if LIVE_COPIES * nbytes > self.gauge.reserve_bytes:
             size = format_bytes(nbytes)
             self.in_one_operator = f" What one operator works on cannot leave, and {what} takes {size}."
             self.for_activations = "use fewer tokens at once, or a loss or attention that works in chunks"
-        if inventory.activations_lack_room:
+        if Kind.ACTIVATION not in inventory.movable_kinds:
+            self.for_activations += "; or let activations move, with model= and adaptive placement"
+        elif inventory.activations_lack_room:
             self.activations_are_stuck = True
             self.for_activations += "; or let activations leave, with nvme on and more space for it"
 
@@ -70,6 +75,7 @@ class Usage:
             "optimizer state and staging": self.held_bytes,
             "models that are not managed": self.unmanaged_bytes,
             "activations, data and libraries": self.other_bytes,
+            "mappings that were never touched": self.untouched_bytes,
             "more activations at the peak": self.peak_depth_bytes,
             "other processes and the CUDA context": self.outside_bytes,
         }
@@ -113,17 +119,27 @@ def of_memory(
         lines.append(_STUCK)
     # A pass is stopped at its first missing byte, so state that covers only those is not the whole cause.
     if state_bytes < wanted_bytes or usage.activations_are_stuck:
-        lines[-1] += usage.in_one_operator if usage.unmanaged_bytes < wanted_bytes else ""
+        if usage.unmanaged_bytes < wanted_bytes:
+            lines[-1] += usage.in_one_operator
         if not usage.moves_the_model and usage.model_bytes + gradient_bytes > missing_bytes:
             remedies.append("pass model=, so that parameters and gradients can move too")
         remedies += [usage.for_activations, "use 16-bit weights"]
     return CapacityError(" ".join([*lines, f"To fit: {'; or '.join(remedies)}."]))
 
 
+def of_crossing(usage: Usage, excess_bytes: int) -> CapacityError:
+    return CapacityError(
+        f"cpu: a pass went {format_bytes(excess_bytes)} over cpu.limit between two of offloadctl's hooks. "
+        f"{usage} To fit: raise cpu.limit by at least {format_bytes(excess_bytes)}; or allocate less at "
+        "once, as with a smaller batch. To have such an allocation fail instead, set RLIMIT_DATA."
+    )
+
+
 def out_of_memory(usage: Usage) -> str:
     binding = usage.gauge.binding
     not_activations = "Activations are not the main cause, but"
     for_weights = "use 16-bit weights" if usage.moves_the_model else "pass model=, so that they can move"
+    for_mappings = f"raise {binding.source}, or set cpu.limit in its place, which does not count them"
     activation_bytes = usage.other_bytes + usage.peak_depth_bytes
     unused_bytes = binding.free_bytes - usage.peak_depth_bytes
     for_activations = f"{usage.in_one_operator} To fit: {usage.for_activations}."
@@ -132,6 +148,7 @@ def out_of_memory(usage: Usage) -> str:
         f"{not_activations} parameters and gradients: {for_weights}.": usage.model_bytes,
         f"{not_activations} optimizer state: raise the reserve, or place less there.": usage.held_bytes,
         f"{not_activations} weights that are not managed: {usage.for_unmanaged}.": usage.unmanaged_bytes,
+        f"{not_activations} mappings that were never touched: {for_mappings}.": usage.untouched_bytes,
         f"{not_activations} other processes.": usage.outside_bytes,
         f"The main cause is one allocation, larger than all that is free.{for_activations}": unused_bytes,
     }

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 import torch
@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from offloadctl.control.lookout import Lookout
 from offloadctl.errors import OffloadError
+from offloadctl.tensors import operator_hook
 from offloadctl.tensors.aliases import is_in_backward
 from offloadctl.tensors.compiler import untraced
 from offloadctl.tensors.global_hook import global_hook
@@ -31,7 +33,11 @@ class Watched(Protocol):
 
     def after_gradient(self, param: Tensor) -> None: ...
 
-    def trainable(self) -> Iterable[Tensor]: ...
+    def before_operator(self, name: str, nbytes: int) -> None: ...
+
+    def before_unwatched_pass(self) -> None: ...
+
+    def weights(self) -> Sequence[Tensor]: ...
 
 
 class Watch:
@@ -44,6 +50,8 @@ class Watch:
         self._pid = os.getpid()
         self._training_thread = threading.get_ident()
         self._backward_hooks: dict[int, RemovableHandle] = {}
+        self._weight_ids: set[int] = set()
+        self.lookout = Lookout(self._before_unwatched_pass, self._before_large_input)
         self._hooks_lock = threading.Lock()
         self._stopped = threading.Event()
         self._monitor = BackgroundThread("offloadctl-monitor", self._run, self._stopped.set)
@@ -71,17 +79,25 @@ class Watch:
             if not self._stopped.is_set():
                 global_hook.add(self._before_module)
 
+    def watch_operators(self) -> None:
+        """Until the next step."""
+        operator_hook.add(self._before_operator)
+
     def after_step(self, is_near_limit: bool) -> None:
         self._training_thread = threading.get_ident()
+        operator_hook.remove(self._before_operator)
         if is_near_limit:
+            self.lookout.stop()
             self.arm()
             self._hook_backward()
         else:
             self._disarm()
+            self.lookout.start()
 
     def _hook_backward(self) -> None:
         if (subject := self._subject()) is not None:
-            for param in subject.trainable():
+            self._weight_ids = set(map(id, weights := subject.weights()))
+            for param in (weight for weight in weights if weight.requires_grad):
                 if id(param) not in self._backward_hooks and not is_lazy(param) and param.is_leaf:
                     self._backward_hooks[id(param)] = param.register_post_accumulate_grad_hook(
                         self._after_gradient
@@ -103,10 +119,25 @@ class Watch:
             self._hook_backward()
         if (subject := self._subject()) is not None:
             # The hook sees every module in the process, and must fail no other model than this one.
-            is_ours = any(id(param) in self._backward_hooks for param in weights)
+            is_ours = not self._weight_ids.isdisjoint(map(id, weights))
             if is_ours:
                 subject.before_weights(weights)
             subject.before_module(module, inputs, is_ours)
+
+    def _before_unwatched_pass(self) -> None:
+        if threading.get_ident() == self._training_thread and (subject := self._subject()) is not None:
+            subject.before_unwatched_pass()
+
+    def _before_large_input(
+        self, module: torch.nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
+    ) -> None:
+        self.lookout.stop()
+        self.arm()
+        self._before_module(module, inputs, weights)
+
+    def _before_operator(self, name: str, nbytes: int) -> None:
+        if threading.get_ident() == self._training_thread and (subject := self._subject()) is not None:
+            subject.before_operator(name, nbytes)
 
     @untraced
     def _after_gradient(self, param: Tensor) -> None:
@@ -118,6 +149,8 @@ class Watch:
             return  # The monitor may have held a lock at the fork, which nobody here would release.
         self._stopped.set()
         self._disarm()
+        self.lookout.look_after([])
+        operator_hook.remove(self._before_operator)
         if wait:
             self.wait_for_monitor()
 

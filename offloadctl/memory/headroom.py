@@ -61,6 +61,10 @@ class Headroom:
         self.observer: weakref.WeakMethod[Callable[[torch.device, Gauge], None]] | None = None
         """Sees every reading, because a sensor reports each missed peak only once."""
         self.has_met_rlimit = False
+        self.excess_bytes = 0
+        """The most that the process has gone over `cpu.limit`, since this was last cleared."""
+        self._was_within_limit = False
+        """Under this policy. A limit that is set too low has not been crossed."""
         self.lock = threading.RLock()
         self.node = Node()
         self.heap = Heap()
@@ -76,6 +80,11 @@ class Headroom:
     @property
     def has_unified_memory(self) -> bool:
         return any(sensor.unified for sensor in self._gpus.values())
+
+    @property
+    def has_own_ram_limit(self) -> bool:
+        """Whether the policy sets one. Nothing but offloadctl keeps to that."""
+        return bool(self._policy.cpu.limit or self._policy.cpu.node_limit)
 
     def watch(self, device: torch.device) -> None:
         if device != HOST and device not in self._gpus:
@@ -95,7 +104,7 @@ class Headroom:
                     "that may be used; lower the reserve"
                 )
         with self.lock:
-            self._policy, self._policy_limits = policy, {}
+            self._policy, self._policy_limits, self._was_within_limit = policy, {}, False
 
     def _readings(self, device: torch.device) -> list[Reading]:
         """The sensor's, and one for each limit in the policy."""
@@ -111,6 +120,10 @@ class Headroom:
                 readings.append(replace(own, used_bytes=own.used_bytes + gpu.outside_allocator_bytes()))
             else:
                 readings.append(replace(own, reclaimable_bytes=0))
+            if source == "cpu.limit":
+                excess_bytes = (own.missed_peak_bytes - own.free_bytes) * self._was_within_limit
+                self.excess_bytes = max(self.excess_bytes, excess_bytes)
+                self._was_within_limit |= own.free_bytes >= 0
         return readings
 
     def _gauge(self, device: torch.device) -> Gauge:

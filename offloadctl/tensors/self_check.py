@@ -17,6 +17,7 @@ INTERNALS = {
         _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
         _current_graph_task_id _disabled_torch_function_impl _dispatch_get_all_op_names
         _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
+        _dispatch_keyset_full_after
         _dispatch_library _is_alias_of _SetExcludeDispatchKeyGuard _autograd._get_sequence_nr
         _has_storage _is_any_autocast_enabled _set_conj _set_neg _set_throw_on_mutable_data_ptr
         _autograd.SavedTensor.data _autograd.SavedTensor.unpack_hook _functorch.peek_interpreter_stack
@@ -29,7 +30,7 @@ INTERNALS = {
         _guards.CompileContext.try_get _lazy_clone _ops._OpNamespace.__getattr__ nn.Module._call_impl
         ops.aten._has_compatible_shallow_copy_type ops.aten._reshape_alias ops.aten._to_copy
         ops.aten.add.Tensor._schema ops.aten.add._qualified_op_name _disable_dynamo
-        nn.modules.module._has_any_global_hook
+        nn.modules.module._has_any_global_hook _ops.resolve_key ops.aten.add.Tensor._op_dk
         _foreach_clamp_max_ _foreach_clamp_min_ _foreach_mul_ _foreach_norm
     """,
     "torch._dynamo": "eval_frame._maybe_set_eval_frame eval_frame._stance eval_frame.OptimizeContext",

@@ -3,7 +3,8 @@
 import torch
 from torch import nn
 
-from tests.children import status_bytes
+from offloadctl.units import GiB
+from tests.children import cap_data, status_bytes
 
 
 def resident_bytes_when_warm():
@@ -13,6 +14,13 @@ def resident_bytes_when_warm():
     model(torch.arange(8)).square().mean().backward()
     opt.step()
     return status_bytes("VmRSS")
+
+
+def limit_above_warm(room_bytes):
+    """For `cpu.limit`. Far above it the allocator refuses, so that a failing test cannot fill the machine."""
+    limit = resident_bytes_when_warm() + int(room_bytes)
+    cap_data(int(room_bytes) + 2 * GiB)
+    return limit
 
 
 def peak_bytes():

@@ -1,6 +1,6 @@
 """For any model, limit and growth of other memory, the peak stays under `cpu.limit`, refused or not.
 
-OFFLOADCTL_LIMITS_SEED=17 runs that seed alone.
+OFFLOADCTL_LIMITS_SEED=17 runs that seed alone. From 1000 on, a long batch comes at some step.
 """
 
 import functools
@@ -15,13 +15,17 @@ import torch
 from torch import nn
 
 from offloadctl import AdaptiveOffload, CapacityError, offloaded_init
+from offloadctl.units import GiB
 from tests.children import MiB
-from tests.limits.processes import ballast, peak_bytes, resident_bytes_when_warm
+from tests.limits.losses import LOSSES
+from tests.limits.processes import ballast, limit_above_warm, peak_bytes
 from tests.long import IS_LONG
 
-DEFAULT_SEEDS = (0, 1, 2, 4, 7, 8, 9, 10, 11, 23, 93)
+FIRST_LONG_BATCH = 1000
+DEFAULT_SEEDS = (0, 1, 2, 4, 7, 8, 9, 10, 11, 23, 93, 1000, 1001, 1002, 1004, 1011, 1032)
+LONG_SEEDS = (*range(150), *range(FIRST_LONG_BATCH, FIRST_LONG_BATCH + 60))
 REPLAYED = os.environ.get("OFFLOADCTL_LIMITS_SEED")
-SEEDS = [int(REPLAYED)] if REPLAYED else range(150) if IS_LONG else DEFAULT_SEEDS
+SEEDS = [int(REPLAYED)] if REPLAYED else LONG_SEEDS if IS_LONG else DEFAULT_SEEDS
 OPTIMIZERS = {
     "AdamW": torch.optim.AdamW,
     "SGD": functools.partial(torch.optim.SGD, lr=0.01),
@@ -44,6 +48,10 @@ class Case:
     """The limit, above what the process uses before there is a model."""
     growth: tuple
     """After each step, as a share of the reserve."""
+    long_batch: tuple = (0, 8)
+    """Its step, and its tokens. Other batches have 8."""
+    loss: str = "squares"
+    autocasts: bool = False
 
     @property
     def embedding_bytes(self):
@@ -54,12 +62,33 @@ class Case:
         layers = [part for sizes in pairwise(self.widths) for part in (nn.Linear(*sizes), nn.Tanh())]
         head = nn.Linear(self.widths[-1], 1 if self.is_tied else self.vocabulary, bias=False)
         if self.is_tied:
-            head.weight = embedding.weight
+            head.weight, head.out_features = embedding.weight, self.vocabulary
         return nn.Sequential(embedding, *layers, head)
+
+
+def case_with_a_long_batch(rng):
+    """Far from the limit the logits alone are too large, and near it only the loss's copies may be."""
+    vocabulary, is_far = rng.randrange(8_000, 40_000), rng.random() < 0.2
+    logit_bytes = rng.uniform(7, 9) * GiB if is_far else rng.uniform(40, 100) * MiB
+    return Case(
+        vocabulary=vocabulary,
+        widths=(rng.choice([8, 32]),) * rng.randint(2, 4),
+        is_tied=rng.random() < 0.5,
+        optimizer=rng.choice(list(OPTIMIZERS)),
+        passes=rng.randint(1, 2),
+        builds_offloaded=False,
+        room_bytes=3 * GiB if is_far else int(rng.uniform(0.5, 6) * logit_bytes) + 2 * START_BYTES,
+        growth=(0,) * 4,
+        long_batch=(rng.randrange(4), int(logit_bytes) // (4 * vocabulary)),
+        loss=rng.choice(list(LOSSES)),
+        autocasts=rng.random() < 0.3,
+    )
 
 
 def random_case(seed):
     rng = random.Random(seed)
+    if seed >= FIRST_LONG_BATCH:
+        return case_with_a_long_batch(rng)
     width = rng.choice([256, 384, 512])
     widths = (width, *(rng.randrange(128, 1024) for _ in range(rng.randint(1, 12))), width)
     # The default reserve is 30 to 60 MiB under these limits.
@@ -86,7 +115,7 @@ def random_case(seed):
 
 
 def train(case):
-    limit = resident_bytes_when_warm() + case.room_bytes
+    limit = limit_above_warm(case.room_bytes)
     policy, other = {"cpu": {"limit": limit}}, []
     outcome = {"limit": limit, "refusal": None, "steps": 0, "paged_a_tied_weight": False, "crossed": None}
 
@@ -103,10 +132,13 @@ def train(case):
             model = case.build()
         with stage("wrapping"):
             opt = AdaptiveOffload(OPTIMIZERS[case.optimizer](model.parameters()), policy, model=model)
-        for share in case.growth:
+        for step, share in enumerate(case.growth):
+            tokens = torch.arange(dict([case.long_batch]).get(step, 8)) % case.vocabulary
             for _ in range(case.passes):
                 with stage("a pass"):
-                    model(torch.arange(8)).square().mean().backward()
+                    with torch.autocast("cpu", torch.bfloat16, enabled=case.autocasts):
+                        loss = LOSSES[case.loss](model(tokens), tokens)
+                    loss.backward()
             with stage("the step"):
                 opt.step()
             opt.zero_grad()
@@ -142,6 +174,8 @@ def test_the_seeds_reach_what_matters(outcome_of):
     assert any(run["refusal"] and run["steps"] for run in runs), "none grows until it is refused"
     assert any(not run["refusal"] for run in runs), "none finishes"
     assert any(run["paged_a_tied_weight"] for run in runs), "none pages a tied weight"
+    with_long_batches = [outcome_of(seed) for seed in SEEDS if seed >= FIRST_LONG_BATCH]
+    assert {bool(run["refusal"]) for run in with_long_batches} == {False, True}
 
 
 @pytest.mark.skipif(bool(REPLAYED), reason="one seed is replayed")

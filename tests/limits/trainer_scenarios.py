@@ -5,8 +5,10 @@ import os
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments
 
+from offloadctl import AdaptiveOffload, CapacityError
 from offloadctl.integrations.transformers import OffloadTrainer
 from tests.children import MiB, cap_data
+from tests.limits.processes import peak_bytes, resident_bytes_when_warm
 
 
 def outgrow_the_data_limit(folder):
@@ -29,3 +31,16 @@ def outgrow_the_data_limit(folder):
     except Exception as error:
         return [kind.__name__ for kind in type(error).__mro__], str(error)
     return ["no error"], "the activations fitted"
+
+
+def outgrow_the_limit_in_the_loss(dtype):
+    """The logits take 125 MiB in fp32. Returns the error's message, and how much of the limit was left."""
+    shape = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1)
+    model, tokens = LlamaForCausalLM(LlamaConfig(**shape)).to(dtype), torch.arange(1024).view(8, -1)
+    limit = resident_bytes_when_warm() + 300 * MiB
+    _opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), {"cpu": {"limit": limit}}, model)
+    try:
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    except CapacityError as error:
+        return str(error), limit - peak_bytes()
+    return "no error", limit - peak_bytes()
