@@ -74,10 +74,12 @@ def _result_bytes(rule: _Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _go_on(operator: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """To the kernel that the call would have reached. Only one that is named can be given a number."""
     if operator is _TO_COPY:
         key = _torch.DispatchKey.CompositeExplicitAutograd
     elif operators.has_a_number_for_a_tensor(operator, args):
-        key = torch._ops.resolve_key(operator, (keys & _BELOW).highestPriorityTypeId())
+        backend = (keys & _BELOW).remove(_torch.DispatchKey.PythonDispatcher).highestPriorityTypeId()
+        key = torch._ops.resolve_key(operator, backend)
     else:
         return operator.redispatch(keys & _BELOW, *args, **kwargs)
     return operator._op_dk(key, *args, **kwargs)

@@ -41,7 +41,7 @@ def compute_in_every_way():
     def gradients(function=losses):
         return torch.autograd.grad(function(inputs), head.weight)
 
-    results = [gradients(), gradients(torch.compile(losses, backend="aot_eager"))]
+    results = [gradients(), gradients(torch.compile(losses, backend="aot_eager", dynamic=True))]
     results.append(gradients(lambda inputs: checkpoint(losses, inputs, use_reentrant=False)))
     results += [torch.func.jvp(losses, (inputs,), (inputs,)), torch.func.vmap(losses)(inputs[None])]
     results.append(torch.func.functionalize(losses)(inputs))
