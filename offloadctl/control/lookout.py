@@ -45,7 +45,7 @@ class Lookout:
         are_small = sum(weight.nbytes for weight in weights) < len(weights) * _SMALL_WEIGHT_BYTES
         self._after_backward = None
         if are_small and trained is not None:
-            self._after_backward = trained.register_post_accumulate_grad_hook(self._resume)  # type: ignore[no-untyped-call]
+            self._after_backward = trained.register_post_accumulate_grad_hook(self._resume)
 
     def start(self) -> None:
         self._is_on = bool(self._weight_ids)
