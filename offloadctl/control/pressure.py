@@ -150,6 +150,7 @@ class Pressure:
     def before_weights(self, weights: Iterable[Tensor | None]) -> None:
         if not self._store.status.is_forked:
             with self._store.lock, self._store.logging_errors():
+                self._controller.visit.before_module()
                 self._deferral.before_use(weights)
 
     @contextmanager
@@ -228,6 +229,8 @@ class Pressure:
             if param is not None:
                 self._forecast.end_forward()
                 self._store.end_step()
+                self._controller.gradients.after_gradient(param)
+                self._controller.visit.after_gradient(param)
             if self._controller.paged_devices:
                 self._store.pager.end_launch_loans()
                 if param is not None:
@@ -281,11 +284,10 @@ class Pressure:
         swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
         # A plan leaves just enough for the last peak, so noise alone must not count as a shortage.
         expected = Counter({d: swing - gauges[d].reserve_bytes // 4 for d, swing in swings.items() if swing})
-        for gpu in gauges.keys() - {HOST} if self._store.unfinished.has_work else ():
-            # Those go with its gradients.
-            expected[gpu] -= (
-                self._store.ledger.held_bytes(gpu, ["staging"]) + gauges[gpu].binding.reclaimable_bytes
-            )
+        for gpu in gauges.keys() - {HOST}:
+            # What the last step has left is gone by the peak, and so are the fragments around its gradients.
+            expected[gpu] -= self._store.ledger.held_bytes(gpu, ["staging"])
+            expected[gpu] -= gauges[gpu].binding.reclaimable_bytes * self._store.unfinished.has_work
         self.reserve(expected | self._kept_free, "in forward")
         if (gauge := self._headroom.latest[HOST]).is_resident_size:
             is_known = self._controller.activations.were_counted
@@ -308,7 +310,8 @@ class Pressure:
             margin_bytes *= 1 if self._controller.planning.paged_in_peak else 2
             # What travels in the background has only as much of the reserve as the pass leaves.
             left_bytes = gauge.hard_bytes - swing_bytes - margin_bytes
-            self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes))
+            reserves = (self._headroom.latest[d].reserve_bytes for d in self._controller.paged_devices)
+            self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes, *reserves))
         self._controller.require_room(HOST, swing_bytes + margin_bytes)
 
     def stop(self) -> None:

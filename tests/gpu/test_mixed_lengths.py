@@ -13,6 +13,7 @@ import torch
 from offloadctl import AdaptiveOffload
 from offloadctl.analysis.decoder import Decoder, Shape, Style
 from offloadctl.memory.headroom import DEFAULT_RESERVE
+from offloadctl.transfer.mover import bytes_on
 from tests import simulated_gpu
 from tests.long import long
 
@@ -51,6 +52,7 @@ def room_beside_the_longest_batch(gpu, layers, names_model, passes):
         pytest.param(4, False, 1, 16, id="state"),
         pytest.param(4, False, 2, 12, id="accumulated"),
         pytest.param(4, False, 1, 200, id="state for long", marks=long),
+        pytest.param(4, False, 2, 200, id="accumulated for long", marks=long),
         pytest.param(32, True, 1, 200, id="all of 8B for long", marks=long),
     ],
 )
@@ -72,9 +74,8 @@ def test_nothing_fails_and_what_could_stay_does(gpu, layers, names_model, passes
             backward(model, length or draw(SHORTEST, LONGEST))
         opt.step()
         opt.zero_grad()
-        resident.append(opt.stats().bytes["gpu"])
+        resident.append(bytes_on(list(opt._session.store.storages))[gpu])  # Not what only visits.
     settled = resident[8:]
     print(f"{mean(settled) / room_bytes:.1%} stays, and the cache is emptied in {len(emptied_in)} steps")
-    # Gradients that wait for the next pass lie in the logits' segments, and autograd puts them there.
-    assert mean(settled) >= (0.85 if passes == 1 else 0.75) * room_bytes
+    assert mean(settled) >= 0.85 * room_bytes
     assert len(emptied_in) <= 4 + steps // 20
