@@ -213,7 +213,8 @@ class StateLoader:
             return True  # That loader leaves the state dict as it is, whatever later steps do.
         if (storage := managed_storage(tensor)) and storage.blocks:
             return storage.store is not self._store
-        return tensor.is_cpu and any(aliases.storage_of(tensor).data_ptr() in file for file in files)
+        address = aliases.storage_of(tensor).data_ptr() if tensor.is_cpu else 0
+        return any(address in file for file in files)
 
     def _copies(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> list[_Copy]:
         """Tensors that torch would leave sharing a storage get one copy. Its casts part the others."""

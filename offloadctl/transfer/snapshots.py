@@ -1,8 +1,5 @@
 """Copies of offloaded storages for savers, which keep every tensor until they end."""
 
-import mmap
-import os
-import tempfile
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,21 +8,23 @@ from contextlib import suppress
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl import _native
 from offloadctl.errors import CapacityError
 from offloadctl.memory.forecast import Forecast
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import in_use
+from offloadctl.sensors.process import read_process_memory
 from offloadctl.tensors.aliases import as_buffer, byte_view
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.background import BackgroundThread, is_exiting
 from offloadctl.tiers.jobs import ExtentCopy
+from offloadctl.tiers.scratch_file import ScratchFile
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.scheduler import Scheduler
-from offloadctl.units import format_bytes
+from offloadctl.units import MiB, format_bytes
 
 _SWEEP_SECONDS = 0.002
+_WORTH_A_SWEEP_BYTES = 2 * MiB
 
 
 class Snapshots:
@@ -34,8 +33,11 @@ class Snapshots:
         self._headroom = headroom
         self._forecast = forecast
         self._scheduler = scheduler
-        self._mapped: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._mapped: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
+        self._last_file: Callable[[], ScratchFile | None] = lambda: None
         self._is_swept = False
+        self._least_resident_bytes = 0
+        """Since the last sweep."""
         self._lock = threading.RLock()
 
     def of(self, storage: ManagedStorage) -> UntypedStorage:
@@ -58,28 +60,33 @@ class Snapshots:
         return copy
 
     def _in_file(self, storage: ManagedStorage) -> UntypedStorage:
-        """Verified bytes in a nameless mapped file, whose pages the kernel can drop at will."""
         try:
-            with tempfile.TemporaryFile(dir=self._tiers.disk.scratch_folder()) as file:
-                self._read(storage, lambda data: file.write(as_buffer(data)))
-                file.flush()
-                os.fdatasync(file.fileno())
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-                # Mapped by name, so that it holds no descriptor. Shared, so that RLIMIT_DATA leaves it out.
-                copy = UntypedStorage.from_file(f"/proc/self/fd/{file.fileno()}", True, storage.nbytes)
+            file = self._file_with_room(storage.nbytes)
+            copy = file.append(
+                storage.nbytes, lambda write: self._read(storage, lambda d: write(as_buffer(d)))
+            )
         except OSError as error:
+            self._last_file = lambda: None
             swap_bytes = sum(self._tiers.disk.bytes_by_folder().values())
             raise CapacityError(
                 f"nvme: saving an offloaded tensor needs {format_bytes(storage.nbytes)} of scratch space "
                 f"({error}). {in_use({'swap files': swap_bytes})} Free some space, or raise nvme.reserve."
             ) from error
-        assert isinstance(copy, UntypedStorage)
-        self._forecast.overlook(copy)
+        return copy
+
+    def _file_with_room(self, nbytes: int) -> ScratchFile:
+        if (file := self._last_file()) and file.has_room(nbytes):
+            return file
+        if file:
+            file.close()
+        file = ScratchFile(self._tiers.disk.scratch_folder(), nbytes)
+        self._last_file = weakref.ref(file)
+        self._forecast.overlook(file)
         with self._lock:
-            self._mapped.add(copy)
+            self._mapped.add(file)
             if not (self._is_swept or is_exiting()):
                 self._start_sweeping()
-        return copy
+        return file
 
     def _start_sweeping(self) -> None:
         """For as long as a copy is mapped. A model may be saved with no optimizer, and so with no monitor."""
@@ -99,7 +106,19 @@ class Snapshots:
     def drop_pages(self) -> bool:
         """Take what savers have read out of the resident size. Returns whether any copy is mapped."""
         with self._lock:
-            copies = list(self._mapped)
-        for copy in copies:
-            _native.advise_pages(copy.data_ptr(), copy.nbytes(), mmap.MADV_DONTNEED)
-        return bool(copies)
+            if not self._mapped:
+                return False
+            # There may be thousands of files, and none is read until the last has been made.
+            resident_bytes = _resident_bytes()
+            self._least_resident_bytes = min(self._least_resident_bytes, resident_bytes)
+            if resident_bytes < self._least_resident_bytes + _WORTH_A_SWEEP_BYTES:
+                return True
+            files = list(self._mapped)
+        for file in files:
+            file.drop_pages()
+        self._least_resident_bytes = _resident_bytes()
+        return True
+
+
+def _resident_bytes() -> int:
+    return read_process_memory("/proc/self").resident_bytes

@@ -1,0 +1,56 @@
+"""A nameless mapped file for copies of tensors, whose pages the kernel can drop at will."""
+
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from torch import UntypedStorage
+
+from offloadctl import _native
+from offloadctl.units import MiB, round_up
+
+# Small tensors share a file: creating one is slow, and the kernel allows a process 65,530 mappings.
+_SHARED_BYTES = 16 * MiB
+_OWNER = "_offloadctl_file"
+
+
+class ScratchFile:
+    """It lives as long as one of its copies does."""
+
+    def __init__(self, folder: Path, least_bytes: int) -> None:
+        self._nbytes, self._used_bytes = max(least_bytes, _SHARED_BYTES), 0
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.close = weakref.finalize(self, _close, self._file)
+        """Gives up its descriptor, and so takes no more copies."""
+        self._file.truncate(self._nbytes)
+        # Mapped by name, so that it holds no descriptor. Shared, so that RLIMIT_DATA leaves it out.
+        self._mapping = UntypedStorage.from_file(f"/proc/self/fd/{self._file.fileno()}", True, self._nbytes)
+
+    def drop_pages(self) -> None:
+        _native.advise_pages(self._mapping.data_ptr(), self._used_bytes, mmap.MADV_DONTNEED)
+
+    def has_room(self, nbytes: int) -> bool:
+        return self.close.alive and self._used_bytes + nbytes <= self._nbytes
+
+    def append(self, nbytes: int, fill: Callable[[Callable[[memoryview], object]], None]) -> UntypedStorage:
+        """`fill` is given a function that writes the next of these bytes."""
+        start, descriptor = self._used_bytes, self._file.fileno()
+        self._used_bytes += round_up(nbytes, mmap.PAGESIZE)
+        self._file.seek(start)
+        fill(self._file.write)
+        self._file.flush()
+        os.fdatasync(descriptor)  # A write that failed later would go unnoticed.
+        os.posix_fadvise(descriptor, start, 0, os.POSIX_FADV_DONTNEED)
+        copy: UntypedStorage = self._mapping[start : start + nbytes]
+        setattr(copy, _OWNER, self)
+        return copy
+
+
+def _close(file: IO[bytes]) -> None:
+    with suppress(OSError):  # What a full disk left in its buffer is of no use to anybody.
+        file.close()
