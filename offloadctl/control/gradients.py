@@ -123,7 +123,9 @@ class Gradients:
     def end_step(self, plan: Plan) -> None:
         """Choose the next gradients that get segments of their own. That pays only if state has left."""
         gpus = {gpu for gpu in plan.streaming - {HOST} if Kind.GRADIENT not in plan.paging.get(gpu, ())}
-        weights = self._inventory.trainable() if gpus and self.passes.are_accumulated else []
+        # An engine accumulates in buffers of its own.
+        is_worthwhile = gpus and self.passes.are_accumulated and not self._inventory.engine.has_tensors
+        weights = self._inventory.trainable() if is_worthwhile else []
         self._lasting.keep_for(
             w for w in weights if w.device in gpus and is_manageable(w) and self._is_large(w.nbytes)
         )
@@ -142,7 +144,7 @@ class Gradients:
         with self._store.paging():
             for key, param in list(self._arrived.items()):
                 storage, home = self._inventory.gradient_storage(param), self._homes.get(key)
-                if storage is None or home is None or storage.blocks or not home.suits(storage, param):
+                if storage is None or home is None or storage.blocks or not self._takes(home, storage, param):
                     del self._arrived[key]
                 elif start_guarding(storage):
                     del self._arrived[key]
@@ -151,6 +153,12 @@ class Gradients:
                     with suppress(CapacityError):
                         self._store.pager.offload(storage, self._blocks(home, storage))
             self._store.scheduler.poll()
+
+    def _takes(self, home: _Home, storage: ManagedStorage, param: Tensor) -> bool:
+        """No plan has promised RAM to one that leaves early."""
+        needs_ram = self.leave_early and not home.is_free
+        has_room = not needs_ram or storage.nbytes <= self._store.headroom.read(HOST).spare_bytes
+        return has_room and home.suits(storage, param)
 
     def _blocks(self, home: _Home, storage: ManagedStorage) -> list[Block]:
         mover, split = self._store.mover, home.split_for(storage)

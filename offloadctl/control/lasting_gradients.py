@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from offloadctl.tensors.aliases import has_storage
 from offloadctl.tensors.compiler import untraced
-from offloadctl.tensors.predicates import is_ordinary
+from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tiers.gpu_pool import lasting
 
 
@@ -24,7 +25,7 @@ def _moved(weight: "weakref.ref[Tensor]", gradient: Tensor | None) -> Tensor | N
     param = weight()
     if torch.compiler.is_compiling() or param is None or gradient is None or param.grad is not None:
         return None
-    is_plain = is_ordinary(gradient) and gradient.layout == torch.strided and not torch.is_grad_enabled()
+    is_plain = is_manageable(gradient) and has_storage(gradient) and not torch.is_grad_enabled()
     if is_plain and gradient.stride() == param.stride():
         with suppress(torch.OutOfMemoryError):
             return lasting(gradient.device, partial(torch.empty_like, gradient)).copy_(gradient)

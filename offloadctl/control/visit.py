@@ -17,6 +17,7 @@ from offloadctl.control.passes import Passes
 from offloadctl.errors import CapacityError
 from offloadctl.memory.ledger import Bytes
 from offloadctl.tensors.aliases import is_in_backward
+from offloadctl.tensors.cuda_graphs import is_capturing
 from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.gpu_pool import cache_state
@@ -56,7 +57,8 @@ class StateVisit:
 
     def before_module(self) -> None:
         """From the second forward pass on, the gradients have the room."""
-        if self._may_be_here and self._passes.have_begun and not is_in_backward():
+        is_due = self._may_be_here and self._passes.have_begun and not is_in_backward()
+        if is_due and not is_capturing(self._store.headroom.devices):
             self._may_be_here = False
             self._visitors.clear()
             with self._store.paging():

@@ -165,5 +165,7 @@ def test_the_gradients_hooks_are_no_part_of_the_model_and_go_with_the_wrapper(gp
     assert not copy.deepcopy(weight)._backward_hooks
     (gradient,) = torch.autograd.grad(weight.square().sum(), weight, create_graph=True)
     assert_identical(torch.autograd.grad(gradient.sum(), weight)[0], torch.full_like(weight, 2))
+    ones = torch.ones(2, WIDTH, WIDTH, device=gpu)
+    assert_identical(torch.autograd.grad(weight * 2, weight, ones, is_grads_batched=True)[0], 2 * ones)
     run.opt.close(discard=True)
     assert not weight._backward_hooks

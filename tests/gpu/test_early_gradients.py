@@ -1,5 +1,7 @@
 """With `update_on: cpu`, gradients go down during backward."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -87,3 +89,17 @@ def test_they_give_up_their_ram_before_state_goes_to_the_disk(gpu):
     assert run.opt.stats().bytes["nvme"] > 0
     assert not any(is_paged(param.grad) for param in run.model.parameters())
     assert_identical(run.result(), Run(gpu, names_model=False).step(4).result())
+
+
+def test_they_stay_if_ram_has_filled_since_the_plan(gpu, monkeypatch):
+    run = Run(gpu, names_model=True).step()
+    assert run.opt._session.controller.gradients.leave_early
+    headroom = run.opt._session.store.headroom
+    gauge = headroom._gauge
+    monkeypatch.setattr(
+        headroom, "_gauge", lambda d: replace(gauge(d), spare_bytes=WIDTH) if d.type == "cpu" else gauge(d)
+    )
+    monkeypatch.setattr(run.opt._session.controller, "reserve", lambda _: False)
+    run.opt.zero_grad()
+    run.backward()
+    assert run.gone == [0, 0]
