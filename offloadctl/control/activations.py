@@ -68,6 +68,8 @@ class Activations:
         """The largest such output that backward has yet to pass, and the sequence number of its node."""
         self._record_bytes: Bytes = Counter()
         """The highest peak that `room_for_record` has foreseen. Plans have room for what came of it."""
+        self._fragmented_record_bytes: Bytes = Counter()
+        """The same with a GPU's fragments."""
         self._has_overflowed = self._were_taken_over = False
         _every.add(weakref.ref(self, _every.discard))
         store.forecast.others_activation_bytes = partial(_others_bytes, weakref.ref(self))
@@ -115,7 +117,11 @@ class Activations:
             return is_due
         if nbytes > self._coming_bytes:
             self._coming_bytes, self._coming_sequence = nbytes, torch._C._autograd._get_sequence_nr()
-        if not self.are_taken_over and (self.are_wanted or (is_due and self._is_tight(first.device))):
+        if not self.are_taken_over and (
+            self.are_wanted
+            or (is_due and self._is_tight(first.device))
+            or self._lacks_room_for_record(first.device, nbytes)
+        ):
             self.are_taken_over = True
             self._store.forecast.count_activations_apart()
         if self.are_taken_over:
@@ -128,16 +134,27 @@ class Activations:
 
     def room_for_record(self) -> Bytes:
         """Where none may move: what state must leave free for logits that make a new peak."""
-        headroom, needed = self._store.headroom, Bytes()
-        for device, output_bytes in () if self.may_move else self.output_bytes.items():
-            gauge = headroom.latest.get(device)
-            if gauge and (nbytes := margin_bytes(output_bytes, gauge.reserve_bytes)):
-                gauge = headroom.read(device)
-                program_bytes = gauge.used_bytes - self._store.ledger.held_bytes(device)
-                program_bytes += gauge.fragment_bytes * self._store.forecast.are_fragments_passing
-                if program_bytes + nbytes > self._record_bytes[device]:
-                    self._record_bytes[device], needed[device] = program_bytes + nbytes, nbytes
-        return needed
+        outputs = () if self.may_move else self.output_bytes.items()
+        return +Counter({device: self._margin_for_record(device, nbytes) for device, nbytes in outputs})
+
+    def _margin_for_record(self, device: torch.device, output_bytes: int) -> int:
+        """Zero unless this output makes a new peak. On a GPU, fragments can make one of a usual batch."""
+        headroom = self._store.headroom
+        gauge = headroom.latest.get(device)
+        if not (gauge and (nbytes := margin_bytes(output_bytes, gauge.reserve_bytes))):
+            return 0
+        gauge = headroom.read(device)
+        peak_bytes = gauge.used_bytes - self._store.ledger.held_bytes(device) + nbytes
+        is_record = peak_bytes > self._record_bytes[device]
+        is_fragmented = peak_bytes + gauge.fragment_bytes > self._fragmented_record_bytes[device]
+        self._record_bytes |= Counter({device: peak_bytes})
+        self._fragmented_record_bytes |= Counter({device: peak_bytes + gauge.fragment_bytes})
+        # Fragments may have the whole reserve: evicting empties the cache, and they would then grow anew.
+        return nbytes if is_record else is_fragmented * max(nbytes - gauge.reserve_bytes // 2, 0)
+
+    def _lacks_room_for_record(self, device: torch.device, output_bytes: int) -> bool:
+        nbytes = 0 if device == HOST else self._margin_for_record(device, output_bytes)
+        return nbytes > max(self._store.headroom.latest[device].spare_bytes, 0)
 
     def _is_tight(self, device: torch.device) -> bool:
         """A pass like earlier ones has room by the plan, and pays nothing unless the model pays for it."""

@@ -1,10 +1,11 @@
 """Batches of mixed lengths on a 24 GiB card, under the rules of torch's caching allocator.
 
-Every size is a 256th of the real one: widths and lengths are a 16th each.
+In the first test every size is a 256th of the real one: widths and lengths are a 16th each.
 """
 
 import gc
 import random
+from dataclasses import replace
 from statistics import mean
 
 import pytest
@@ -14,8 +15,10 @@ from offloadctl import AdaptiveOffload
 from offloadctl.analysis.decoder import Decoder, Shape, Style
 from offloadctl.memory.headroom import DEFAULT_RESERVE
 from offloadctl.transfer.mover import bytes_on
+from offloadctl.units import GiB
 from tests import simulated_gpu
 from tests.long import long
+from tests.simulated_gpu import hollow_host, rates
 
 pytestmark = [pytest.mark.simulated_gpu, pytest.mark.parametrize("gpu", ["simgpu:0"], indirect=True)]
 SHRINK = 16
@@ -79,3 +82,24 @@ def test_nothing_fails_and_what_could_stay_does(gpu, layers, names_model, passes
     print(f"{mean(settled) / room_bytes:.1%} stays, and the cache is emptied in {len(emptied_in)} steps")
     assert mean(settled) >= 0.85 * room_bytes
     assert len(emptied_in) <= 4 + steps // 20
+
+
+def test_a_batch_that_has_fitted_fits_beside_the_fragments_of_a_deferred_step(gpu):
+    gc.collect()
+    with hollow_host.running(hollow_host.Machine(replace(rates.H100, python_factor=0), 16 * GiB)):
+        with torch.device("meta"):
+            model = Decoder(Shape(2048, 12, 16, 8192, 128_000), Style(key_heads=8, checkpointing=True))
+        model.bfloat16().to_empty(device=gpu)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        opt, deferred = AdaptiveOffload(optimizer, {"master_weights": True}, model), []
+        try:
+            for length in [726, 141, 700, 841, 802, 267, 546, 758, 841, 507]:
+                model(torch.zeros(4, length + 1, dtype=torch.long, device=gpu)).backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                opt.step()
+                opt.zero_grad()
+                deferred.append(opt._session.store.unfinished.has_work)
+            assert any(deferred)
+            assert opt.stats().steps == len(deferred)
+        finally:
+            opt.close(discard=True)
