@@ -52,5 +52,5 @@ class LastingGradients:
         if wanted.keys() != self._hooks.keys():
             _remove(self._hooks)
             for key, weight in wanted.items():
-                hook = unserializable_hook(partial(_moved, weakref.ref(weight)))  # type: ignore[no-untyped-call]
-                self._hooks[key] = weight.register_hook(hook)  # type: ignore[no-untyped-call]
+                hook = unserializable_hook(partial(_moved, weakref.ref(weight)))
+                self._hooks[key] = weight.register_hook(hook)

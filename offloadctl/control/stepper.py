@@ -114,7 +114,12 @@ class Stepper:
         update = UpdatePlan(self._inventory, self._store, survey.planned_state, kwargs)
         plan = controller.replan(Reason.ALLOCATING, survey, workspaces := update.workspaces())
         survey.tensors.clear()  # State that the optimizer replaces must be free to go.
-        cache = update.to_cache(workspaces, bool(plan.streaming))
+        # With paging no plan holds, so nothing that this step could find out would be used.
+        cache = (
+            StepCache(workspaces, is_optimizers_own=False)
+            if plan.paging
+            else update.to_cache(workspaces, bool(plan.streaming))
+        )
         if is_own := self._own_step_fits(cache):
             self._store.tiers.overlap.expect([])
         result = (
