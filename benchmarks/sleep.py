@@ -34,7 +34,7 @@ from offloadctl.units import MiB, format_bytes
 Clock = Callable[[], float]
 COPY_BYTES = 16 * MiB
 HEADER = """\
-| Device | Bytes | In tensors of | Given back, % | Sleep, s | Ratio | At the first call | Wake, s | Ratio |
+| Device | Weights | Bytes | Given back, % | Sleep, s | Ratio | At the first call | Wake, s | Ratio |
 |---|---|---|---|---|---|---|---|---|"""
 
 
@@ -59,10 +59,25 @@ def simulated_clock() -> Clock:
     return clock.now  # type: ignore[no-any-return]
 
 
-def trained(nbytes: int, tensor_bytes: int, device: torch.device) -> AdaptiveOffload:
-    """Weights and AdamW's state after a step, of `nbytes` in all."""
-    count = nbytes // (3 * tensor_bytes)
-    model = nn.ParameterList(torch.randn(tensor_bytes // 4, device=device) for _ in range(count))
+def gpt2_sizes(width: int, layers: int) -> list[int]:
+    matrices = [width * width * times for times in (3, 1, 4, 4)]
+    vectors = [width * times for times in (1, 1, 3, 1, 1, 1, 4, 1)]
+    return [50257 * width, 1024 * width, *(matrices + vectors) * layers, width, width]
+
+
+# The elements of each weight. With AdamW's state they take 12 bytes each.
+MODELS = {
+    "gpt2": gpt2_sizes(768, 12),
+    "gpt2-medium": gpt2_sizes(1024, 24),
+    "gpt2-large": gpt2_sizes(1280, 36),
+    "32x16MiB": [4 * MiB] * 32,
+    "128x16MiB": [4 * MiB] * 128,
+    "2x256MiB": [64 * MiB] * 2,
+}
+
+
+def trained(sizes: list[int], device: torch.device) -> AdaptiveOffload:
+    model = nn.ParameterList(torch.randn(size, device=device) for size in sizes)
     opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), model=model)
     for param in model:
         param.grad = torch.randn_like(param)
@@ -105,11 +120,11 @@ def with_ram(nbytes: int, device: torch.device, now: Clock) -> Alone:
     return Alone(*seconds)
 
 
-def measure(device_name: str, mib: int, tensor_mib: int, rounds: int) -> str:
+def measure(device_name: str, model: str, rounds: int) -> str:
     """A line of the table."""
     now = simulated_clock() if device_name == "simgpu" else time.perf_counter
     device = torch.empty(0, device=device_name).device
-    opt = trained(mib * MiB, tensor_mib * MiB, device)
+    opt = trained(MODELS[model], device)
     bare = with_disk if device.type == "cpu" else partial(with_ram, device=device, now=now)
     sleeps, wakes, shares, alone = [], [], [], []
     for _ in range(1 + rounds):  # They take turns, since a disk's rate drifts.
@@ -123,8 +138,8 @@ def measure(device_name: str, mib: int, tensor_mib: int, rounds: int) -> str:
         alone.append(bare(nbytes))
     cells = [
         "a simulated H100" if device_name == "simgpu" else str(device),
+        model,
         format_bytes(nbytes),
-        format_bytes(tensor_mib * MiB),
         spread(shares, 0),
         spread(sleeps[1:], 3),
         spread([ours / theirs.down for ours, theirs in zip(sleeps[1:], alone[1:], strict=True)]),
@@ -138,14 +153,13 @@ def measure(device_name: str, mib: int, tensor_mib: int, rounds: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", nargs="+", default=["cpu", "simgpu"])
-    parser.add_argument("--mib", nargs="+", type=int, default=[1536, 6144], help="of weights and state")
-    parser.add_argument("--tensor-mib", nargs="+", type=int, default=[16])
+    parser.add_argument("--model", nargs="+", choices=MODELS, default=["gpt2", "32x16MiB", "2x256MiB"])
     parser.add_argument("--rounds", type=int, default=5, help="after the first call")
     args = parser.parse_args()
-    if args.rounds < 1 or not 0 < min(args.tensor_mib) <= max(args.tensor_mib) <= min(args.mib) // 3:
-        parser.error("--rounds must be at least 1, and --tensor-mib from 1 to a third of --mib")
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     print(HEADER)
-    for case in product(args.device, args.mib, args.tensor_mib):
+    for case in product(args.device, args.model):
         result = in_fresh_process(partial(measure, *case, args.rounds))
         if isinstance(result, Failure):
             raise SystemExit(f"{case[0]}: {result.reason}")

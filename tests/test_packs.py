@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
-from offloadctl.update.packs import Packs
+from offloadctl.update.packs import Packs, collector_paused
 from tests.training import ON_DISK, Twins
 
 
@@ -68,3 +68,22 @@ def test_a_step_needs_no_collector_and_leaves_it_as_it_was(monkeypatch, collects
     finally:
         gc.enable()
     assert set(seen) == {False}
+
+
+def test_pauses_that_overlap_on_two_threads_leave_the_collector_on(monkeypatch):
+    first, is_enabled = collector_paused(), gc.isenabled
+
+    def as_the_first_ends():
+        answer = is_enabled()
+        first.__exit__(None, None, None)
+        return answer
+
+    first.__enter__()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(gc, "isenabled", as_the_first_ends)
+            with collector_paused():
+                pass
+        assert gc.isenabled()
+    finally:
+        gc.enable()

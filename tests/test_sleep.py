@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
-from offloadctl import AdaptiveOffload, CapacityError, OffloadError
+from offloadctl import AdaptiveOffload, CapacityError, OffloadError, StorageError
 from offloadctl._native import set_malloc_thresholds
 from offloadctl.tiers.disk_io import DiskWrite
 from tests.children import MiB, status_bytes
+from tests.faults.faulty_engine import FaultyEngine
 from tests.limits.processes import ballast, peak_bytes, resident_bytes_when_warm, with_default_reserve
 from tests.test_unfinished_step import inputs, is_unfinished, layers, loss_of
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
@@ -145,6 +146,21 @@ def test_with_no_room_below_it_refuses_and_moves_nothing():
     assert twins.opt.stats().moved_bytes == 0
     assert twins.opt.sleep(free="100KiB") >= 100 << 10
     twins.step().assert_identical()
+
+
+@pytest.mark.parametrize("good_writes", [0, 2, 9, 25])
+def test_a_disk_that_fails_halfway_loses_nothing(good_writes):
+    model = nn.ParameterList(torch.randn(size) for size in (60_000, 100, 50_000, 70_000))
+    twins = Twins(torch.optim.AdamW, ADAPTIVE, model, lambda m, _: sum(p.sin().sum() for p in m), pages=True)
+    twins.step()
+    with FaultyEngine() as engine:
+        engine.inject("write error", skip=good_writes)
+        with pytest.raises(StorageError, match="no folder can take"):
+            twins.opt.sleep()
+        engine.heal()
+        twins.assert_identical()
+        twins.opt.sleep()
+        twins.step(2).assert_identical()
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,7 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import bytes_on, split_of, split_of_blocks
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory, Survey, item_of
+from offloadctl.update.packs import collector_paused
 
 
 def _lowered(
@@ -65,6 +66,7 @@ class Sleep:
         """See Note [Pinned RAM is kept for the next sleep]."""
         self._sent: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
 
+    @collector_paused()
     def begin(self, free_bytes: int | None, kinds: Collection[Kind]) -> int:
         """Free this much of these kinds on each compute device, or all. Returns how much has left."""
         self._store.end_loans()
@@ -96,6 +98,7 @@ class Sleep:
             with suppress(CapacityError, DiskRefused):  # The load is done, and within the limits.
                 self._lower(self._inventory.survey(), self._kept_bytes, self._kinds)
 
+    @collector_paused()
     def end(self, brings_back: bool) -> None:
         self._controller.is_asleep = False
         self._controller.invalidate()
@@ -135,7 +138,8 @@ class Sleep:
         self._sent.update(targets)
         store.mover.demote(targets, blocks_for)
         self._old_bytes = sum(storage.nbytes for storage in self._old_blocks)
-        store.mover.promote(targets)  # Of one that is cut, the share that stays has left with the rest.
+        # Of one that is cut, the share that stays has left with the rest.
+        store.mover.promote({s: split for s, split in targets.items() if getattr(split, home_tier(s.device))})
 
     def _lower(self, survey: Survey, kept_bytes: Bytes, kinds: Collection[Kind]) -> None:
         store, controller = self._store, self._controller

@@ -143,12 +143,10 @@ class _Kernels:
 
     def __init__(self) -> None:
         # Not `torch.library.Library`, which unregisters at exit, before handlers that may use our tensors.
+        self._fallbacks: Any = torch._C._dispatch_library("IMPL", "_", "")
         self._libraries: dict[str, Any] = {}
-
-    def add_fallbacks(self) -> None:
-        self._libraries["_"] = torch._C._dispatch_library("IMPL", "_", "")
         for key in (aliases.GUARD_KEY, aliases.BACKSTOP_KEY):
-            self._libraries["_"].fallback(key, _intercept, True)
+            self._fallbacks.fallback(key, _intercept, True)
 
     def add_all(self, prefix: str = "") -> None:
         for name in torch._C._dispatch_get_all_op_names():
@@ -188,7 +186,6 @@ def prepare() -> _Kernels:
 @functools.cache
 def _install() -> None:
     kernels = prepare()
-    kernels.add_fallbacks()
     kernels.add_all()
     patches.patch_for_guarded_tensors(kernels)
 

@@ -5,9 +5,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
-from typing import IO
 
 from torch import UntypedStorage
 
@@ -24,8 +22,9 @@ class ScratchFile:
 
     def __init__(self, folder: Path, least_bytes: int) -> None:
         self._nbytes, self._used_bytes = max(least_bytes, _SHARED_BYTES), 0
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.close = weakref.finalize(self, _close, self._file)
+        # No buffer, which a forked child would write out again as it exits.
+        self._file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
         """Gives up its descriptor, and so takes no more copies."""
         self._file.truncate(self._nbytes)
         # Mapped by name, so that it holds no descriptor. Shared, so that RLIMIT_DATA leaves it out.
@@ -42,15 +41,13 @@ class ScratchFile:
         start, descriptor = self._used_bytes, self._file.fileno()
         self._used_bytes += round_up(nbytes, mmap.PAGESIZE)
         self._file.seek(start)
-        fill(self._file.write)
-        self._file.flush()
+        fill(self._write)
         os.fdatasync(descriptor)  # A write that failed later would go unnoticed.
         os.posix_fadvise(descriptor, start, 0, os.POSIX_FADV_DONTNEED)
         copy: UntypedStorage = self._mapping[start : start + nbytes]
         setattr(copy, _OWNER, self)
         return copy
 
-
-def _close(file: IO[bytes]) -> None:
-    with suppress(OSError):  # What a full disk left in its buffer is of no use to anybody.
-        file.close()
+    def _write(self, data: memoryview) -> None:
+        while data:
+            data = data[self._file.write(data) :]

@@ -24,10 +24,11 @@ from offloadctl.update.inner import Group, State
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """The objects for thousands of tensors would set off a full collection, which outlasts the step."""
+    """The objects for thousands of tensors would set off a full collection, which outlasts the work."""
     was_enabled = gc.isenabled()
     try:
-        gc.disable()
+        if was_enabled:  # Or else another thread's pause might have ended, and nobody would end this one.
+            gc.disable()
         yield
     finally:
         if was_enabled:

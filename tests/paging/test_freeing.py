@@ -55,3 +55,14 @@ def test_the_driver_gets_what_was_asked_for_though_segments_are_shared(woken, gp
     before = module.mem_get_info(gpu)[0]
     woken.sleep(free=free_mib * MiB)
     assert module.mem_get_info(gpu)[0] - before >= free_mib * MiB
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("leaving_mib", [5, 25, 45])
+def test_a_lower_limit_is_kept_though_segments_are_shared(woken, gpu, leaving_mib):
+    module, limit_mib = torch.get_device_module(gpu), 90 - leaving_mib
+    woken.set_policy({"gpu": {"limit": f"{limit_mib}MiB", "reserve": "10MiB"}})
+    woken.step()
+    assert module.memory_reserved(gpu) <= limit_mib * MiB
+    assert woken.stats().bytes["gpu"] == pytest.approx(module.memory_allocated(gpu), abs=MiB)
+    woken.set_policy({})  # Or closing would find no room for the weights.
