@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.guarded_class import mark_for_export
+from offloadctl.tensors.patches import patch_async_save
 from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import ManagedStorage
 
@@ -23,6 +24,7 @@ _first_nodes: dict[int, int] = {}
 
 
 def _mark_for_export(module: nn.Module, state_dict: dict[str, Any], prefix: str, _metadata: object) -> None:
+    patch_async_save()
     for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
         if isinstance(tensor := state_dict.get(prefix + name), Tensor) and tensor is not param:
             mark_for_export(tensor)
