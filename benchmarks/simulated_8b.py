@@ -41,6 +41,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--policy", type=yaml.safe_load, default={}, help="YAML to add to each mode's")
     parser.add_argument("--model", action="store_true", help="pass model= on the H100 too")
     parser.add_argument("--no-clipping", action="store_true")
+    parser.add_argument("--no-checkpointing", action="store_true", help="with --model, activations move")
     parser.add_argument("--foreach", action="store_true", help="AdamW's default kernels")
     parser.add_argument("--ram-gib", type=int, default=256, help="with less, the disk takes part")
     parser.add_argument("--python-factor", type=float, default=1, help="0 leaves Python's time out")
@@ -65,6 +66,7 @@ def plain_job(args: argparse.Namespace, gpu: str, tokens: str) -> Job:
         micro_batches=TOKENS[tokens] // (job.batch * job.sequence),
         names_model=job.names_model or args.model,
         clips=not args.no_clipping,
+        style=replace(job.style, checkpointing=not args.no_checkpointing),
         is_fused=not args.foreach,
     )
 
