@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
+from offloadctl.transfer.pager import Pager
 from offloadctl.transfer.unfinished import UnfinishedStep
 from offloadctl.update.packs import Packs
 
@@ -11,6 +12,9 @@ _METHODS = {
     "unfinished steps": (UnfinishedStep, "begin"),
     "late failures": (UnfinishedStep, "_fail"),
     "packs": (Packs, "_step"),
+    "visits": (Pager, "stage"),
+    "gradients sent": (Pager, "offload"),
+    "gradients let go": (UnfinishedStep, "let_gradients_go"),
 }
 
 

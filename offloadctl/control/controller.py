@@ -97,6 +97,7 @@ class Controller:
         self.generation += 1
         self._carried_out_at = None
         self._exhausted.clear()
+        self.visit.call_off()
 
     def tune_malloc(self) -> None:
         """From any thread."""
@@ -274,12 +275,16 @@ class Controller:
 
     def reserve(self, needed: Bytes) -> bool:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
-        has_moved, needed = False, needed + self.activations.margin()
+        has_moved, margin = False, +self.activations.margin()
+        needed = needed + margin
         self.activations.sender.give_up_ram(needed[HOST])
         if self._store.unfinished.has_work and self._short_of(needed):
             self._store.drain()
         # State travels once a step and activations once a pass, so it leaves first.
         self.activations.relieve(needed, filter(self._is_stateless, self._headroom.devices))
+        # Paging needs room of its own, so weights that left for too high a guess might never come back.
+        for gpu in filter(self._is_stateless, margin.keys() - {HOST}):
+            needed[gpu] -= margin[gpu] - self._forecast.measured_margin(gpu, margin[gpu])
         is_worth_trying = not self._short_of(needed).keys() <= self._exhausted
         if is_worth_trying or any(gauge.hard_bytes < 0 for gauge in self._headroom.latest.values()):
             with self._store.exclusive():

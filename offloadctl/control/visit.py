@@ -76,7 +76,11 @@ class StateVisit:
     def let_go(self) -> None:
         """Within `held`, before a new plan. That can move only what is in its place."""
         self._leases.close()
-        self._is_wanted = False  # Some steps need one every time.
+        self.call_off()  # Some steps need one every time.
+
+    def call_off(self) -> None:
+        """Nothing more comes until a step has run by its plan, which a sleep or a new policy ends."""
+        self._is_wanted = False
 
     def _learn_room(self) -> None:
         brought, self._brought_bytes, self._has_stepped = self._brought_bytes, None, False

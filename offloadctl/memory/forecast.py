@@ -27,6 +27,7 @@ from typing import NamedTuple
 import torch
 
 from offloadctl.memory.headroom import Gauge, Headroom
+from offloadctl.memory.leaps import Leaps
 from offloadctl.memory.ledger import Bytes, Ledger
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.trend import Trend
@@ -109,6 +110,7 @@ class _History:
     """The room at the first module, the least until the first gradient, and the most that it has fallen."""
     least_spare_bytes: int = sys.maxsize
     """Since it was last asked for."""
+    leaps: Leaps = field(default_factory=Leaps)
 
 
 class Forecast:
@@ -156,6 +158,8 @@ class Forecast:
         is_swollen = device == HOST and self._had_mapped_files
         if device == HOST:
             self._had_mapped_files = bool(self._mapped_files)
+        else:
+            self._history(device).leaps.note(gauge.used_bytes, gauge.missed_bytes, not self._pauses)
         if not (self._pauses or is_swollen or self._is_ignoring):
             gauge = self._without_passing_fragments(gauge)
             past, moment = self._history(device), self._moment(device, gauge, gauge.missed_bytes)
@@ -262,6 +266,11 @@ class Forecast:
         least_bytes, past.least_spare_bytes = past.least_spare_bytes, spare_bytes
         return min(least_bytes, spare_bytes)
 
+    def measured_margin(self, gpu: torch.device, margin_bytes: int) -> int:
+        """What earlier passes say that this margin should be. Both leave the pass half of the reserve."""
+        half_bytes = self._headroom.latest[gpu].reserve_bytes // 2
+        return max(self._history(gpu).leaps.expect(margin_bytes + half_bytes) - half_bytes, 0)
+
     def keep_for_holes(self, nbytes: int) -> None:
         """Leave this much more RAM to malloc, as if a spike had taken it."""
         self.kept_for_holes_bytes += nbytes
@@ -335,6 +344,7 @@ class Forecast:
             peak = past.peak.worst(now.without(self.activation_bytes(device)))
             full_peak = past.full_peak.worst(now)
             past.peak = past.full_peak = _Moment()
+            past.leaps.end_iteration()
             noise_bytes = max(gauge.reserve_bytes // 4, self._extent_bytes)
             wanted_bytes = wanted_ram_bytes if device == HOST else -sys.maxsize
             self._note_spike(past, full_peak, now, noise_bytes, wanted_bytes)

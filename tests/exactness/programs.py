@@ -16,7 +16,7 @@ from tests import simulated_gpu
 from tests.exactness.job import COPIES, EDITS, VIEWS, NotApplicable, PlainJob, WrappedJob
 from tests.exactness.layouts import LAYOUTS
 from tests.exactness.outcomes import differences
-from tests.exactness.setups import NAMES, OFFLOADS, OPTIMIZERS, PAIRS, PLACEMENTS
+from tests.exactness.setups import NAMES, OFFLOADS, ON_THE_CPU, OPTIMIZERS, PAIRS, PLACEMENTS
 
 
 def one_of(*choices):
@@ -279,3 +279,36 @@ class ProgramsAfterSteps(Programs):
     @invariant()
     def train_first(self):
         self.do("train", False)
+
+
+class ProgramsThatAccumulate(ProgramsAfterSteps):
+    """Each rule comes after the last of two passes, or after the step that follows it."""
+
+    rounds = 0
+
+    @initialize(
+        optimizer=one_of(*(name for name in OPTIMIZERS if name.startswith(("AdamW", "SGD")))),
+        has_model=flags,
+        weights=one_of("apart", "apart", "tied"),
+    )
+    def start(self, optimizer, has_model, weights):
+        self.set_up(optimizer, has_model, weights, "mostly home", "auto", "wrap train")
+
+    @invariant()
+    def train_first(self):
+        self.rounds += 1
+        for name in ("step", "zero_grad", "accumulate", "accumulate") * 2 + ("step",) * (
+            self.rounds % 3 == 0
+        ):
+            self.do(name, *[True] * (name == "zero_grad"))
+
+
+class ProgramsThatUpdateOnTheCpu(ProgramsThatAccumulate):
+    """The simulated GPU rounds as the CPU does, but Adam's native kernel does not."""
+
+    @initialize(weights=one_of("apart", "tied"))
+    def start(self, weights):
+        self.set_up("SGD", True, weights, ON_THE_CPU, "auto", "wrap train")
+
+    def stash_weight(self):
+        """No rule here: state is in RAM, so it cannot share a weight's memory."""

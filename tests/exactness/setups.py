@@ -73,6 +73,7 @@ PLACEMENTS = {
     "mostly home": ({"cpu": 0.8, "nvme": 0.2}, {"gpu": 0.7, "cpu": 0.3}),
     "adaptive": ("adaptive", "adaptive"),
 }
+ON_THE_CPU = "adaptive, and updated on the CPU"
 OFFLOADS = (
     "all",
     "auto",
@@ -87,6 +88,8 @@ OFFLOADS = (
 
 
 def policy(placement, offload, device, has_model):
+    if placement == ON_THE_CPU:
+        return {"update_on": "cpu"}
     on_cpu, on_gpu = PLACEMENTS[placement]
     kinds = offload.split() if " " in offload else offload
     return {

@@ -14,7 +14,17 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis.internal.conjecture.engine import ConjectureRunner
 from hypothesis.stateful import run_state_machine_as_test
 
-from tests.exactness.programs import Programs, ProgramsAfterSteps, Tally
+from offloadctl.control.gradients import Gradients
+from offloadctl.control.visit import StateVisit
+from offloadctl.units import GiB
+from tests.exactness import outcomes
+from tests.exactness.programs import (
+    Programs,
+    ProgramsAfterSteps,
+    ProgramsThatAccumulate,
+    ProgramsThatUpdateOnTheCpu,
+    Tally,
+)
 from tests.long import IS_LONG, long
 from tests.paths import counting_paths
 
@@ -85,3 +95,29 @@ def test_so_do_those_that_come_upon_unfinished_steps(search, has_slow_disk, monk
     tally, paths = search(ProgramsAfterSteps, max(PROGRAMS // 10, 5))
     assert paths["unfinished steps"] > tally.programs
     assert paths["packs"] > tally.programs / 8
+
+
+@pytest.mark.simulated_gpu
+@pytest.mark.parametrize("device", ["simgpu:0"], indirect=True)
+class TestBetweenTheLastPassAndTheStep:
+    COUNT = max(PROGRAMS // 40, 5)
+
+    def test_state_visits_the_gpu(self, search, monkeypatch):
+        """Fixed shares stand for a full GPU, which would refuse many programs."""
+        held, end_step = StateVisit.held, Gradients.end_step
+        monkeypatch.setattr(StateVisit, "held", lambda self, _: held(self, True))
+        monkeypatch.setattr(StateVisit, "_room_on", lambda *_: GiB)
+        monkeypatch.setattr(
+            Gradients, "end_step", lambda self, _: end_step(self, self._store.controller().plan)
+        )
+        tally, paths = search(ProgramsThatAccumulate, self.COUNT)
+        assert paths["visits"] > tally.programs
+
+    def test_gradients_have_left_early(self, search, monkeypatch):
+        # The twin has its state on the GPU.
+        record = outcomes._record
+        monkeypatch.setattr(
+            outcomes, "_record", lambda x: record(x.detach().cpu() if torch.is_tensor(x) else x)
+        )
+        tally, paths = search(ProgramsThatUpdateOnTheCpu, self.COUNT)
+        assert paths["gradients sent"] > tally.programs

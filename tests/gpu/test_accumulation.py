@@ -4,10 +4,12 @@ import copy
 import gc
 import io
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from offloadctl import AdaptiveOffload
 from offloadctl.tensors.storage import State
@@ -169,3 +171,69 @@ def test_the_gradients_hooks_are_no_part_of_the_model_and_go_with_the_wrapper(gp
     assert_identical(torch.autograd.grad(weight * 2, weight, ones, is_grads_batched=True)[0], 2 * ones)
     run.opt.close(discard=True)
     assert not weight._backward_hooks
+
+
+@pytest.mark.parametrize(
+    "order", [lambda opt: opt.sleep(), lambda opt: opt.set_policy({"placement": {"cpu": 1.0}})]
+)
+def test_state_that_was_told_to_stay_away_does(gpu, order):
+    run = Run(gpu, is_wrapped=True).step(SETTLING_STEPS)
+    assert run.visitors_at_step[-1] > 0
+    order(run.opt)
+    assert run.step().visitors_at_step[-1] == 0
+
+
+def test_the_programs_own_hooks_act_before_and_after_ours(gpu):
+    def train(run):
+        def edit(weight):
+            weight.grad.mul_(0.9)
+            run.opt.state[weight]["exp_avg"].mul_(0.99)
+
+        for weight in run.model.parameters():
+            weight.register_hook(lambda gradient: gradient * 2)
+        run.step(2)
+        for weight in run.model.parameters():
+            weight.register_hook(lambda gradient: gradient.add_(1e-3))
+            weight.register_post_accumulate_grad_hook(edit)
+        return run.step(3).result()
+
+    assert_identical(train(Run(gpu, is_wrapped=True)), train(Run(gpu, is_wrapped=False)))
+
+
+@pytest.fixture
+def _one_rank(monkeypatch):
+    """No real backend knows the simulated device."""
+    monkeypatch.setitem(distributed.Backend.backend_capability, "fake", ["cpu", "simgpu"])
+    distributed.init_process_group("simgpu:fake,cpu:fake", rank=0, world_size=1, store=FakeStore())
+    yield
+    distributed.destroy_process_group()
+
+
+def halve_bucket(_, bucket):
+    (future := torch.futures.Future()).set_result(bucket.buffer().div_(2))
+    return future
+
+
+class RunWithDdp(Run):
+    def __init__(self, gpu, is_wrapped, has_views):
+        super().__init__(gpu, is_wrapped)
+        if is_wrapped:  # For the buckets.
+            simulated_gpu.set_capacity(CAPACITY_BYTES + LAYERS * self.model[0].weight.nbytes)
+        self.model = nn.parallel.DistributedDataParallel(
+            self.model, gradient_as_bucket_view=has_views, init_sync=False
+        )
+        self.model.register_comm_hook(None, halve_bucket)
+
+    def backward(self):
+        with nullcontext() if self.passes % 3 == 2 else self.model.no_sync():
+            super().backward()
+
+
+@pytest.mark.usefixtures("_one_rank")
+@pytest.mark.parametrize("has_views", [False, True])
+def test_ddp_reduces_the_same_gradients(gpu, has_views):
+    expected = RunWithDdp(gpu, False, has_views).step(SETTLING_STEPS + 2).result()
+    run = RunWithDdp(gpu, True, has_views).step(SETTLING_STEPS + 2)
+    assert run.model.module[0].weight._backward_hooks
+    assert any(run.visitors_at_step)
+    assert_identical(run.result(), expected)
