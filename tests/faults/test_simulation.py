@@ -38,7 +38,7 @@ def test_so_does_every_one_whose_faults_come_under_the_next_pass(folders):
             simulate(seed, folders, DEVICES, is_routine=True)
             assert simulated_gpu.violations() == [], f"seed {seed}"
     print(f"\npaths: {dict(paths)}")
-    assert REPLAYED or len(paths) == 3
+    assert REPLAYED or paths.keys() >= {"unfinished steps", "late failures", "packs"}
 
 
 def test_a_seed_replays_exactly(folders):
