@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from offloadctl.errors import CapacityError, OffloadError
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
-from offloadctl.tensors import aliases, guarded_class, module_hooks
+from offloadctl.tensors import aliases, guarded_class, module_hooks, operator_hook
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.compiler import surround_compiled_code
 from offloadctl.tensors.global_hook import global_hook
@@ -82,7 +82,12 @@ def _around_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> It
         finish_all()  # It may reach any weight.
     if roots:
         global_hook.announce(roots[0], arguments, weights)
-    with global_hook.hidden(), module_hooks.hidden(modules), _lent(_guarded((*weights, *arguments))):
+    with (
+        global_hook.hidden(),
+        module_hooks.hidden(modules),
+        operator_hook.hidden(),
+        _lent(_guarded((*weights, *arguments))),
+    ):
         yield
 
 

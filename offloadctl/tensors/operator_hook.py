@@ -2,23 +2,31 @@
 
 No module is called inside a loss. A dispatch mode would see every operator, but under one torch decomposes
 some differently, which changes their rounding.
+
+Note [A key of one thread]
+    The kernels stand under a dispatch key that a thread switches on for itself while it listens, so no other
+    call comes near them. It has to lie below `torch.func`, whose numbers cannot be shown to Python, and only
+    `Fake` does. Newer torches use that themselves. There they stand under a key that every call has, and are
+    removed when a wrapper ends.
 """
 
 import functools
 import math
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from offloadctl.tensors import operators
+from offloadctl.tensors import aliases, operators
 from offloadctl.tensors.compiler import untraced
 from offloadctl.tensors.predicates import is_in_plain_memory
 from offloadctl.units import MiB
 
 _torch: Any = torch._C
-_TO_COPY = torch.ops.aten._to_copy.default
 
 LEAST_BYTES = MiB
 """Smaller results are not told of."""
@@ -40,6 +48,10 @@ def _as_given(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
     return int(math.prod(args[1])) * itemsize
 
 
+def _of_a_table(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
+    return int(args[2] * args[0].size(-1) * args[0].itemsize)
+
+
 def _of_a_scatter(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
     """The CPU adds 16-bit values up in a copy of 32."""
     is_narrow = args[0].dtype in (torch.bfloat16, torch.float16)
@@ -55,13 +67,22 @@ _RULES: dict[_Rule, str] = {
     """,
     _of_a_product: "mm addmm bmm",
     _as_given: "new_zeros slice_backward select_backward",
+    _of_a_table: "embedding_dense_backward",
     _of_a_scatter: "scatter_add_",
 }
-# Every call has this key, below all modes and transforms. Only `_to_copy` has a use for it.
-_KEY = "BackendSelect"
-_BELOW = _torch._dispatch_keyset_full_after(_torch._dispatch_key_parse(_KEY))
+_HAS_OWN_KEY = not _torch._dispatch_has_backend_fallback(_torch._dispatch_key_parse("Fake"))
+"""See Note [A key of one thread]."""
+_KEY_NAME = "Fake" if _HAS_OWN_KEY else "BackendSelect"
+_KEY = _torch._dispatch_key_parse(_KEY_NAME)
+_BELOW = _torch._dispatch_keyset_full_after(_KEY)
+_TO_COPY = torch.ops.aten._to_copy.default
 
-_listeners: dict[Listener, None] = {}
+_libraries: list[Any] = []
+_removed_kernels: list[object] = []
+"""Another thread may still be inside one."""
+_listeners: dict[Listener, int] = {}
+"""Each with its thread."""
+os.register_at_fork(after_in_child=_listeners.clear)
 
 
 def _result_bytes(rule: _Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
@@ -70,46 +91,82 @@ def _result_bytes(rule: _Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if not (tensors and is_in_ram) or (kwargs.get("device") or tensors[0].device).type != "cpu":
         return 0
     largest = max(tensors, key=Tensor.numel)
-    return rule(largest, args, (kwargs.get("dtype") or largest.dtype).itemsize)
+    # Integers may become narrower floats.
+    dtype = kwargs.get("dtype") or (torch.float16 if largest.dtype == torch.int64 else largest.dtype)
+    return rule(largest, args, dtype.itemsize)
+
+
+def _key_of(operator: Any) -> str:
+    """Torch's own kernel of `_to_copy` has the key that every call has."""
+    return "CPU" if operator is _TO_COPY and not _HAS_OWN_KEY else _KEY_NAME
 
 
 def _go_on(operator: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """To the kernel that the call would have reached. Only one that is named can be given a number."""
-    if operator is _TO_COPY:
+    if _key_of(operator) == "CPU":
         key = _torch.DispatchKey.CompositeExplicitAutograd
     elif operators.has_a_number_for_a_tensor(operator, args):
-        backend = (keys & _BELOW).remove(_torch.DispatchKey.PythonDispatcher).highestPriorityTypeId()
-        key = torch._ops.resolve_key(operator, backend)
+        below = (keys & _BELOW).remove(_torch.DispatchKey.PythonDispatcher).highestPriorityTypeId()
+        key = torch._ops.resolve_key(operator, below)
     else:
         return operator.redispatch(keys & _BELOW, *args, **kwargs)
     return operator._op_dk(key, *args, **kwargs)
 
 
+def _own_listeners() -> list[Listener]:
+    return [listener for listener, thread in list(_listeners.items()) if thread == threading.get_ident()]
+
+
 @untraced
 def _kernel(operator: Any, rule: _Rule, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _torch.DisableTorchFunction():
-        if _listeners and (nbytes := _result_bytes(rule, args, kwargs)) >= LEAST_BYTES:
-            for listener in list(_listeners):
+        if not (listeners := _own_listeners()):
+            _switch(False)  # Another thread has removed the last, or the end of a block has put the key back.
+        elif (nbytes := _result_bytes(rule, args, kwargs)) >= LEAST_BYTES:
+            for listener in listeners:
                 listener(operator.overloadpacket.__name__, nbytes)
         return _go_on(operator, keys, args, kwargs)
 
 
-@functools.cache
-def _install() -> object:
-    """For good: another thread may be inside a kernel at any time."""
-    library = _torch._dispatch_library("IMPL", "aten", "")
+def _operators() -> Iterator[tuple[str, Any, _Rule]]:
     for rule, names in _RULES.items():
-        for name in names.split():
-            operator = operators.by_name(f"aten::{name}")
-            key = "CPU" if operator is _TO_COPY else _KEY
-            library.impl(name, key, functools.partial(_kernel, operator, rule), True)
-    return library
+        yield from ((name, operators.by_name(f"aten::{name}"), rule) for name in names.split())
+
+
+def _install() -> None:
+    _libraries.append(library := _torch._dispatch_library("IMPL", "aten", ""))
+    for name, operator, rule in _operators():
+        library.impl(name, _key_of(operator), functools.partial(_kernel, operator, rule), True)
+    if _HAS_OWN_KEY:
+        _libraries.append(others := torch.library.Library("_", "IMPL"))
+        others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+
+
+def _switch(is_on: bool) -> None:
+    if _HAS_OWN_KEY:
+        _torch._dispatch_tls_set_dispatch_key_included(_KEY, is_on)
+
+
+def hidden() -> Any:
+    """For compiled code, which would be compiled again as the key comes and goes."""
+    return aliases.without_keys(_torch.DispatchKeySet(_KEY)) if _HAS_OWN_KEY else nullcontext()
 
 
 def add(listener: Listener) -> None:
-    _install()
-    _listeners[listener] = None
+    """For the operators of this thread."""
+    _listeners[listener] = threading.get_ident()
+    if not _libraries:
+        _install()
+    _switch(True)
 
 
 def remove(listener: Listener) -> None:
-    _listeners.pop(listener, None)
+    if _listeners.pop(listener, None) and not _own_listeners():
+        _switch(False)
+
+
+def uninstall_if_idle() -> None:
+    """Not at every step, since the dispatcher takes no lock against other threads' calls."""
+    if _libraries and not (_HAS_OWN_KEY or _listeners):
+        _removed_kernels.extend(torch.library.get_kernel(op, _key_of(op)) for _, op, _ in _operators())
+        _libraries.pop().reset()

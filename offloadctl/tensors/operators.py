@@ -19,6 +19,7 @@ _WRITTEN_UNDECLARED = ("running_mean", "running_var", "running_min", "running_ma
 _COMPOSITES_THAT_READ = ("aten::ctc_loss.Tensor", "aten::tensor_split.tensor_indices_or_sections")
 # `resolve_neg` is the last thing that `Tensor.numpy(x)` and `Tensor.tolist(x)` dispatch.
 _LEAD_TO_RAW_MEMORY = ("aten::set_", "aten::resolve_neg")
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def by_name(name: str) -> Any:
@@ -79,9 +80,7 @@ def _tensor_positions(operator: Any) -> list[int]:
 
 def has_a_number_for_a_tensor(operator: Any, args: tuple[Any, ...]) -> bool:
     """As in `x * 2`, which can be called again but not redispatched."""
-    return any(
-        at < len(args) and isinstance(args[at], int | float | complex) for at in _tensor_positions(operator)
-    )
+    return any(at < len(args) and isinstance(args[at], _NUMBERS) for at in _tensor_positions(operator))
 
 
 def for_numbers(operator: Any) -> Any:

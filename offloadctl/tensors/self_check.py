@@ -17,7 +17,7 @@ INTERNALS = {
         _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
         _current_graph_task_id _disabled_torch_function_impl _dispatch_get_all_op_names
         _dispatch_has_kernel _dispatch_has_kernel_for_dispatch_key _dispatch_key_parse _dispatch_keys
-        _dispatch_keyset_full_after
+        _dispatch_has_backend_fallback _dispatch_keyset_full_after _dispatch_tls_set_dispatch_key_included
         _dispatch_library _is_alias_of _SetExcludeDispatchKeyGuard _autograd._get_sequence_nr
         _has_storage _is_any_autocast_enabled _set_conj _set_neg _set_throw_on_mutable_data_ptr
         _autograd.SavedTensor.data _autograd.SavedTensor.unpack_hook _functorch.peek_interpreter_stack
