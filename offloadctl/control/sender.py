@@ -10,7 +10,7 @@ from offloadctl.control.planning import Planning
 from offloadctl.errors import CapacityError
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import Bytes, home_tier
-from offloadctl.policy.placement import TIERS, Tier
+from offloadctl.policy.placement import PLACED, TIERS, Tier
 from offloadctl.tensors.saved import SavedStorage
 from offloadctl.tensors.storage import State
 from offloadctl.tiers.disk import DiskRefused
@@ -185,6 +185,15 @@ class Sender:
         if has_moves:
             self._pager.pool.free("nvme")
         self.give_up_ram(plan.totals[HOST] if has_moves else 0)
+
+    def make_way_for_sleep(self) -> None:
+        gpus = set(self._store.headroom.devices) - {HOST}
+        self._pager.pool.free("nvme")
+        self.give_up_ram(sum(self._store.ledger.held_bytes(gpu, PLACED) for gpu in gpus))
+
+    @property
+    def idle_ram_bytes(self) -> int:
+        return self._pager.pool.idle_bytes("cpu")
 
     def give_up_ram(self, nbytes: int) -> bool:
         """Free the idle blocks in RAM, unless these bytes fit beside them. Says if it did."""

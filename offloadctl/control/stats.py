@@ -141,10 +141,11 @@ class Reporter:
                 totals.update(split._asdict())
                 at_work_bytes += getattr(split, home_tier(computes_on))
             gauges = self._store.headroom.read_all()
+            staging_bytes = sum(self._store.ledger.held_bytes(device, ["staging"]) for device in gauges)
             return Stats(
                 bytes=dict(totals),
                 offload_fraction=1 - at_work_bytes / totals.total() if totals.total() else 0.0,
-                staging_bytes=sum(self._store.ledger.held_bytes(device, ["staging"]) for device in gauges),
+                staging_bytes=staging_bytes + self._controller.activations.sender.idle_ram_bytes,
                 held_in_place_bytes=sum(s.nbytes for s in survey.storages if not s.can_move()),
                 activation_bytes=dict(self._controller.activations.last_bytes),
                 limits={str(device): self._device_stats(device, gauge) for device, gauge in gauges.items()},

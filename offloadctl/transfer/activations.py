@@ -168,7 +168,7 @@ class ActivationPager:
             self.freed_bytes += storage.nbytes
             insort(self._offloaded[storage.device], _entry(storage))
             return
-        self.pool.give_back(storage.blocks)
+        self.pool.give_back(storage.blocks, storage.device)
         storage.tally = None
         self._note_movable(storage)
 

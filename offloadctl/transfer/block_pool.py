@@ -20,6 +20,8 @@ class _Idle(NamedTuple):
     block: Block
     since: int
     """The iteration that last used it."""
+    device: torch.device
+    """The one that it was last copied to."""
 
 
 def _capacity(tier: Tier, nbytes: int) -> int:
@@ -35,22 +37,24 @@ class BlockPool:
 
     def take(self, tier: Tier, nbytes: int, device: torch.device) -> Block:
         capacity_bytes = _capacity(tier, nbytes)
-        block = self._pop(tier, capacity_bytes) or self._tiers.allocate(
+        block = self._pop(tier, capacity_bytes, device) or self._tiers.allocate(
             tier, capacity_bytes, device, Kind.ACTIVATION
         )
         return block.window(0, nbytes) if isinstance(block, MemoryBlock) else block
 
-    def _pop(self, tier: Tier, capacity_bytes: int) -> Block | None:
+    def _pop(self, tier: Tier, capacity_bytes: int, device: torch.device) -> Block | None:
         while idle := self._idle[tier].get(capacity_bytes):
-            block = idle.pop().block
+            block, _, last_device = idle.pop()
+            if tier == "cpu" and last_device != device:
+                self._tiers.wait_for_gpus()  # Nothing orders this one's copies after another's.
             if not (isinstance(block, DiskBlock) and self._tiers.disk.is_misplaced(block)):
                 return block
         return None
 
-    def give_back(self, blocks: Iterable[Block]) -> None:
+    def give_back(self, blocks: Iterable[Block], device: torch.device) -> None:
         for block in blocks:
             whole = replace(block, nbytes=block.whole.numel()) if isinstance(block, MemoryBlock) else block
-            self._idle[block.tier][whole.nbytes].append(_Idle(whole, self._iteration))
+            self._idle[block.tier][whole.nbytes].append(_Idle(whole, self._iteration, device))
 
     def idle_bytes(self, tier: Tier) -> int:
         return sum(nbytes * len(idle) for nbytes, idle in self._idle[tier].items())

@@ -110,3 +110,25 @@ def test_gradients_get_the_room_that_the_logits_had(machine):
     assert not is_paging(job)
     job.opt.step()
     assert job.opt.stats().activation_bytes["cpu"] > layer_bytes
+
+
+def test_two_gpus_take_turns_with_the_same_blocks(gpu):
+    if torch.get_device_module(gpu).device_count() < 2:
+        pytest.skip("needs two GPUs")
+
+    def run(policy):
+        torch.manual_seed(0)
+        layers = (torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(6))) for _ in range(2))
+        towers = torch.nn.ModuleList(
+            tower.to(torch.device(gpu.type, index)) for index, tower in enumerate(layers)
+        )
+        opt = torch.optim.SGD(towers.parameters())
+        opt = AdaptiveOffload(opt, policy, towers) if policy else opt
+        for tower in [*towers] * 2:
+            tower(torch.randn(2048, 256).to(tower[0].weight.device)).square().mean().backward()
+        opt.step()
+        return opt, [param.cpu() for param in towers.parameters()]
+
+    opt, result = run({"placement": {"cpu": 1.0}, "offload": ["activations"]})
+    assert opt.stats().activation_bytes["cpu"] > 0
+    assert_identical(result, run(None)[1])

@@ -112,3 +112,13 @@ def test_idle_blocks_give_way_to_the_program_before_state_does_and_end_at_close(
         iterate()
         opt.close(discard=True)
         assert ram.nbytes == ram.program_bytes
+
+
+def test_idle_blocks_are_shown_and_give_way_to_a_sleep(monkeypatch):
+    ram = Ram(monkeypatch)
+    with training(ram) as (opt, iterate):
+        stats = iterate()
+        assert stats.staging_bytes >= stats.activation_bytes["cpu"] > 4 * GiB
+        ram.program_bytes += int(0.9 * MACHINE.ram_bytes) - ram.nbytes - stats.bytes["gpu"] + GiB
+        opt.sleep()
+        assert opt.stats().bytes["gpu"] == opt.stats().bytes["nvme"] == 0
