@@ -174,7 +174,9 @@ class Controller:
             self._headroom.heap.tolerated_bytes = 0
         if plan.splits != self.plan.splits and (plan.streaming or self.plan.streaming):
             self.generation += 1
-        self.plan, self._carried_out_at, self._ledger.gradient_quota = plan, None, plan.gradient_totals
+        self.plan, self._carried_out_at = plan, None
+        # No pass makes an engine's gradients. Promised, those that stay away would hide as much of its peak.
+        self._ledger.gradient_quota = Counter() if self._inventory.engine.gradients else plan.gradient_totals
         self._forecast.largest_paged = plan.largest_paged
         self.paged_devices = set(plan.paging) | (set() if promotes else self.paged_devices)
         reserves = (self._headroom.latest[d].reserve_bytes for d in self.paged_devices or plan.managed)

@@ -69,6 +69,7 @@ class Pressure:
         self._hook_calls = self._calls_at_sample = 0
         self._is_setting_up = True
         self._generation = -1
+        self._most_before_backward_bytes = -1
         self.on_sample: Callable[[], None] = lambda: None
         """Called on the monitor's thread, under the lock."""
         self._watch = Watch(self, weakref.WeakMethod(store.cancel_transfers))
@@ -78,6 +79,9 @@ class Pressure:
 
     def weights(self) -> list[Tensor]:
         return self._inventory.all_params()
+
+    def recognise(self, model: nn.Module) -> None:
+        self._watch.own.add(list(model.parameters()))
 
     def _is_near_limit(self, device: torch.device, gauge: Gauge) -> bool:
         if device != HOST:
@@ -98,7 +102,7 @@ class Pressure:
         pages_first = is_first and Kind.PARAMETER in self._inventory.movable_kinds
         if self._generation != controller.generation or is_first:
             self._generation, self._spike_bytes = controller.generation, self._gradient_spikes()
-            self._watch.lookout.look_after(self.weights() if self._headroom.has_own_ram_limit else [])
+            self._watch.look_after(self.weights() if self._headroom.has_own_ram_limit else None)
         self._kept_free = self._spike_bytes if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
@@ -200,11 +204,26 @@ class Pressure:
         self._report_crossing()
         if torch.is_grad_enabled():
             self._crossings.begin_iteration()
-        nbytes, gauge = self._controller.activations.output_bytes[HOST], self._headroom.latest[HOST]
         # Only the operators themselves show how many copies a loss makes, and in which precision.
-        is_in_doubt = nbytes >= operator_hook.LEAST_BYTES and MOST_COPIES * nbytes > gauge.hard_bytes
-        if is_in_doubt and gauge.is_resident_size:
+        if (nbytes := self._controller.activations.output_bytes[HOST]) >= operator_hook.LEAST_BYTES:
+            self.watch_operators_unless_fit(MOST_COPIES * nbytes)
+        # Nor is it known yet what an engine's backward takes.
+        if torch.is_grad_enabled() and not self._forecast.is_measured:
+            self.watch_operators_unless_fit((TIED_GRADIENTS + 1) * self._watch.own.replaced_bytes)
+
+    def watch_operators_unless_fit(self, most_bytes: int) -> None:
+        gauge = self._headroom.latest[HOST]
+        if gauge.is_resident_size and most_bytes > max(gauge.hard_bytes, 0):
             self._watch.watch_operators()
+
+    def before_backward(self, device: torch.device, most_bytes: int) -> None:
+        """For an engine's, which has no hooks. A plan has room for it after no longer a pass than before."""
+        gauge = self._headroom.read(device)
+        used_bytes = gauge.used_bytes - self._store.ledger.held_bytes(device)
+        with self._refusing():
+            if used_bytes > self._most_before_backward_bytes:
+                self.reserve(Counter({device: most_bytes}), "in backward")
+                self._most_before_backward_bytes = used_bytes + gauge.reserve_bytes // 4
 
     def _report_crossing(self) -> None:
         if excess_bytes := self._crossings.excess_bytes:
@@ -281,7 +300,11 @@ class Pressure:
             self._headroom.release_caches(HOST)  # Holes would hide a part of the swing.
         present = bytes_by_device((param.grad for param in self._inventory.trainable()), resident_only=True)
         present += self._store.unfinished.dropped_gradient_bytes()
-        swings = {d: self._forecast.begin_iteration(d, present[d]) for d in self._headroom.devices}
+        do_last = self._inventory.engine.gradients is not None
+        swings = {
+            d: self._forecast.begin_iteration(d, None if do_last else present[d])
+            for d in self._headroom.devices
+        }
         # A plan leaves just enough for the last peak, so noise alone must not count as a shortage.
         expected = Counter({d: swing - gauges[d].reserve_bytes // 4 for d, swing in swings.items() if swing})
         for gpu in gauges.keys() - {HOST}:

@@ -153,6 +153,7 @@ class Session:
 
     def sleep(self, free_bytes: int | None, kinds: Collection[Kind] = PLACED) -> int:
         with self._placing_anew("the program called sleep()"):
+            self.controller.activations.sender.make_way_for_sleep()
             return self._sleep.begin(free_bytes, kinds)
 
     def wake(self) -> None:
@@ -278,6 +279,17 @@ class Session:
         self.status.require_usable()
         with self.store.logging_errors():
             self._pressure.reserve(Counter(needed), "before the engine's step")
+            self._pressure.watch_operators_unless_fit(needed.get(HOST, 0))
+
+    def before_backward(self, device: torch.device, most_bytes: int) -> None:
+        """For an engine whose backward pass may allocate this much for gradients."""
+        if not self.status.is_closed:
+            self.status.require_usable()
+            self._pressure.before_backward(device, most_bytes)
+
+    def recognise(self, model: torch.nn.Module) -> None:
+        """For an engine: this model's passes are to be kept within the limits."""
+        self._pressure.recognise(model)
 
     def flush(self) -> None:
         self.status.require_own_process()

@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from offloadctl.control.lookout import Lookout
+from offloadctl.control.own_modules import OwnModules
 from offloadctl.errors import OffloadError
 from offloadctl.tensors import operator_hook
 from offloadctl.tensors.aliases import is_in_backward
@@ -50,8 +51,8 @@ class Watch:
         self._pid = os.getpid()
         self._training_thread = threading.get_ident()
         self._backward_hooks: dict[int, RemovableHandle] = {}
-        self._weight_ids: set[int] = set()
-        self.lookout = Lookout(self._before_unwatched_pass, self._before_large_input)
+        self.own = OwnModules(subject.weights())
+        self._lookout = Lookout(self.own, self._before_unwatched_pass, self._before_large_input)
         self._hooks_lock = threading.Lock()
         self._stopped = threading.Event()
         self._monitor = BackgroundThread("offloadctl-monitor", self._run, self._stopped.set)
@@ -79,24 +80,30 @@ class Watch:
             if not self._stopped.is_set():
                 global_hook.add(self._before_module)
 
+    def look_after(self, weights: Sequence[Tensor] | None) -> None:
+        """Far from a limit too. With None, only the monitor looks there."""
+        if weights is not None:
+            self.own.follow(weights)
+        self._lookout.look_after(weights)
+
     def watch_operators(self) -> None:
-        """Until the next step."""
+        """This thread's, until the next step."""
         operator_hook.add(self._before_operator)
 
     def after_step(self, is_near_limit: bool) -> None:
         self._training_thread = threading.get_ident()
         operator_hook.remove(self._before_operator)
         if is_near_limit:
-            self.lookout.stop()
+            self._lookout.stop()
             self.arm()
             self._hook_backward()
         else:
             self._disarm()
-            self.lookout.start()
+            self._lookout.start()
 
     def _hook_backward(self) -> None:
         if (subject := self._subject()) is not None:
-            self._weight_ids = set(map(id, weights := subject.weights()))
+            self.own.follow(weights := subject.weights())
             for param in (weight for weight in weights if weight.requires_grad):
                 if id(param) not in self._backward_hooks and not is_lazy(param) and param.is_leaf:
                     self._backward_hooks[id(param)] = param.register_post_accumulate_grad_hook(
@@ -119,10 +126,9 @@ class Watch:
             self._hook_backward()
         if (subject := self._subject()) is not None:
             # The hook sees every module in the process, and must fail no other model than this one.
-            is_ours = not self._weight_ids.isdisjoint(map(id, weights))
-            if is_ours:
+            if self.own.has_any(weights):
                 subject.before_weights(weights)
-            subject.before_module(module, inputs, is_ours)
+            subject.before_module(module, inputs, self.own.includes(module, weights))
 
     def _before_unwatched_pass(self) -> None:
         if threading.get_ident() == self._training_thread and (subject := self._subject()) is not None:
@@ -131,12 +137,12 @@ class Watch:
     def _before_large_input(
         self, module: torch.nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
     ) -> None:
-        self.lookout.stop()
+        self._lookout.stop()
         self.arm()
         self._before_module(module, inputs, weights)
 
     def _before_operator(self, name: str, nbytes: int) -> None:
-        if threading.get_ident() == self._training_thread and (subject := self._subject()) is not None:
+        if (subject := self._subject()) is not None:
             subject.before_operator(name, nbytes)
 
     @untraced
@@ -149,8 +155,9 @@ class Watch:
             return  # The monitor may have held a lock at the fork, which nobody here would release.
         self._stopped.set()
         self._disarm()
-        self.lookout.look_after([])
+        self._lookout.look_after(None)
         operator_hook.remove(self._before_operator)
+        operator_hook.uninstall_if_idle()
         if wait:
             self.wait_for_monitor()
 

@@ -280,11 +280,15 @@ class Forecast:
         """After a refused pass, since the next one may be smaller."""
         self._history(HOST).swings.clear()
 
-    def begin_iteration(self, device: torch.device, gradient_bytes: int) -> int | None:
-        """At the first module, with these gradients resident. Returns what two recent ones took more."""
+    def begin_iteration(self, device: torch.device, gradient_bytes: int | None) -> int | None:
+        """At the first module, with these gradients resident. Returns what two recent ones took more.
+
+        With None they are an engine's, which last as state does.
+        """
         self.stop_ignoring()
         past, ledger = self._history(device), self._ledger
-        held_bytes = ledger.held_bytes(device) - ledger.held_bytes(device, [Kind.GRADIENT])
+        passing_bytes = 0 if gradient_bytes is None else ledger.held_bytes(device, [Kind.GRADIENT])
+        held_bytes, gradient_bytes = ledger.held_bytes(device) - passing_bytes, gradient_bytes or 0
         spare_bytes = self._without_passing_fragments(self._headroom.read(device)).spare_bytes
         past.start_room_bytes = spare_bytes + held_bytes + gradient_bytes
         past.first_room_bytes = spare_bytes + ledger.held_bytes(device)

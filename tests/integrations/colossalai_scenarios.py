@@ -34,6 +34,7 @@ from tests import simulated_gpu
 from tests.children import MiB, status_bytes
 from tests.integrations import gpu_ranks
 from tests.integrations.colossalai_jobs import Job, MixedAdamW, Net, batch, groups, join, offloaded, stock
+from tests.limits import engine_job
 from tests.training import (
     ACTIVATIONS_TOO,
     ADAPTIVE,
@@ -482,3 +483,13 @@ def moves_activations():
     job = offloaded(ACTIVATIONS_TOO).train(3)
     assert_same_weights(job, train_reference(stock(), 3))
     return job.optimizer.stats().activation_bytes["nvme"]
+
+
+def trains_under_a_ram_limit(**job):
+    join()
+
+    def start(model, policy):
+        run = offloaded(policy, model=model)
+        return lambda tokens: (run.booster.backward(run.model(tokens), run.optimizer), run.optimizer.step())
+
+    return engine_job.train(start, **job)

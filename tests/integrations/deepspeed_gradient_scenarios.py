@@ -28,6 +28,7 @@ from tests.integrations.deepspeed_scenarios import (
     snapshot,
     weights,
 )
+from tests.limits import engine_job
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK
 
 WIDTH, DEPTH = 614, 3
@@ -196,3 +197,15 @@ def gpu_peak(stage, way, limit_bytes=None):
     if way in ("adaptive", "fixed"):
         engine.basic_optimizer.set_policy(None)  # Reading the masters fetches them whole.
     return peak_bytes, snapshot(engine), simulated_gpu.violations()
+
+
+def trains_under_a_ram_limit(stage, precision="fp32", **job):
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+
+    def start(model, policy):
+        config = make_config(stage, precision, sub_group_size=10**6) | {"gradient_accumulation_steps": 1}
+        optimizer = torch.optim.AdamW(model.parameters())
+        engine = initialize(model=model, optimizer=optimizer, config=config, policy=policy)[0]
+        return lambda tokens: (engine.backward(engine(tokens)), engine.step())
+
+    return engine_job.train(start, **job)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.children import MiB
 from tests.integrations.ranks import Launcher
+from tests.limits.engine_job import SUDDEN_BATCH, assert_refused_in_time
 from tests.training import ON_DISK, assert_identical
 
 # Each has 2**20 parameters.
@@ -163,3 +164,7 @@ def test_the_example_trains_and_resumes(ranks, tmp_path):
 
 def test_activations_move(ranks):
     assert all(ranks.run("moves_activations"))
+
+
+def test_a_loss_that_cannot_fit_in_ram_is_refused_before_it_crosses(ranks):
+    assert_refused_in_time(*ranks.run("trains_under_a_ram_limit", 1, **SUDDEN_BATCH), 2)

@@ -7,6 +7,7 @@ import pytest
 from tests.children import MiB
 from tests.integrations.launchers import long, torch_ranks
 from tests.integrations.ranks import RankFailed
+from tests.limits.engine_job import SUDDEN_BATCH, assert_refused_in_time
 
 SAVERS = ["opt.save", "dcp.async_save"]
 
@@ -78,3 +79,9 @@ def test_the_example_resumes_on_another_number_of_ranks(folder):
     steps, losses = zip(*re.findall(r"step (\d): loss (\S+), 100% offloaded", output), strict=True)
     assert steps == ("0", "1", "2", "3")
     assert float(losses[-1]) < float(losses[0])
+
+
+@pytest.mark.parametrize("names_model", [True, False])
+def test_a_loss_that_cannot_fit_in_ram_is_refused_before_it_crosses(names_model):
+    (outcome,) = torch_ranks().run("trains_under_a_ram_limit", 1, names_model=names_model, **SUDDEN_BATCH)
+    assert_refused_in_time(outcome, 2)

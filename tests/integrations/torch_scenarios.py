@@ -17,6 +17,7 @@ from torch import distributed, nn, optim
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -31,6 +32,7 @@ from tests.compiling.blocks import Stack
 from tests.integrations.node_scenarios import outlive_the_other_rank, share_disk, share_ram  # noqa: F401
 from tests.integrations.resume_scenarios import *  # noqa: F403
 from tests.integrations.torch_runs import POLICIES, Run, join
+from tests.limits import engine_job
 from tests.training import ACTIVATIONS_TOO, ADAPTIVE, ON_DISK, assert_identical, move_small_activations_too
 
 guard._install()  # Every rank would, at its first eviction.
@@ -376,3 +378,15 @@ def compiled_blocks_and_a_reference(backend, compile_):
         outcomes.append([list(student.parameters()), opt.state_dict()])
     assert_identical(*outcomes)
     return [all(map(is_paged, each.parameters())) for each in (student, reference)]
+
+
+def trains_under_a_ram_limit(names_model, **job):
+    join()
+
+    def start(model, policy):
+        fully_shard(model.layers)
+        fully_shard(model)
+        opt = AdaptiveOffload(optim.AdamW(model.parameters()), policy, model if names_model else None)
+        return lambda tokens: (model(tokens).backward(), opt.step(), opt.zero_grad())
+
+    return engine_job.train(start, **job)

@@ -123,7 +123,9 @@ def a_sudden_batch(before, width):
     model = build(width=width)
     opt, limit = wrap(model, 3 * GiB)
     for _ in range(3 * (before != "nothing")):
+        _graph = model(torch.arange(8)) if before == "pairs" else None
         iterate(model, opt, 8)
+    _graph = model(torch.arange(8)) if before == "pairs" else None
     if before == "a short pass":
         backward(model, 8)
     with pytest.raises(CapacityError, match="the output of Linear"):
@@ -135,7 +137,8 @@ def a_sudden_batch(before, width):
 
 
 @pytest.mark.parametrize(
-    ("before", "width"), [("nothing", 4), ("steps", 4), ("a short pass", 4), ("a short pass", 32)]
+    ("before", "width"),
+    [("nothing", 4), ("steps", 4), ("pairs", 4), ("a short pass", 4), ("a short pass", 32)],
 )
 def test_a_batch_is_seen_coming_far_from_the_limit(run_forked, before, width):
     spare_bytes, has_hooks = run_forked(a_sudden_batch, before=before, width=width)

@@ -38,6 +38,7 @@ class OffloadGeminiOptimizer(GeminiOptimizer):
         self.optim = AdaptiveOffload(optimizer, policy, model=self._pieces)
         # The weights belong in `save_model`'s checkpoint alone.
         self.optim._session.model = None
+        self.optim._session.recognise(module.module)
         self.optim.register_state_dict_post_hook(self._add_own_state)
         self.optim.register_load_state_dict_pre_hook(self._load_own_state)
         module.register_forward_pre_hook(self._placement.before_forward)

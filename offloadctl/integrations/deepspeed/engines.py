@@ -101,6 +101,7 @@ def take_over(engine: Any, policy: Policy, has_masters_apart: bool = False) -> N
         optimizers.slice_if_fused(opt.optimizer)
         sleep.take_over(engine, opt)
     checkpoints.take_over(engine, opt)
+    opt._session.recognise(engine.module)
     opt._session.place_arrivals()
 
 
@@ -160,6 +161,7 @@ def _replace_masters(
 
 def _surround_passes(zero: Any, opt: AdaptiveOffload, gradients: Gradients, parameters: Tensors) -> None:
     stock_step, stock_prologue = zero.step, member(zero, "backward_prologue")
+    backward_bytes = gradients.backward_bytes()
 
     def note_what_is_away() -> None:
         streams.watch(opt._session, [*parameters(), *gradients.parts.values()])
@@ -172,14 +174,12 @@ def _surround_passes(zero: Any, opt: AdaptiveOffload, gradients: Gradients, para
         note_what_is_away()
         return result
 
-    def first_prologue(*args: Any) -> Any:
-        """No reading has seen a backward pass yet, and ZeRO's have no hooks of ours."""
-        opt._session.reserve({gradients.device: gradients.backward_bytes()})
-        zero.backward_prologue = stock_prologue
+    def prologue(*args: Any) -> Any:
+        opt._session.before_backward(gradients.device, backward_bytes)
         return stock_prologue(*args)
 
     note_what_is_away()
-    override(zero, step=step, backward_prologue=first_prologue)
+    override(zero, step=step, backward_prologue=prologue)
 
 
 def _wrap(inner: Any, policy: Policy, masters: list[Tensor], device: torch.device) -> AdaptiveOffload:
