@@ -39,8 +39,8 @@ _LONGEST_STEP_SECONDS = 10
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
 _CHECKS_WHEN_EMPTY = 16
-# Beside its result, an operator takes buffers, and its code is paged in.
-_KERNEL_BYTES = 8 * MiB
+# Beside its result, an operator's code is paged in, and a large one takes buffers, as BLAS does for panels.
+_CODE_BYTES, _MOST_BUFFER_BYTES = 8 * MiB, 16 * MiB
 
 
 def _after_drop(watch: Watch, store: "weakref.ref[Store]") -> None:
@@ -196,8 +196,10 @@ class Pressure:
             with self._refusing(), store.lock:
                 if nbytes > self._inventory.largest_activation[0]:
                     self._inventory.largest_activation = nbytes, f"the result of {name}"
-                kernel_bytes = min(_KERNEL_BYTES, self._headroom.latest[HOST].reserve_bytes // 4)
-                self._controller.require_room(HOST, nbytes + kernel_bytes)
+                code_bytes = min(_CODE_BYTES, self._headroom.latest[HOST].reserve_bytes // 4)
+                self._controller.require_room(
+                    HOST, nbytes + code_bytes + min(nbytes // 2, _MOST_BUFFER_BYTES)
+                )
 
     def _keep_to_the_limit(self) -> None:
         """Before a module, once room has been made. No allocator refuses to cross a limit on resident RAM."""

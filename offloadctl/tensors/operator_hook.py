@@ -1,4 +1,4 @@
-"""Tells how much RAM an operator is about to take, for the operators that losses are made of.
+"""Tells how much RAM an operator is about to take, for the operators of losses and of FSDP2.
 
 No module is called inside a loss. A dispatch mode would see every operator, but under one torch decomposes
 some differently, which changes their rounding.
@@ -40,6 +40,11 @@ def _as_the_largest(largest: Tensor, _args: tuple[Any, ...], itemsize: int) -> i
     return largest.numel() * itemsize
 
 
+def _of_a_reduction(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
+    """FSDP2 joins the gradients in one buffer, and reduces them into another."""
+    return 2 * sum(tensor.numel() for tensor in args[0]) * itemsize
+
+
 def _of_a_product(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
     return math.prod(args[-2].shape[:-1]) * math.prod(args[-1].shape[-1:]) * itemsize
 
@@ -63,8 +68,9 @@ _RULES: dict[_Rule, str] = {
         _to_copy clone add.Tensor sub.Tensor mul.Tensor div.Tensor mul.Scalar div.Scalar pow.Tensor_Scalar
         neg exp log tanh tanh_backward sigmoid sigmoid_backward logsumexp mse_loss mse_loss_backward
         _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
-        nll_loss_backward nll_loss2d_backward
+        nll_loss_backward nll_loss2d_backward split_with_sizes_copy.out
     """,
+    _of_a_reduction: "_chunk_cat.out",
     _of_a_product: "mm addmm bmm",
     _as_given: "new_zeros slice_backward select_backward",
     _of_a_table: "embedding_dense_backward",
@@ -93,7 +99,7 @@ def _result_bytes(rule: _Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     largest = max(tensors, key=Tensor.numel)
     # Integers may become narrower floats.
     dtype = kwargs.get("dtype") or (torch.float16 if largest.dtype == torch.int64 else largest.dtype)
-    return rule(largest, args, dtype.itemsize)
+    return rule(largest, args, getattr(kwargs.get("out"), "dtype", dtype).itemsize)
 
 
 def _key_of(operator: Any) -> str:

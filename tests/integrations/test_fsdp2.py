@@ -85,3 +85,10 @@ def test_the_example_resumes_on_another_number_of_ranks(folder):
 def test_a_loss_that_cannot_fit_in_ram_is_refused_before_it_crosses(names_model):
     (outcome,) = torch_ranks().run("trains_under_a_ram_limit", 1, names_model=names_model, **SUDDEN_BATCH)
     assert_refused_in_time(outcome, 2)
+
+
+@pytest.mark.parametrize("room_mib", [130, 160, 180])
+def test_a_backward_that_cannot_fit_in_ram_is_refused_before_its_buffers_cross(room_mib):
+    job = {"room_bytes": room_mib * 2**20, "lengths": [16]}
+    (outcome,) = torch_ranks().run("trains_under_a_ram_limit", 1, names_model=True, **job)
+    assert_refused_in_time(outcome, 0)

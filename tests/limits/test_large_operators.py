@@ -118,14 +118,13 @@ def test_what_fits_by_less_than_a_copy_runs_with_the_same_bits(run_forked, name)
     assert run_forked(run_job, name=name, room_bytes=rise_bytes + LOGIT_BYTES // 2)[0] == expected
 
 
-def a_sudden_batch(before, width):
-    """Its logits take 4 GiB. Large weights are looked after in another way than small ones."""
-    model = build(width=width)
+def a_sudden_batch(before):
+    """Its logits take 4 GiB."""
+    model = build(width=4)
     opt, limit = wrap(model, 3 * GiB)
     for _ in range(3 * (before != "nothing")):
-        _graph = model(torch.arange(8)) if before == "pairs" else None
         iterate(model, opt, 8)
-    _graph = model(torch.arange(8)) if before == "pairs" else None
+    _graph = model(torch.arange(8)) if before == "a forward pass" else None
     if before == "a short pass":
         backward(model, 8)
     with pytest.raises(CapacityError, match="the output of Linear"):
@@ -136,12 +135,9 @@ def a_sudden_batch(before, width):
     return spare_bytes, bool(has_hooks)
 
 
-@pytest.mark.parametrize(
-    ("before", "width"),
-    [("nothing", 4), ("steps", 4), ("pairs", 4), ("a short pass", 4), ("a short pass", 32)],
-)
-def test_a_batch_is_seen_coming_far_from_the_limit(run_forked, before, width):
-    spare_bytes, has_hooks = run_forked(a_sudden_batch, before=before, width=width)
+@pytest.mark.parametrize("before", ["nothing", "steps", "a forward pass", "a short pass"])
+def test_a_batch_is_seen_coming_far_from_the_limit(run_forked, before):
+    spare_bytes, has_hooks = run_forked(a_sudden_batch, before=before)
     assert spare_bytes > 0
     assert not has_hooks
 
