@@ -13,7 +13,8 @@ from offloadctl import _native
 from offloadctl.units import MiB, round_up
 
 # Small tensors share a file: creating one is slow, and the kernel allows a process 65,530 mappings.
-_SHARED_BYTES = 16 * MiB
+# In a larger one, the kernel's read-ahead would make pages resident faster than they are dropped.
+_SHARED_BYTES = 2 * MiB
 _OWNER = "_offloadctl_file"
 
 

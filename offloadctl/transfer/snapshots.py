@@ -21,10 +21,10 @@ from offloadctl.tiers.scratch_file import ScratchFile
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.scheduler import Scheduler
-from offloadctl.units import MiB, format_bytes
+from offloadctl.units import KiB, format_bytes
 
-_SWEEP_SECONDS = 0.002
-_WORTH_A_SWEEP_BYTES = 2 * MiB
+_SWEEP_SECONDS = 0.001
+_WORTH_A_SWEEP_BYTES = 256 * KiB
 
 
 class Snapshots:

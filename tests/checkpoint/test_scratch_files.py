@@ -35,7 +35,7 @@ def test_hundreds_of_tensors_take_a_few_files_which_end_with_the_save(tmp_path):
         torch.save(opt.state_dict()["state"], file := Counting())
         saved.append(torch.load(io.BytesIO(file.getvalue())))
     assert_identical(*saved)
-    assert 2 < max(counts) <= 4
+    assert 2 < max(counts) <= 5
     assert scratch_mappings(tmp_path) == 0
 
 
