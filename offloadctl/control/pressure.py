@@ -27,6 +27,7 @@ from offloadctl.tensors import operator_hook
 from offloadctl.tensors.cuda_graphs import is_capturing
 from offloadctl.tensors.predicates import is_dense_and_real
 from offloadctl.tensors.shards import local
+from offloadctl.tensors.storage import OWN_MAPPING_BYTES
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 from offloadctl.units import MiB
@@ -338,6 +339,10 @@ class Pressure:
             reserves = (self._headroom.latest[d].reserve_bytes for d in self._controller.paged_devices)
             self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes, *reserves))
         self._controller.require_room(HOST, swing_bytes + margin_bytes)
+        if HOST in self._controller.plan.exhausted:
+            # A gradient that finds no hole in the heap makes this peak higher than the last ones.
+            hole_bytes = min(self._spike_bytes[HOST], OWN_MAPPING_BYTES)
+            self.watch_operators_unless_fit(swing_bytes + margin_bytes + hole_bytes)
 
     def stop(self) -> None:
         self._watch.stop(wait=True)
