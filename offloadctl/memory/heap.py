@@ -10,7 +10,7 @@ from enum import Enum
 from functools import cache
 
 from offloadctl import _native
-from offloadctl.sensors.process import read_process_memory
+from offloadctl.sensors.process import own_resident_bytes
 from offloadctl.sensors.procfs import read_file
 from offloadctl.units import GiB, KiB, MiB
 
@@ -38,10 +38,6 @@ def _wish_for(key: int, wish: Thresholds) -> None:
         _wishes.pop(key, None) if wish is Thresholds.DEFAULT else _wishes.update({key: wish})
         wishes = [*_wishes.values(), Thresholds.DEFAULT]
         _native.set_malloc_thresholds(*next(each for each in Thresholds if each in wishes).value)
-
-
-def _resident_bytes() -> int:
-    return read_process_memory("/proc/self").resident_bytes
 
 
 def _advise_heap(advice: int) -> None:
@@ -94,14 +90,14 @@ class Heap:
 
     def trim(self) -> None:
         _native.trim_heap()
-        self._least_bytes = _resident_bytes()
+        self._least_bytes = own_resident_bytes()
 
     def trim_holes(self, least_bytes: int, ceiling_bytes: int = 0) -> None:
         """If they raise the peak by more than is tolerated, or take the resident size above the ceiling.
 
         Below the peak they do no harm, and fewer than `least_bytes` are never worth a trim.
         """
-        self.resident_bytes = resident_bytes = _resident_bytes()
+        self.resident_bytes = resident_bytes = own_resident_bytes()
         self._least_bytes = min(self._least_bytes, resident_bytes)
         most_bytes = self._trimmed_peak_bytes + max(self.tolerated_bytes, least_bytes)
         if resident_bytes <= min(most_bytes, max(ceiling_bytes, self._least_bytes + least_bytes)):

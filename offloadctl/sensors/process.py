@@ -50,6 +50,10 @@ def read_process_memory(process_folder: str) -> ProcessMemory:
     )
 
 
+def own_resident_bytes() -> int:
+    return read_process_memory("/proc/self").resident_bytes
+
+
 def missed_resident_bytes(before: ProcessMemory, now: ProcessMemory) -> int:
     rose = now.resident_peak_bytes > before.resident_peak_bytes
     return max(0, now.resident_peak_bytes - now.resident_bytes) if rose else 0

@@ -12,7 +12,7 @@ from offloadctl.errors import CapacityError
 from offloadctl.memory.forecast import Forecast
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import in_use
-from offloadctl.sensors.process import read_process_memory
+from offloadctl.sensors.process import own_resident_bytes
 from offloadctl.tensors.aliases import as_buffer, byte_view
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.background import BackgroundThread, is_exiting
@@ -109,16 +109,12 @@ class Snapshots:
             if not self._mapped:
                 return False
             # There may be thousands of files, and none is read until the last has been made.
-            resident_bytes = _resident_bytes()
+            resident_bytes = own_resident_bytes()
             self._least_resident_bytes = min(self._least_resident_bytes, resident_bytes)
             if resident_bytes < self._least_resident_bytes + _WORTH_A_SWEEP_BYTES:
                 return True
             files = list(self._mapped)
         for file in files:
             file.drop_pages()
-        self._least_resident_bytes = _resident_bytes()
+        self._least_resident_bytes = own_resident_bytes()
         return True
-
-
-def _resident_bytes() -> int:
-    return read_process_memory("/proc/self").resident_bytes
