@@ -29,6 +29,7 @@ TOP_TO_BOTTOM = [
     "tiers",
     "sensors",
     "policy",
+    "collector",
     "units",
     "errors",
     "_native",

@@ -1,13 +1,15 @@
 """Small parameters are stepped in packs, even those that were idle when the step was planned."""
 
 import gc
+import io
 
 import pytest
 import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
-from offloadctl.update.packs import Packs, collector_paused
+from offloadctl.collector import collector_paused
+from offloadctl.update.packs import Packs
 from tests.training import ON_DISK, Twins
 
 
@@ -35,6 +37,75 @@ def test_states_that_are_views_of_one_tensor_lose_no_write(packed):
     assert twins.opt.stats().bytes["cpu"] == 0
     twins.step(2).assert_identical()
     assert id(twins.model[0]) in packed
+
+
+def _saved(state):
+    torch.save(state["exp_avg"], file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def _with_other_data(state):
+    kept = state["exp_avg"].detach()
+    state["exp_avg"].data = torch.ones(6, 6)
+    return kept
+
+
+def _made_anew(state):
+    """The new tensors may well get the ids of the old, whose storages live on."""
+    kept = {key: value.detach() for key, value in state.items()}
+    for key in kept:
+        state[key] = None
+        state[key] = torch.ones_like(kept[key])
+    return kept
+
+
+def _swapped(state):
+    state["exp_avg"].abs_()
+    state["exp_avg"], state["exp_avg_sq"] = state["exp_avg_sq"], state["exp_avg"]
+
+
+CHANGES = {
+    "transposed": lambda state: state["exp_avg"].t_().clone(),
+    "edited": lambda state: state["exp_avg"].mul_(2).clone(),
+    "other data": _with_other_data,
+    "made anew": _made_anew,
+    "swapped": _swapped,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_pack_sees_what_was_done_to_its_state_between_steps(packed, change):
+    weights = nn.ParameterList(torch.randn(6, 6) for _ in range(3))
+    twins = Twins(optim.AdamW, ON_DISK, weights, lambda model, _: sum(p.sin().sum() for p in model))
+    results = []
+    for _ in range(2):
+        twins.step(4)
+        results.append([change(opt.state[model[1]]) for model, opt in twins.runs])
+    twins.step(2).assert_identical()
+    for plain, wrapped in results:
+        torch.testing.assert_close(plain, wrapped, rtol=0, atol=0)
+    assert packed == set(map(id, twins.model))
+
+
+def test_a_snapshot_is_not_handed_out_again_after_a_packed_step(packed):
+    weights = nn.ParameterList(torch.randn(6, 6) for _ in range(3))
+    twins = Twins(optim.AdamW, ON_DISK, weights, lambda model, _: sum(p.sin().sum() for p in model)).step(4)
+    plain, wrapped = (opt.state[model[1]] for model, opt in twins.runs)
+    kept = wrapped["exp_avg"].__reduce_ex__(2)
+    twins.step()
+    assert torch.equal(_saved(wrapped), plain["exp_avg"])
+    assert kept
+
+
+def test_untouched_state_is_looked_at_once(monkeypatch):
+    looked, look_at = [], Packs._look_at
+    monkeypatch.setattr(Packs, "_look_at", lambda *args: (looked.append(id(args[1])), look_at(*args))[1])
+    weights = nn.ParameterList(torch.randn(6, 6) for _ in range(3))
+    twins = Twins(optim.AdamW, ON_DISK, weights, lambda model, _: sum(p.sin().sum() for p in model)).step(4)
+    looked.clear()
+    twins.opt.state[twins.model[1]]["exp_avg"].sum()
+    twins.step(3).assert_identical()
+    assert looked == [id(twins.model[1])]
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant checks")

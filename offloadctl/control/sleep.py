@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import torch
 
+from offloadctl.collector import collector_paused
 from offloadctl.control import shortfall
 from offloadctl.control.controller import Controller, Reason
 from offloadctl.errors import CapacityError
@@ -25,7 +26,6 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import bytes_on, split_of, split_of_blocks
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory, Survey, item_of
-from offloadctl.update.packs import collector_paused
 
 
 def _lowered(

@@ -7,7 +7,7 @@
 
 import logging
 import time
-from collections import ChainMap, Counter, deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
@@ -38,6 +38,8 @@ from offloadctl.update.whole import step_everything
 _logger = logging.getLogger("offloadctl")
 # Parts of a model may take turns.
 _CACHED_ITERATIONS = 4
+# The forecast takes all that happens between two full steps for one iteration.
+_LONGEST_UNFORECAST_SECONDS = 1.0
 
 
 class Stepper:
@@ -65,9 +67,7 @@ class Stepper:
         if not is_divisible or may_communicate(self._inventory.optimizer):
             with self._store.forecast.paused():
                 result = self._step_whole(closure, cache, kwargs)
-        elif (
-            cache and time.monotonic() < cache.roomy_until and not self._controller.activations.are_taken_over
-        ):
+        elif cache and self._is_roomy(cache):
             with self._store.lock:
                 result = self._undivided(own)
         else:
@@ -92,10 +92,12 @@ class Stepper:
         return placement, len(optimizer.state), forms, *ids
 
     def _cached(self) -> StepCache | None:
-        cache = ChainMap(*self._caches).get(key := self._key())
-        if cache is not None:
-            self._caches[0][key] = cache
-        return cache
+        key = self._key()
+        for caches in filter(None, self._caches):
+            if cache := caches.get(key):
+                self._caches[0][key] = cache
+                return cache
+        return None
 
     def _step_divisible(self, own: Callable[[], Any], cache: StepCache | None, kwargs: dict[str, Any]) -> Any:
         controller = self._controller
@@ -105,7 +107,7 @@ class Stepper:
             controller.gradients.note(None)  # The last one. A plan that moved it would wait for the GPU.
         if cache and controller.plan_holds(cache.workspaces):
             if self._own_step_fits(cache):
-                cache.roomy_until = time.monotonic() + self._roomy_seconds(cache)
+                cache.fitted_at = time.monotonic()
                 return self._undivided(own)
             self._clear_the_way()
             if not (update := UpdatePlan(self._inventory, self._store, (), kwargs, cache)).needs_a_survey:
@@ -135,13 +137,19 @@ class Stepper:
         planning, plan = self._controller.planning, self._controller.plan
         return cache.is_optimizers_own and planning.all_fits(plan, cache.workspaces, with_own_step=True)
 
-    def _roomy_seconds(self, cache: StepCache) -> float:
+    def _is_roomy(self, cache: StepCache) -> bool:
+        """Whether the optimizer's own step needs no reading: the monitor's last one is far from any limit."""
         headroom, forecast = self._store.headroom, self._store.forecast
-        coming_bytes = forecast.swing_bytes(HOST) + sum(
-            space.own_step_bytes for space in cache.workspaces.values()
-        )
+        if time.monotonic() - cache.fitted_at > _LONGEST_UNFORECAST_SECONDS:
+            return False
         # A GPU can fill at once.
-        return headroom.latest[HOST].seconds_until_near(coming_bytes) if len(headroom.devices) == 1 else 0
+        if self._controller.activations.are_taken_over or len(headroom.devices) > 1:
+            return False
+        step_bytes = sum([space.own_step_bytes for space in cache.workspaces.values()])
+        gauge = headroom.latest[HOST]
+        return time.monotonic() - gauge.taken_at < gauge.seconds_until_near(
+            forecast.swing_bytes(HOST) + step_bytes
+        )
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
         self._controller.visit.let_go()

@@ -1,9 +1,10 @@
 """Reads how much memory is free on each device, under the machine's limits and the policy's."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -46,6 +47,7 @@ class Gauge:
     """Whether the limit is on resident RAM. No allocator enforces that, and its missed peaks are exact."""
     fragment_bytes: int = 0
     """A GPU's, which are not spare."""
+    taken_at: float = field(default_factory=time.monotonic, compare=False)
 
     def seconds_until_near(self, coming_bytes: int) -> float:
         """At the least, once these bytes are taken too. Only resident RAM fills at a bounded rate."""

@@ -36,8 +36,7 @@ def read_process_memory(process_folder: str) -> ProcessMemory:
     resident_bytes = field_bytes(status, b"\nVmRSS:")
     data_bytes = field_bytes(status, b"\nVmData:")
     if not (mapped_bytes and resident_bytes and data_bytes):
-        pages = read_file(f"{process_folder}/statm").split()
-        sizes = dict(enumerate(int(count) * mmap.PAGESIZE for count in pages if count.isdigit()))
+        sizes = _statm_sizes(process_folder)
         resident_bytes = resident_bytes or sizes.get(1, 0)
         mapped_bytes = mapped_bytes or sizes.get(0) or resident_bytes
         data_bytes = data_bytes or sizes.get(5) or resident_bytes
@@ -51,7 +50,13 @@ def read_process_memory(process_folder: str) -> ProcessMemory:
 
 
 def own_resident_bytes() -> int:
-    return read_process_memory("/proc/self").resident_bytes
+    """Hooks ask at every module, and the kernel writes this file several times as fast as `status`."""
+    return _statm_sizes("/proc/self").get(1, 0)
+
+
+def _statm_sizes(process_folder: str) -> dict[int, int]:
+    pages = read_file(f"{process_folder}/statm").split()
+    return dict(enumerate([int(count) * mmap.PAGESIZE for count in pages if count.isdigit()]))
 
 
 def missed_resident_bytes(before: ProcessMemory, now: ProcessMemory) -> int:

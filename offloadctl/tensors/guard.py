@@ -130,6 +130,8 @@ def _before_data_assignment(receiver: Tensor, donor: Tensor) -> bool:
     """`receiver.data = donor` passes the key on, and torch would take it for a different backend."""
     if receiver.layout != donor.layout or receiver.is_meta != donor.is_meta:
         return False
+    if managed := managed_storage(receiver):
+        managed.touch()
     if aliases.has_guard_key(donor):
         guarded_class.set_guard_class(receiver)
     return True

@@ -10,7 +10,8 @@ from torch import Tensor, UntypedStorage
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 
-_managed: dict[int, tuple["weakref.ref[UntypedStorage]", ManagedStorage]] = {}
+_managed: dict[int, ManagedStorage] = {}
+_watchers: dict[int, "weakref.ref[UntypedStorage]"] = {}
 # A step asks for every tensor, so these skip the helpers in `aliases`.
 _has_storage, _storage_id = torch._C._has_storage, torch._C._storage_id  # type: ignore[attr-defined]
 
@@ -18,25 +19,26 @@ _has_storage, _storage_id = torch._C._has_storage, torch._C._storage_id  # type:
 def register(managed: ManagedStorage) -> None:
     """For as long as the storage lives."""
     key = managed.storage._cdata
-    _managed[key] = (weakref.ref(managed.storage, lambda _: _forget(key)), managed)
+    _managed[key], _watchers[key] = managed, weakref.ref(managed.storage, lambda _: _forget(key))
 
 
 def _forget(key: int) -> None:
-    if entry := _managed.pop(key, None):
-        entry[1].reservations = {}  # A survey may keep the managed storage for a little longer.
+    _watchers.pop(key, None)
+    if managed := _managed.pop(key, None):
+        managed.reservations = {}  # A survey may keep the managed storage for a little longer.
 
 
 def unregister(managed: ManagedStorage) -> None:
-    del _managed[managed.storage._cdata]
+    key = managed.storage._cdata
+    del _managed[key], _watchers[key]
 
 
 def every_storage() -> list[ManagedStorage]:
-    return [managed for _, managed in list(_managed.values())]
+    return list(_managed.values())
 
 
 def managed_storage(tensor: Tensor) -> ManagedStorage | None:
-    entry = _managed.get(_storage_id(tensor)) if _has_storage(tensor) else None
-    return entry[1] if entry else None
+    return _managed.get(_storage_id(tensor)) if _has_storage(tensor) else None
 
 
 def managed_storages(values: Iterable[object]) -> Iterator[ManagedStorage]:
@@ -44,8 +46,8 @@ def managed_storages(values: Iterable[object]) -> Iterator[ManagedStorage]:
 
 
 def unsealed(storage: UntypedStorage) -> AbstractContextManager[object]:
-    entry = _managed.get(storage._cdata)
-    return entry[1].unsealed() if entry else nullcontext()
+    managed = _managed.get(storage._cdata)
+    return managed.unsealed() if managed else nullcontext()
 
 
 def resident(values: Iterable[object]) -> AbstractContextManager[None]:

@@ -10,7 +10,7 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import Protocol
@@ -125,6 +125,14 @@ class Copy(Protocol):
 class ManagedStorage:
     """One torch storage, its `State`, and everything that may hold it in place."""
 
+    # A step reads thousands of these, each from cold memory. A dict of its own would be a second trip.
+    __slots__ = (
+        "__weakref__", "_edits", "_holders", "_id", "_is_size_fixed", "_owners", "_seal", "_storage",
+        "_views", "awaits_update", "blocks", "collectives", "copies", "device", "guarded", "has_our_memory",
+        "is_borrowed", "is_dirty", "is_frozen", "itemsize", "kind", "leases", "loan", "nbytes", "norms",
+        "on_touch", "references_not_found", "reservations", "role", "snapshot", "state", "store", "was_lent",
+    )  # fmt: skip
+
     def __init__(self, tensor: Tensor, store: BackingStore, nbytes: int) -> None:
         self.store = store
         self.nbytes = nbytes
@@ -160,6 +168,8 @@ class ManagedStorage:
         self.guarded = False
         self.awaits_update = False
         """Whether a step that has returned is yet to write it, or to read it."""
+        self.on_touch: Callable[[], object] | None = None
+        """Called once: when its state changes, a snapshot is taken, or a tensor of it gets other data."""
         self.references_not_found: int | None = None
         """How many unknown users were left when views were last looked for."""
         self._owners: dict[int, weakref.ref[Tensor]] = {}
@@ -176,6 +186,7 @@ class ManagedStorage:
         self.is_borrowed = aliases.is_borrowed(storage)
 
     def enter(self, state: State, blocks: list[Block]) -> None:
+        self.touch()
         self.state, self.blocks = state, blocks
         if self._edits and self.evicted:
             self._edits.made_count = 0
@@ -183,6 +194,11 @@ class ManagedStorage:
             self._edits = None
         self.update_seal()
         self.store.record(self)
+
+    def touch(self) -> None:
+        if self.on_touch is not None:
+            self.on_touch()
+            self.on_touch = None
 
     @property
     def evicted(self) -> bool:

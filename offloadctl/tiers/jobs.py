@@ -20,7 +20,7 @@ class ExtentCopy:
     source: Block | None
     target: Block | None
     done: Callable[[Block], None] | None = None
-    """Told where the bytes have safely arrived, which after a failed write is not `target`."""
+    """Told where the bytes have arrived, unless that is `source`. After a failed write it is not `target`."""
     may_be_there: bool = False
     """The target may hold these very bytes, and its checksum is to say whether they need writing."""
     place: MemoryBlock = field(init=False)

@@ -208,7 +208,7 @@ class Run:
 
     def _finish(self) -> None:
         for copy in self._job.copies:
-            if copy.done is not None and copy.target is not None:
+            if copy.done is not None and copy.target is not None and copy.target is not copy.source:
                 copy.done(copy.target)
 
     def _on_host(self) -> Stages:

@@ -46,6 +46,7 @@ class Snapshots:
         if copy is None:
             has_room = self._headroom.read(HOST).spare_bytes >= storage.nbytes
             copy = (self._in_ram if has_room and not split_of(storage).nvme else self._in_file)(storage)
+            storage.touch()
             storage.snapshot = weakref.ref(copy)
         return copy
 

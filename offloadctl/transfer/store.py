@@ -247,6 +247,7 @@ class Store:
 
     def discard(self, storage: ManagedStorage) -> None:
         self._lost[storage] = "it was discarded when its optimizer was closed"
+        storage.touch()
         storage.blocks = [self.tiers.allocate_memory(HOST, 1, storage.kind)]
 
     def release(self, storage: ManagedStorage) -> None:

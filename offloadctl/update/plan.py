@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from offloadctl.collector import collector_paused
 from offloadctl.policy.placement import Split
 from offloadctl.tensors.predicates import is_ordinary
 from offloadctl.tensors.registry import leased, managed_storage
@@ -29,7 +30,7 @@ from offloadctl.update.deferring import defer, least_deferred_bytes
 from offloadctl.update.foreach import KernelChoice
 from offloadctl.update.inner import Group, replaced
 from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
-from offloadctl.update.packs import Packs, collector_paused
+from offloadctl.update.packs import KnownState, Packs
 from offloadctl.update.resident_adam import is_for_kernel, resident_step, step_whole
 from offloadctl.update.slices import SlicedJobs, SlicedParam
 from offloadctl.update.ties import ties_of
@@ -65,8 +66,9 @@ class StepCache:
     plain_ids: frozenset[int] = frozenset()
     native_ids: frozenset[int] = frozenset()
     """Parameters that need no work item: the optimizer or the kernel takes them as they are."""
-    roomy_until: float = 0.0
-    """Memory cannot run short before then, so the optimizer's own step needs no reading."""
+    known_state: dict[int, KnownState] = field(default_factory=dict)
+    fitted_at: float = -math.inf
+    """When a reading last showed that the optimizer's own step fits."""
 
 
 class UpdatePlan:
@@ -97,6 +99,7 @@ class UpdatePlan:
         )
         self._stateless = [param for _, param in stepping if not states.get(param)] if planned else []
         cache = cache if cache and not self._ties else StepCache({}, False)
+        self._known_state = cache.known_state
         self._as_they_are = [pair for pair in stepping if id(pair[1]) in cache.plain_ids]
         natives = [pair for pair in stepping if id(pair[1]) in cache.native_ids]
         self._step_natives = resident_step(inventory, natives) if natives else None
@@ -224,11 +227,11 @@ class UpdatePlan:
                         continue
                     with leased(fetched):
                         if is_sliced:
-                            self._stream_slices(run, fresh, {}, Packs((), self._calls, store))
+                            self._stream_slices(run, fresh, {}, Packs((), {}, self._calls, store))
                         else:
                             self._stream_whole(run, reserved)
                     store.drain()
-                packs = Packs(self._as_they_are, self._calls, store)
+                packs = Packs(self._as_they_are, self._known_state, self._calls, store)
                 rest = self._stream_slices(last, fresh, order, packs)
                 self._step_as_they_are(packs.others)
                 self._calls.end()

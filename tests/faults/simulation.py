@@ -269,6 +269,12 @@ class _Simulation:
 def simulate(seed, folders, devices=("cpu",), is_routine=False):
     """Raises unless the run ends bit-identical to plain torch. A routine one leaves most steps unfinished."""
     simulation, serials = _Simulation(seed, folders, devices, is_routine), itertools.count()
+    numbers, create = {}, ManagedStorage.__init__
+
+    def numbered(storage, *args):
+        numbers[id(storage)] = next(serials)
+        create(storage, *args)
+
     with ExitStack() as stack:
         if is_routine:
             stack.enter_context(patch.object(Transfer, "would_wait", True))
@@ -277,8 +283,8 @@ def simulate(seed, folders, devices=("cpu",), is_routine=False):
         stack.enter_context(patch.object(Watch, "_run", lambda _: None))
         stack.enter_context(patch.object(saved, "_LEAST_BYTES", 0))
         # Neither addresses nor the collector's timing may decide the order of anything.
-        serial = lambda storage: vars(storage).setdefault("serial", next(serials))  # noqa: E731
-        stack.enter_context(patch.object(ManagedStorage, "__hash__", serial))
+        stack.enter_context(patch.object(ManagedStorage, "__init__", numbered))
+        stack.enter_context(patch.object(ManagedStorage, "__hash__", lambda s: numbers.get(id(s), 0)))
         stack.callback(gc.enable)
         gc.disable()
         try:
