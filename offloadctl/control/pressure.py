@@ -291,9 +291,11 @@ class Pressure:
         """From the resident size that the heap has just read, which takes a fraction of a whole reading."""
         headroom, gauge = self._headroom, self._headroom.latest[HOST]
         is_read = self._watches_heap and gauge.is_resident_size and len(headroom.devices) == 1
-        is_routine = self._forecast.is_measured and self._next_check > 0 and not self._needs_every_peak
+        if not (is_read and self._forecast.is_measured and self._next_check > 0):
+            return False
         grown_bytes = headroom.heap.resident_bytes - gauge.binding.used_bytes
-        return is_read and is_routine and grown_bytes <= gauge.spare_bytes
+        is_peak = self._needs_every_peak and self._forecast.is_new_peak(gauge, grown_bytes)
+        return grown_bytes <= gauge.spare_bytes and not is_peak
 
     def _begin_iteration(self) -> None:
         """Make room for a peak like the last one. An error that went to another model's hook comes again."""

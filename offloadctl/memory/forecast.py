@@ -317,6 +317,11 @@ class Forecast:
             not past.peaks or program_bytes > past.level_bytes + past.spike_bytes + gauge.reserve_bytes // 4
         )
 
+    def is_new_peak(self, gauge: Gauge, grown_bytes: int) -> bool:
+        """Whether RAM that has grown so much since this reading is fuller than at any since the last step."""
+        program_bytes = self._moment(HOST, gauge).program_bytes + grown_bytes
+        return program_bytes > self._history(HOST).peak.program_bytes
+
     def are_activations_few(self, device: torch.device) -> bool:
         """Whether they have been counted, and were too few to be worth the time that counting takes."""
         nbytes = self._history(device).activation_bytes
