@@ -14,7 +14,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from offloadctl.control.planner import margin_bytes
+from offloadctl.control.idle_blocks import IdleBlocks
+from offloadctl.control.planner import Plan, margin_bytes
 from offloadctl.control.planning import Planning
 from offloadctl.control.sender import Sender
 from offloadctl.memory.ledger import Bytes
@@ -62,6 +63,7 @@ class Activations:
         self._planning = planning
         self._pager = ActivationPager(store)
         self.sender = Sender(inventory, store, planning, self._pager)
+        self.idle_blocks = IdleBlocks(store, self._pager.pool)
         self._widest_bytes = self._usual_widest_bytes = 0
         """The largest output of a linear layer in this iteration, and in any that had no overflow."""
         self._coming_bytes = self._coming_sequence = 0
@@ -209,9 +211,10 @@ class Activations:
     def spare_nothing(self) -> None:
         self._pager.spared.clear()
 
-    def end_iteration(self) -> None:
+    def end_iteration(self, plan: Plan) -> None:
         """Before the forecast learns from it."""
         most = self.sender.end_iteration()
+        self.idle_blocks.end_iteration(plan)
         self.last_bytes = {tier: most[tier].total() for tier in ("cpu", "nvme")}
         # State that is in their way would cost less below.
         self._store.forecast.note_overflow(most["cpu"] + most["nvme"] | Counter({HOST: most["nvme"].total()}))

@@ -152,7 +152,11 @@ class Controller:
         self._adopt(plan, promotes)
         self.gradients.place(survey.gradient_params, splits, early)
         pending = store.mover.pending({s: split for s, split in targets.items() if not store.is_suspect(s)})
-        self.activations.sender.make_way(plan, bool(pending or survey.planned_state))
+        self.activations.sender.follow(plan)
+        if pending or survey.planned_state:
+            self.activations.idle_blocks.make_way(plan.totals[HOST])
+        else:
+            self.activations.idle_blocks.give_up_ram(0)
         coming_bytes = sum(max(split.nvme - split_of(s).nvme, 0) for s, split in pending.items())
         store.tiers.disk.expect(coming_bytes + sum(splits[tensor].nvme for tensor in survey.planned_state))
         if pending:
@@ -225,7 +229,7 @@ class Controller:
             self._forecast.continue_step()
         else:
             self.planning.paged_in_peak = self._paged_in_pass
-            self.activations.end_iteration()
+            self.activations.end_iteration(self.plan)
             self.gradients.end_iteration()
             if self.gradients.leave_early and self.gradients.keep_coming_back:
                 self.invalidate()
@@ -279,7 +283,7 @@ class Controller:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
         has_moved, margin = False, +self.activations.margin()
         needed = needed + margin
-        self.activations.sender.give_up_ram(needed[HOST])
+        self.activations.idle_blocks.give_up_ram(needed[HOST])
         if self._store.unfinished.has_work and self._short_of(needed):
             self._store.drain()
         # State travels once a step and activations once a pass, so it leaves first.
@@ -345,7 +349,7 @@ class Controller:
         """On the monitor's thread, under the lock: move blocks from RAM to disk, but no resident storage."""
         self._store.unfinished.finish_quietly()
         self._store.tiers.overlap.land_writes()
-        if self.activations.sender.give_up_ram(0):
+        if self.activations.idle_blocks.give_up_ram(0):
             return
         splits = {s: split_of(s) for s in list(self._store.storages) if s.state is State.OFFLOADED}
         in_ram = [item_of(s, True)._replace(nbytes=split.cpu) for s, split in splits.items()]

@@ -2,35 +2,26 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
-from offloadctl.control import holes, shortfall
+from offloadctl.control import holes
 from offloadctl.control.controller import Controller
-from offloadctl.control.crossings import Crossings
 from offloadctl.control.deferral import Deferral
-from offloadctl.control.lookout import MOST_COPIES
+from offloadctl.control.refusals import Refusals
 from offloadctl.control.watch import Watch
-from offloadctl.errors import CapacityError, OffloadError
-from offloadctl.memory.headroom import (
-    DEFAULT_RESERVE,
-    FASTEST_GROWTH_BYTES_PER_SECOND,
-    NEAR_LIMIT_BYTES,
-    Gauge,
-)
+from offloadctl.errors import OffloadError
+from offloadctl.memory.headroom import FASTEST_GROWTH_BYTES_PER_SECOND, NEAR_LIMIT_BYTES, Gauge
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
-from offloadctl.tensors import operator_hook
 from offloadctl.tensors.cuda_graphs import is_capturing
 from offloadctl.tensors.predicates import is_dense_and_real
 from offloadctl.tensors.shards import local
-from offloadctl.tensors.storage import OWN_MAPPING_BYTES
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
-from offloadctl.units import MiB
 from offloadctl.update.inventory import TIED_GRADIENTS, Inventory, bytes_by_device
 
 _SHORTEST_SECONDS, _USUAL_SECONDS = 0.005, 0.05
@@ -40,8 +31,6 @@ _LONGEST_STEP_SECONDS = 10
 _WORTHWHILE_GPU_SHARE = 0.05
 # Readings an iteration with all memory spare. They grow more frequent, up to every hook, as it fills.
 _CHECKS_WHEN_EMPTY = 16
-# Beside its result, an operator's code is paged in, and a large one takes buffers, as BLAS does for panels.
-_CODE_BYTES, _MOST_BUFFER_BYTES = 8 * MiB, 16 * MiB
 
 
 def _after_drop(watch: Watch, store: "weakref.ref[Store]") -> None:
@@ -66,7 +55,6 @@ class Pressure:
         self._controller = controller
         self._deferral = deferral
         self._on_eviction = on_eviction
-        self._crossings = Crossings(store.headroom)
         self._hook_calls = self._calls_at_sample = 0
         self._is_setting_up = True
         self._generation = -1
@@ -74,6 +62,7 @@ class Pressure:
         self.on_sample: Callable[[], None] = lambda: None
         """Called on the monitor's thread, under the lock."""
         self._watch = Watch(self, weakref.WeakMethod(store.cancel_transfers))
+        self.refusals = Refusals(inventory, store, controller, self._watch)
         weakref.finalize(self, _after_drop, self._watch, weakref.ref(store)).atexit = False
         self.after_step()
         self._watch.start()
@@ -93,7 +82,7 @@ class Pressure:
         return gauge.spare_bytes - self._forecast.swing_bytes(HOST) < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
-        self._crossings.end_iteration()
+        self.refusals.crossings.end_iteration()
         controller, gauges = self._controller, dict(self._headroom.latest)
         self._iteration_has_begun = False
         self._calls_per_iteration, self._hook_calls, self._next_check = self._hook_calls, 0, 0.0
@@ -115,7 +104,7 @@ class Pressure:
             )
         is_offloading = bool(controller.plan.streaming or controller.paged_devices)
         is_offloading |= controller.activations.are_wanted
-        is_near |= bool(self._crossings.excess_bytes)
+        is_near |= bool(self.refusals.crossings.excess_bytes)
         self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
 
     def _gradient_spikes(self) -> Bytes:
@@ -133,7 +122,7 @@ class Pressure:
             is_saving = self._store.snapshots.drop_pages()
             gauge = self._headroom.read(HOST)
             self._controller.tune_malloc()
-            if self._is_near_limit(HOST, gauge) or self._crossings.excess_bytes:
+            if self._is_near_limit(HOST, gauge) or self.refusals.crossings.excess_bytes:
                 self._watch.arm()
             if gauge.spare_bytes < 0:
                 self._next_check = 0.0
@@ -158,80 +147,29 @@ class Pressure:
                 self._controller.visit.before_module()
                 self._deferral.before_use(weights)
 
-    @contextmanager
-    def _refusing(self) -> Iterator[None]:
-        """The next pass may be smaller, and is not to be judged by one that was refused."""
-        try:
-            with self._store.logging_errors():
-                yield
-        except CapacityError:
-            self._forecast.forget_swings()
-            self._forecast.forget_peak()
-            self._crossings.forget()
-            raise
-
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None:
         try:
-            with self._refusing() if is_ours else nullcontext():
+            with self.refusals.raising() if is_ours else nullcontext():
                 if self._check(None, module, inputs) and is_ours:
-                    self._keep_to_the_limit()
+                    self.refusals.before_module()
         except OffloadError:
             # An unfinished step's failure is raised only once, and a module without weights may be ours.
             if is_ours or self._store.status.damage:
                 raise
 
     def after_gradient(self, param: Tensor) -> None:
-        with self._refusing():
+        with self.refusals.raising():
             if self._check(param):
-                self._report_crossing()
-
-    def before_unwatched_pass(self) -> None:
-        if not (self._store.status.is_forked or self._forecast.is_paused):
-            self._crossings.begin_iteration()
-
-    def before_operator(self, name: str, nbytes: int) -> None:
-        """It evicts nothing, since a kernel that has called this one may hold bare addresses."""
-        store = self._store
-        is_offloadctls_own = self._forecast.is_paused or store.lock._is_owned()  # type: ignore[attr-defined]
-        if not (is_offloadctls_own or store.status.is_forked):
-            with self._refusing(), store.lock:
-                if nbytes > self._inventory.largest_activation[0]:
-                    self._inventory.largest_activation = nbytes, f"the result of {name}"
-                code_bytes = min(_CODE_BYTES, self._headroom.latest[HOST].reserve_bytes // 4)
-                self._controller.require_room(
-                    HOST, nbytes + code_bytes + min(nbytes // 2, _MOST_BUFFER_BYTES)
-                )
-
-    def _keep_to_the_limit(self) -> None:
-        """Before a module, once room has been made. No allocator refuses to cross a limit on resident RAM."""
-        self._report_crossing()
-        if torch.is_grad_enabled():
-            self._crossings.begin_iteration()
-        # Only the operators themselves show how many copies a loss makes, and in which precision.
-        if (nbytes := self._controller.activations.output_bytes[HOST]) >= operator_hook.LEAST_BYTES:
-            self.watch_operators_unless_fit(MOST_COPIES * nbytes)
-        # Nor is it known yet what an engine's backward takes.
-        if torch.is_grad_enabled() and not self._forecast.is_measured:
-            self.watch_operators_unless_fit((TIED_GRADIENTS + 1) * self._watch.own.replaced_bytes)
-
-    def watch_operators_unless_fit(self, most_bytes: int) -> None:
-        gauge = self._headroom.latest[HOST]
-        if gauge.is_resident_size and most_bytes > max(gauge.hard_bytes, 0):
-            self._watch.watch_operators()
+                self.refusals.report_crossing()
 
     def before_backward(self, device: torch.device, most_bytes: int) -> None:
         """For an engine's, which has no hooks. A plan has room for it after no longer a pass than before."""
         gauge = self._headroom.read(device)
         used_bytes = gauge.used_bytes - self._store.ledger.held_bytes(device)
-        with self._refusing():
+        with self.refusals.raising():
             if used_bytes > self._most_before_backward_bytes:
                 self.reserve(Counter({device: most_bytes}), "in backward")
                 self._most_before_backward_bytes = used_bytes + gauge.reserve_bytes // 4
-
-    def _report_crossing(self) -> None:
-        if excess_bytes := self._crossings.excess_bytes:
-            with self._store.lock:
-                raise shortfall.of_crossing(shortfall.Usage(HOST, self._inventory, self._store), excess_bytes)
 
     def reserve(self, needed: Bytes, when: str) -> None:
         with self._store.lock:
@@ -317,34 +255,8 @@ class Pressure:
             expected[gpu] -= self._store.ledger.held_bytes(gpu, ["staging"])
             expected[gpu] -= gauges[gpu].binding.reclaimable_bytes * self._store.unfinished.has_work
         self.reserve(expected | self._kept_free, "in forward")
-        if (gauge := self._headroom.latest[HOST]).is_resident_size:
-            is_known = self._controller.activations.were_counted
-            self._require_room_for_pass(gauge, swings[HOST] if is_known else None)
+        self.refusals.before_pass(swings[HOST], self._spike_bytes[HOST])
         self._iteration_has_begun = True
-
-    def _require_room_for_pass(self, gauge: Gauge, swing_bytes: int | None) -> None:
-        """No allocator refuses to cross a limit on RAM, so a pass that would has to be refused before."""
-        margin_bytes = min(gauge.reserve_bytes, DEFAULT_RESERVE.of(gauge.binding.limit_bytes)) // 4
-        if swing_bytes is None:
-            if not (swing_bytes := self._inventory.backward_bytes(HOST)):
-                return
-            # The first pass also loads code, and starts threads and buffers.
-            margin_bytes *= 1 if self._forecast.is_measured else 3
-        elif self._controller.paged_devices:
-            # Samples may miss the peak of the largest weight's gradients.
-            swing_bytes = max(swing_bytes, self._inventory.backward_bytes(HOST))
-            # No swing includes the ring, and the first one includes no prefetching.
-            swing_bytes += self._store.tiers.missing_ring_bytes(HOST)
-            margin_bytes *= 1 if self._controller.planning.paged_in_peak else 2
-            # What travels in the background has only as much of the reserve as the pass leaves.
-            left_bytes = gauge.hard_bytes - swing_bytes - margin_bytes
-            reserves = (self._headroom.latest[d].reserve_bytes for d in self._controller.paged_devices)
-            self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes, *reserves))
-        self._controller.require_room(HOST, swing_bytes + margin_bytes)
-        if HOST in self._controller.plan.exhausted:
-            # A gradient that finds no hole in the heap makes this peak higher than the last ones.
-            hole_bytes = min(self._spike_bytes[HOST], OWN_MAPPING_BYTES)
-            self.watch_operators_unless_fit(swing_bytes + margin_bytes + hole_bytes)
 
     def stop(self) -> None:
         self._watch.stop(wait=True)

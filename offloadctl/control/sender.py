@@ -10,7 +10,7 @@ from offloadctl.control.planning import Planning
 from offloadctl.errors import CapacityError
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import Bytes, home_tier
-from offloadctl.policy.placement import PLACED, TIERS, Tier
+from offloadctl.policy.placement import TIERS, Tier
 from offloadctl.tensors.saved import SavedStorage
 from offloadctl.tensors.storage import State
 from offloadctl.tiers.disk import DiskRefused
@@ -18,9 +18,6 @@ from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.activations import ActivationPager
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
-
-# Pinning takes longer than both copies, so RAM waits this long for the next long batch.
-_IDLE_ITERATIONS = 64
 
 
 class Sender:
@@ -179,39 +176,12 @@ class Sender:
         self._inventory.activations_lack_room = True
         return False
 
-    def make_way(self, plan: Plan, has_moves: bool) -> None:
-        """For a plan that is about to be carried out."""
+    def follow(self, plan: Plan) -> None:
+        """Activations have what it leaves of the disk."""
         self._plan, self._disk_room_bytes = plan, None
-        if has_moves:
-            self._pager.pool.free("nvme")
-        self.give_up_ram(plan.totals[HOST] if has_moves else 0)
-
-    def make_way_for_sleep(self) -> None:
-        gpus = set(self._store.headroom.devices) - {HOST}
-        self._pager.pool.free("nvme")
-        self.give_up_ram(sum(self._store.ledger.held_bytes(gpu, PLACED) for gpu in gpus))
-
-    @property
-    def idle_ram_bytes(self) -> int:
-        return self._pager.pool.idle_bytes("cpu")
-
-    def give_up_ram(self, nbytes: int) -> bool:
-        """Free the idle blocks in RAM, unless these bytes fit beside them. Says if it did."""
-        pool = self._pager.pool
-        if is_due := pool.idle_bytes("cpu") > 0 and self._store.headroom.read(HOST).spare_bytes < nbytes:
-            pool.free("cpu")
-        return is_due
-
-    def close(self) -> None:
-        for tier in TIERS:
-            self._pager.pool.free(tier)
 
     def end_iteration(self) -> dict[Tier, Bytes]:
         """Returns the most that each tier has had, by the device that it came from."""
         most, self._most_bytes, self._disk_room_bytes = self._most_bytes, defaultdict(Counter), None
         self._margin.clear()
-        self._pager.pool.free("nvme", idle_for=1)
-        # Where RAM is short, it does more good holding state.
-        self._pager.pool.free("cpu", idle_for=1 if self._plan.disk_bytes else _IDLE_ITERATIONS)
-        self._pager.pool.end_iteration()
         return most

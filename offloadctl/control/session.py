@@ -153,7 +153,7 @@ class Session:
 
     def sleep(self, free_bytes: int | None, kinds: Collection[Kind] = PLACED) -> int:
         with self._placing_anew("the program called sleep()"):
-            self.controller.activations.sender.make_way_for_sleep()
+            self.controller.activations.idle_blocks.make_way_for_sleep()
             return self._sleep.begin(free_bytes, kinds)
 
     def wake(self) -> None:
@@ -279,7 +279,7 @@ class Session:
         self.status.require_usable()
         with self.store.logging_errors():
             self._pressure.reserve(Counter(needed), "before the engine's step")
-            self._pressure.watch_operators_unless_fit(needed.get(HOST, 0))
+            self._pressure.refusals.watch_operators_unless_fit(needed.get(HOST, 0))
 
     def before_backward(self, device: torch.device, most_bytes: int) -> None:
         """For an engine whose backward pass may allocate this much for gradients."""
@@ -367,7 +367,7 @@ class Session:
         with self.store.exclusive():
             self._sleep.drop_pinned_ram()
             self.controller.gradients.close()
-            self.controller.activations.sender.close()
+            self.controller.activations.idle_blocks.close()
             closing.release(self.inventory, self.store, discard)
         stop_threads()
         self.rescuer.close()

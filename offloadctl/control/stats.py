@@ -145,7 +145,7 @@ class Reporter:
             return Stats(
                 bytes=dict(totals),
                 offload_fraction=1 - at_work_bytes / totals.total() if totals.total() else 0.0,
-                staging_bytes=staging_bytes + self._controller.activations.sender.idle_ram_bytes,
+                staging_bytes=staging_bytes + self._controller.activations.idle_blocks.ram_bytes,
                 held_in_place_bytes=sum(s.nbytes for s in survey.storages if not s.can_move()),
                 activation_bytes=dict(self._controller.activations.last_bytes),
                 limits={str(device): self._device_stats(device, gauge) for device, gauge in gauges.items()},

@@ -24,7 +24,16 @@ from offloadctl.tiers.background import BackgroundThread, is_exiting
 _logger = logging.getLogger("offloadctl")
 
 
+class Refusing(Protocol):
+    def before_operator(self, name: str, nbytes: int) -> None: ...
+
+    def before_unwatched_pass(self) -> None: ...
+
+
 class Watched(Protocol):
+    @property
+    def refusals(self) -> Refusing: ...
+
     def monitor(self) -> float:
         """Take a sample on the monitor's thread, and return the seconds until the next."""
 
@@ -33,10 +42,6 @@ class Watched(Protocol):
     def before_module(self, module: torch.nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None: ...
 
     def after_gradient(self, param: Tensor) -> None: ...
-
-    def before_operator(self, name: str, nbytes: int) -> None: ...
-
-    def before_unwatched_pass(self) -> None: ...
 
     def weights(self) -> Sequence[Tensor]: ...
 
@@ -132,7 +137,7 @@ class Watch:
 
     def _before_unwatched_pass(self) -> None:
         if threading.get_ident() == self._training_thread and (subject := self._subject()) is not None:
-            subject.before_unwatched_pass()
+            subject.refusals.before_unwatched_pass()
 
     def _before_large_input(
         self, module: torch.nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
@@ -143,7 +148,7 @@ class Watch:
 
     def _before_operator(self, name: str, nbytes: int) -> None:
         if (subject := self._subject()) is not None:
-            subject.before_operator(name, nbytes)
+            subject.refusals.before_operator(name, nbytes)
 
     @untraced
     def _after_gradient(self, param: Tensor) -> None:

@@ -1,0 +1,111 @@
+"""Refuses a pass that would cross a limit on resident RAM, which no allocator does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from offloadctl.control import shortfall
+from offloadctl.control.controller import Controller
+from offloadctl.control.crossings import Crossings
+from offloadctl.control.lookout import MOST_COPIES
+from offloadctl.control.watch import Watch
+from offloadctl.errors import CapacityError
+from offloadctl.memory.headroom import DEFAULT_RESERVE
+from offloadctl.tensors import operator_hook
+from offloadctl.tensors.storage import OWN_MAPPING_BYTES
+from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.store import Store
+from offloadctl.units import MiB
+from offloadctl.update.inventory import TIED_GRADIENTS, Inventory
+
+# Beside its result, an operator's code is paged in, and a large one takes buffers, as BLAS does for panels.
+_CODE_BYTES, _MOST_BUFFER_BYTES = 8 * MiB, 16 * MiB
+
+
+class Refusals:
+    """It evicts nothing: its methods are called once room has been made."""
+
+    def __init__(self, inventory: Inventory, store: Store, controller: Controller, watch: Watch) -> None:
+        self.crossings = Crossings(store.headroom)
+        self._inventory = inventory
+        self._store = store
+        self._headroom, self._forecast = store.headroom, store.forecast
+        self._controller = controller
+        self._watch = watch
+
+    @contextmanager
+    def raising(self) -> Iterator[None]:
+        """The next pass may be smaller, and is not to be judged by one that was refused."""
+        try:
+            with self._store.logging_errors():
+                yield
+        except CapacityError:
+            self._forecast.forget_swings()
+            self._forecast.forget_peak()
+            self.crossings.forget()
+            raise
+
+    def before_pass(self, swing_bytes: int | None, spike_bytes: int) -> None:
+        """Recent ones took `swing_bytes` more than is used now, and `spike_bytes` between two hooks."""
+        controller, gauge = self._controller, self._headroom.latest[HOST]
+        if not gauge.is_resident_size:
+            return
+        margin_bytes = min(gauge.reserve_bytes, DEFAULT_RESERVE.of(gauge.binding.limit_bytes)) // 4
+        if swing_bytes is None or not controller.activations.were_counted:
+            if not (swing_bytes := self._inventory.backward_bytes(HOST)):
+                return
+            # The first pass also loads code, and starts threads and buffers.
+            margin_bytes *= 1 if self._forecast.is_measured else 3
+        elif controller.paged_devices:
+            # Samples may miss the peak of the largest weight's gradients.
+            swing_bytes = max(swing_bytes, self._inventory.backward_bytes(HOST))
+            # No swing includes the ring, and the first one includes no prefetching.
+            swing_bytes += self._store.tiers.missing_ring_bytes(HOST)
+            margin_bytes *= 1 if controller.planning.paged_in_peak else 2
+            # What travels in the background has only as much of the reserve as the pass leaves.
+            left_bytes = gauge.hard_bytes - swing_bytes - margin_bytes
+            reserves = (self._headroom.latest[d].reserve_bytes for d in controller.paged_devices)
+            self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes, *reserves))
+        controller.require_room(HOST, swing_bytes + margin_bytes)
+        if HOST in controller.plan.exhausted:
+            # A gradient that finds no hole in the heap makes this peak higher than the last ones.
+            self.watch_operators_unless_fit(swing_bytes + margin_bytes + min(spike_bytes, OWN_MAPPING_BYTES))
+
+    def before_unwatched_pass(self) -> None:
+        if not (self._store.status.is_forked or self._forecast.is_paused):
+            self.crossings.begin_iteration()
+
+    def before_module(self) -> None:
+        self.report_crossing()
+        if torch.is_grad_enabled():
+            self.crossings.begin_iteration()
+        # Only the operators themselves show how many copies a loss makes, and in which precision.
+        if (nbytes := self._controller.activations.output_bytes[HOST]) >= operator_hook.LEAST_BYTES:
+            self.watch_operators_unless_fit(MOST_COPIES * nbytes)
+        # Nor is it known yet what an engine's backward takes.
+        if torch.is_grad_enabled() and not self._forecast.is_measured:
+            self.watch_operators_unless_fit((TIED_GRADIENTS + 1) * self._watch.own.replaced_bytes)
+
+    def watch_operators_unless_fit(self, most_bytes: int) -> None:
+        gauge = self._headroom.latest[HOST]
+        if gauge.is_resident_size and most_bytes > max(gauge.hard_bytes, 0):
+            self._watch.watch_operators()
+
+    def before_operator(self, name: str, nbytes: int) -> None:
+        """No room can be made here, since a kernel that has called this one may hold bare addresses."""
+        store = self._store
+        is_offloadctls_own = self._forecast.is_paused or store.lock._is_owned()  # type: ignore[attr-defined]
+        if not (is_offloadctls_own or store.status.is_forked):
+            with self.raising(), store.lock:
+                if nbytes > self._inventory.largest_activation[0]:
+                    self._inventory.largest_activation = nbytes, f"the result of {name}"
+                code_bytes = min(_CODE_BYTES, self._headroom.latest[HOST].reserve_bytes // 4)
+                self._controller.require_room(
+                    HOST, nbytes + code_bytes + min(nbytes // 2, _MOST_BUFFER_BYTES)
+                )
+
+    def report_crossing(self) -> None:
+        if excess_bytes := self.crossings.excess_bytes:
+            with self._store.lock:
+                raise shortfall.of_crossing(shortfall.Usage(HOST, self._inventory, self._store), excess_bytes)
