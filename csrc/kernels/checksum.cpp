@@ -97,7 +97,7 @@ uint64_t copy_in_two_passes(uint8_t* target, const uint8_t* data, size_t nbytes)
 template <Fold fold>
 uint64_t copy_by_folding(uint8_t* target, const uint8_t* data, size_t nbytes) {
   // Stores that bypass the cache need an aligned target.
-  const bool is_suited = nbytes >= 2 * kBlockBytes && reinterpret_cast<uintptr_t>(target) % 32 == 0;
+  const bool is_suited = nbytes >= 2 * kBlockBytes && reinterpret_cast<uintptr_t>(target) % 64 == 0;
   return (is_suited ? fold_all<fold> : copy_in_two_passes<checksum_by_folding<fold>>)(target, data, nbytes);
 }
 
@@ -110,7 +110,7 @@ ChecksumKernel folding_kernel(const char* name) {
 
 // The CPU's own prefetcher stops at every page. An address beyond the data is harmless.
 inline void prefetch_beyond(const uint8_t* block) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + 16 * kBlockBytes;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + 32 * kBlockBytes;
   __builtin_prefetch(reinterpret_cast<const void*>(ahead));
   __builtin_prefetch(reinterpret_cast<const void*>(ahead + kBlockBytes / 2));
 }
@@ -154,6 +154,26 @@ __attribute__((target("avx2,pclmul,vpclmulqdq"))) void fold_vpclmul(uint8_t* fol
   std::memcpy(folded, lane_pairs, kBlockBytes);
 }
 
+__attribute__((target("avx512f,pclmul,vpclmulqdq"))) void fold_vpclmul512(
+    uint8_t* folded, const uint8_t* begin, const uint8_t* end, uint8_t* target) {
+  const __m512i factors =
+      _mm512_set4_epi64(kSecondHalfFactor, kFirstHalfFactor, kSecondHalfFactor, kFirstHalfFactor);
+  __m512i halves[2];
+  std::memcpy(halves, folded, kBlockBytes);
+  for (const uint8_t* block = begin; block != end; block += kBlockBytes) {
+    prefetch_beyond(block);
+#pragma GCC unroll 2
+    for (size_t i = 0; i < 2; ++i) {
+      const __m512i bytes = _mm512_loadu_si512(reinterpret_cast<const __m512i*>(block) + i);
+      if (target) _mm512_stream_si512(reinterpret_cast<__m512i*>(target + (block - begin)) + i, bytes);
+      halves[i] = _mm512_clmulepi64_epi128(halves[i], factors, 0x00) ^
+                  _mm512_clmulepi64_epi128(halves[i], factors, 0x11) ^ bytes;
+    }
+  }
+  _mm_sfence();
+  std::memcpy(folded, halves, kBlockBytes);
+}
+
 // Asks CPUID itself, because older compilers do not know this feature by name.
 bool has_vpclmul() {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
@@ -195,6 +215,9 @@ std::vector<ChecksumKernel> supported_checksum_kernels() {
   std::vector<ChecksumKernel> kernels;
 #if defined(__x86_64__)
   __builtin_cpu_init();
+  if (has_vpclmul() && __builtin_cpu_supports("avx512f")) {
+    kernels.push_back(folding_kernel<fold_vpclmul512>("vpclmul512"));
+  }
   if (has_vpclmul()) kernels.push_back(folding_kernel<fold_vpclmul>("vpclmul"));
   if (__builtin_cpu_supports("pclmul")) kernels.push_back(folding_kernel<fold_pclmul>("pclmul"));
 #elif defined(__aarch64__)
