@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
-from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp_loss
 
 ON_CPU = {"update_on": "cpu", "master_weights": True}
 
@@ -123,6 +123,29 @@ def test_the_kernel_steps_ties_alike_wherever_they_are(tie, dtype):
         return list(twins.step(3).model.parameters())
 
     assert_identical(run(ADAPTIVE), run(ON_DISK))
+
+
+@pytest.mark.parametrize("pages", [False, True], ids=["state", "model"])
+@pytest.mark.parametrize("where", [ADAPTIVE, ON_DISK], ids=["adaptive", "disk"])
+def test_state_on_a_weights_memory_follows_it_when_the_cpu_updates(where, pages, gpu):
+    twins = Twins(policy=ON_CPU | where, model=square_layers(gpu), pages=pages).step(2)
+    weight_is_its_state(twins.model, twins.opt)
+    twins.step().opt.load_state_dict(twins.opt.state_dict())
+    for param in twins.step(2).model.parameters():
+        assert_identical(twins.opt.state[param]["old"], param.detach())
+        assert twins.opt.state[param]["exp_avg"].is_cpu
+
+
+def test_state_on_a_weights_memory_follows_it_once_it_has_a_master():
+    model = square_layers("cpu").bfloat16()
+    inner = optim.AdamW(model.parameters())
+    mlp_loss(model, 0).backward()
+    inner.step()
+    weight_is_its_state(model, inner)
+    opt = AdaptiveOffload(inner, ON_DISK | {"master_weights": True})
+    opt.step()
+    for param in model.parameters():
+        assert_identical(opt.state[param]["old"], param.detach())
 
 
 def test_a_step_that_writes_its_gradients(device):

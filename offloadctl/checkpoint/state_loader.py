@@ -101,7 +101,8 @@ class StateLoader:
         # Lightning moves loaded state to the model's device.
         may_be_on_a_gpu = self._inventory.config.on_cpu and len(self._store.headroom.devices) > 1
         states = self._inventory.optimizer.state.values() if may_be_on_a_gpu else ()
-        if not all(tensor.is_cpu for state in states for _, tensor in leaves(state)):
+        on_a_gpu = {_storage_key(t) for state in states for _, t in leaves(state) if not t.is_cpu}
+        if on_a_gpu and not on_a_gpu <= self._models_storages():
             self._store.status.require_own_process()
             with self._store.exclusive():
                 self._conform()
@@ -194,6 +195,12 @@ class StateLoader:
             [(p, s) for p, s in states if isinstance(p, Tensor) and config.needs_proxy(p)], copy=False
         )
 
+    def _models_storages(self) -> set[Hashable]:
+        """State on these is not conformed, since a copy would no longer follow the weight or gradient."""
+        params = filter(self._inventory.config.needs_proxy, self._inventory.grouped())
+        tensors = (tensor for param in params for tensor in (param, param.grad) if tensor is not None)
+        return {aliases.storage_id(tensor) for tensor in tensors if is_in_plain_memory(tensor)}
+
     def _dtype(self, param: Tensor, state: State, key: Hashable) -> torch.dtype:
         config, optimizer, value = self._inventory.config, self._inventory.optimizer, state[key]
         # An optimizer with its own loader may keep other dtypes, such as 8-bit moments and their scales.
@@ -218,7 +225,7 @@ class StateLoader:
 
     def _copies(self, states: Sequence[tuple[Tensor, State]], copy: bool) -> list[_Copy]:
         """Tensors that torch would leave sharing a storage get one copy. Its casts part the others."""
-        config, files = self._inventory.config, mapped_files()
+        config, files, of_model = self._inventory.config, mapped_files(), self._models_storages()
         users: dict[Hashable, list[tuple[State, Hashable, Tensor]]] = defaultdict(list)
         copies: dict[Hashable, _Copy] = {}
         for param, state in states:
@@ -228,7 +235,7 @@ class StateLoader:
                     users[_storage_key(tensor)].append((state, key, tensor))
                 if not isinstance(value, Tensor) or value.requires_grad or self._is_final(value):
                     continue
-                if members(value):
+                if members(value) or _storage_key(value) in of_model:
                     continue
                 dtype = self._dtype(param, state, key)
                 home = value.device if value.is_cpu and value.dim() == 0 else device
