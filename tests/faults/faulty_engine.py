@@ -6,6 +6,7 @@ Nothing happens in the background, so a seed decides everything.
 import errno
 import os
 import random
+import threading
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -41,8 +42,7 @@ class _Transfer:
         return None not in self.checksums
 
     def wait(self):
-        while None in self.checksums:
-            self._engine.run_one()
+        self._engine.run_while(lambda: None in self.checksums)
         if self.errno:
             raise _error(self.errno)
         return self.checksums if self._with_checksums else []
@@ -61,6 +61,7 @@ class FaultyEngine(ExitStack):
         self.history = []
         self._rng = random.Random(seed)
         self._queue = []
+        self._lock = threading.RLock()
         self.callback(self.drain)
         self.enter_context(patch.object(disk, "open_engine", lambda _: _Handle(self)))
         self._intercept("allocate_space", "reserve", errno.ENOSPC)
@@ -103,12 +104,16 @@ class FaultyEngine(ExitStack):
         return transfer
 
     def advance(self):
-        while self._queue and self._rng.random() < 0.5:
-            self.run_one()
+        self.run_while(lambda: self._queue and self._rng.random() < 0.5)
 
     def drain(self):
-        while self._queue:
-            self.run_one()
+        self.run_while(lambda: self._queue)
+
+    def run_while(self, condition):
+        """The monitor of a wrapper that was dropped waits for transfers too, on its own thread."""
+        with self._lock:
+            while condition():
+                self.run_one()
 
     def run_one(self):
         transfer, index = self._queue.pop(self._rng.randrange(len(self._queue)))
