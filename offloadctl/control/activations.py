@@ -106,6 +106,7 @@ class Activations:
 
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_due: bool) -> bool:
         """Returns whether memory has to be read before this module, as it has anyway if that `is_due`."""
+        inputs = tuple([[*each.values()] if isinstance(each, dict) else each for each in inputs])
         first, self.output_bytes = next(tensors_in(inputs), None), Counter()
         self._inventory.activations_lack_room |= not self.may_move
         if first is None or first.device not in self._store.headroom.devices:

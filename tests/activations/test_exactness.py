@@ -132,6 +132,18 @@ def test_channels_last_stays_so():
     assert compare(model, torch.randn(4, 8, 16, 16).to(memory_format=torch.channels_last))
 
 
+def test_blocks_may_hand_on_a_dict():
+    class OnADict(nn.Linear):
+        def forward(self, features):
+            return {"hidden": super().forward(features["hidden"]).tanh()}
+
+    def run(model, inputs):
+        model({"hidden": inputs})["hidden"].square().mean().backward()
+
+    model = nn.Sequential(*(OnADict(WIDTH, WIDTH) for _ in range(DEPTH)))
+    assert compare(model, batch("cpu"), run) >= (DEPTH - 3) * ACTIVATION_BYTES
+
+
 def twice(model, inputs):
     loss = model(inputs).square().mean()
     loss.backward(retain_graph=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -93,6 +94,30 @@ def test_it_says_so_however_little_is_missing(missing_bytes):
     assert "with nvme on and more space" in message
     needed, allowed = re.search("at least (.*?), but .* allows (.*?),", message).groups()
     assert needed != allowed
+
+
+def cross_in_a_closure():
+    limit = resident_bytes_when_warm() + 100 * MiB
+    model = nn.Sequential(*(part for _ in range(24) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+    opt = AdaptiveOffload(torch.optim.LBFGS(model.parameters(), max_iter=1), {"cpu": {"limit": limit}}, model)
+
+    def closure(rows):
+        opt.zero_grad()
+        loss = model(torch.randn(rows, WIDTH)).square().mean()
+        loss.backward()
+        return loss
+
+    for rows in (8, 8, LONG_ROWS):
+        opt.step(partial(closure, rows))
+    with pytest.raises(CapacityError, match=r"a pass went .* over cpu\.limit"):
+        opt.step(partial(closure, LONG_ROWS))
+    for _ in range(2):
+        opt.step(partial(closure, 8))
+    return opt.stats().steps
+
+
+def test_a_closure_that_crosses_the_limit_inside_a_step_is_reported_by_the_next(run_forked):
+    assert run_forked(cross_in_a_closure) == 5
 
 
 def refused_for_logits():
