@@ -2,6 +2,7 @@
 
 import gc
 import io
+import weakref
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ from torch import nn, optim
 
 from offloadctl import AdaptiveOffload
 from offloadctl.collector import collector_paused
+from offloadctl.tensors.registry import managed_storage
 from offloadctl.update.packs import Packs
+from tests.faults.faulty_engine import FaultyEngine
 from tests.training import ON_DISK, Twins
 
 
@@ -59,9 +62,9 @@ def _made_anew(state):
     return kept
 
 
-def _swapped(state):
-    state["exp_avg"].abs_()
-    state["exp_avg"], state["exp_avg_sq"] = state["exp_avg_sq"], state["exp_avg"]
+def _replaced(state):
+    kept, state["exp_avg"] = state["exp_avg"], torch.ones(6, 6)
+    return kept
 
 
 CHANGES = {
@@ -69,7 +72,7 @@ CHANGES = {
     "edited": lambda state: state["exp_avg"].mul_(2).clone(),
     "other data": _with_other_data,
     "made anew": _made_anew,
-    "swapped": _swapped,
+    "replaced": _replaced,
 }
 
 
@@ -95,6 +98,41 @@ def test_a_snapshot_is_not_handed_out_again_after_a_packed_step(packed):
     twins.step()
     assert torch.equal(_saved(wrapped), plain["exp_avg"])
     assert kept
+
+
+def test_parameters_that_take_turns_with_one_tensor_both_see_it_change(packed):
+    weights = nn.ParameterList(torch.randn(6, 6) for _ in range(2))
+    twins = Twins(optim.AdamW, ON_DISK, weights, lambda model, step: model[step % 2].sin().sum()).step(2)
+    for model, opt in twins.runs:
+        opt.state[model[0]]["exp_avg"] = opt.state[model[1]]["exp_avg"]
+    twins.step(6)
+    for model, opt in twins.runs:
+        opt.state[model[0]]["exp_avg"].t_()
+    twins.step(2).assert_identical()
+    assert packed == set(map(id, twins.model))
+
+
+def test_what_is_known_of_state_does_not_keep_its_disk_space(packed):
+    weights = nn.ParameterList(torch.randn(6, 6) for _ in range(3))
+    twins = Twins(optim.AdamW, ON_DISK, weights, lambda model, _: sum(p.sin().sum() for p in model)).step(4)
+    block = weakref.ref(managed_storage(twins.opt.state[twins.model[1]]["exp_avg"]).blocks[0])
+    del twins.opt.state[twins.model[1]]
+    twins.step().opt.flush()
+    assert block() is None
+    assert packed == set(map(id, twins.model))
+
+
+def test_a_pack_follows_state_that_a_failed_write_has_moved(packed):
+    weights = nn.ParameterList(torch.randn(6, 6) for _ in range(3))
+    with FaultyEngine() as engine:
+        twins = Twins(optim.AdamW, ON_DISK, weights, lambda model, _: sum(p.sin().sum() for p in model))
+        twins.step(4).opt.flush()
+        engine.inject("write error")
+        twins.step().opt.flush()
+        engine.heal()
+        twins.step(2).assert_identical()
+    assert engine.fired["write error"]
+    assert packed == set(map(id, twins.model))
 
 
 def test_untouched_state_is_looked_at_once(monkeypatch):
