@@ -1,6 +1,5 @@
 """Builds a model that does not fit: each parameter may leave as soon as the next one exists."""
 
-import mmap
 import threading
 import weakref
 from collections import Counter
@@ -21,7 +20,7 @@ from offloadctl.memory.headroom import Gauge, Headroom
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
 from offloadctl.policy.schema import Policy
-from offloadctl.tensors.aliases import byte_view, storage_of, unobserved
+from offloadctl.tensors.aliases import storage_of, touch_pages
 from offloadctl.tensors.eviction import start_guarding
 from offloadctl.tensors.guarded_class import copy_listeners
 from offloadctl.tensors.module_hooks import add_hooks
@@ -49,13 +48,6 @@ def _move(param: Tensor, device: torch.device) -> None:
     moved = Tensor._make_subclass(plain_class(type(param)), data, param.requires_grad)
     moved.__dict__.update(param.__dict__)
     torch.utils.swap_tensors(param, moved)
-
-
-def _touch_pages(param: Tensor) -> None:
-    """No reading shows the RAM of `torch.empty` until it is filled, which may be after the last layer."""
-    if param.is_cpu and not is_paged(param) and (storage := storage_of(param)).resizable():
-        with unobserved():
-            byte_view(storage)[:: mmap.PAGESIZE].bitwise_or_(0)
 
 
 class _Admitted(nn.Module):
@@ -125,7 +117,8 @@ class Builder:
             if param.device != device:
                 self._mapped_weights.retire(param)
                 _move(param, device)
-            _touch_pages(param)
+            if param.is_cpu and not is_paged(param) and storage_of(param).resizable():
+                touch_pages(param)  # It may be filled only after the last layer.
             self._unplanned_bytes += param.nbytes
             # Not before the next turn, because the loader still has a tensor of its own on it.
             self._maybe_mapped.append(param)

@@ -22,9 +22,10 @@ class OwnModules:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         self.widest = 0
         """The most features that any layer on the CPU can put out."""
-        self.replaced_bytes = 0
-        """Of all the weights that the modules hold, once they are found not to be the wrapper's."""
-        self._added_bytes = 0
+        self.weight_bytes = 0
+        """Of all that the modules hold on the CPU."""
+        self.are_replaced = False
+        """Whether their weights have been found not to be the wrapper's."""
         self._present_ids: set[int] = set()
         self._lasting_ids: set[int] = set()
         """Of weights, and of the modules whose weights come and go."""
@@ -35,7 +36,7 @@ class OwnModules:
         """Those that the modules hold, whatever the optimizer is given later."""
         self._lasting_ids.update(map(id, weights))
         self.measure(weights)
-        self._added_bytes = sum(shape.numel() * itemsize for shape, itemsize in _layouts(weights))
+        self.weight_bytes = sum(shape.numel() * itemsize for shape, itemsize in _layouts(weights))
 
     def follow(self, weights: Sequence[Tensor]) -> None:
         """Those that the wrapper has now."""
@@ -59,5 +60,5 @@ class OwnModules:
             return True
         held = [weight for weight in weights if weight is not None]
         if is_known := bool(held) and not self._lasting_ids.isdisjoint(map(id, (module, *held))):
-            self.replaced_bytes = self._added_bytes
+            self.are_replaced = True
         return is_known

@@ -1,6 +1,7 @@
 """Refuses a pass that would cross a limit on resident RAM, which no allocator does."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -11,20 +12,31 @@ from offloadctl.control.crossings import Crossings
 from offloadctl.control.lookout import MOST_COPIES
 from offloadctl.control.watch import Watch
 from offloadctl.errors import CapacityError
-from offloadctl.memory.headroom import DEFAULT_RESERVE
+from offloadctl.memory.headroom import DEFAULT_RESERVE, NEAR_LIMIT_BYTES, Gauge
+from offloadctl.memory.ledger import Bytes
+from offloadctl.policy.placement import Kind
 from offloadctl.tensors import operator_hook
-from offloadctl.tensors.storage import OWN_MAPPING_BYTES
+from offloadctl.tensors.registry import leased
+from offloadctl.tensors.storage import OWN_MAPPING_BYTES, State
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
-from offloadctl.units import MiB
+from offloadctl.units import MiB, format_bytes
 from offloadctl.update.inventory import TIED_GRADIENTS, Inventory
 
 # Beside its result, an operator's code is paged in, and a large one takes buffers, as BLAS does for panels.
 _CODE_BYTES, _MOST_BUFFER_BYTES = 8 * MiB, 16 * MiB
 
 
+def code_bytes(gauge: Gauge) -> int:
+    return min(_CODE_BYTES, gauge.reserve_bytes // 4)
+
+
+def _with_buffers(nbytes: int, gauge: Gauge) -> int:
+    return nbytes + code_bytes(gauge) + min(nbytes // 2, _MOST_BUFFER_BYTES)
+
+
 class Refusals:
-    """It evicts nothing: its methods are called once room has been made."""
+    """Its methods are called once room has been made, or are given the means to make it."""
 
     def __init__(self, inventory: Inventory, store: Store, controller: Controller, watch: Watch) -> None:
         self.crossings = Crossings(store.headroom)
@@ -54,6 +66,7 @@ class Refusals:
         margin_bytes = min(gauge.reserve_bytes, DEFAULT_RESERVE.of(gauge.binding.limit_bytes)) // 4
         if swing_bytes is None or not controller.activations.were_counted:
             if not (swing_bytes := self._inventory.backward_bytes(HOST)):
+                self._watch_unforeseen_backward()
                 return
             # The first pass also loads code, and starts threads and buffers.
             margin_bytes *= 1 if self._forecast.is_measured else 3
@@ -80,12 +93,21 @@ class Refusals:
         self.report_crossing()
         if torch.is_grad_enabled():
             self.crossings.begin_iteration()
+        gauge = self._headroom.latest[HOST]
+        if gauge.is_resident_size and (
+            self._headroom.has_own_ram_limit or gauge.hard_bytes < NEAR_LIMIT_BYTES
+        ):
+            self._watch.watch_compiled_code()
         # Only the operators themselves show how many copies a loss makes, and in which precision.
         if (nbytes := self._controller.activations.output_bytes[HOST]) >= operator_hook.LEAST_BYTES:
             self.watch_operators_unless_fit(MOST_COPIES * nbytes)
-        # Nor is it known yet what an engine's backward takes.
-        if torch.is_grad_enabled() and not self._forecast.is_measured:
-            self.watch_operators_unless_fit((TIED_GRADIENTS + 1) * self._watch.own.replaced_bytes)
+        if self._watch.own.are_replaced and torch.is_grad_enabled():
+            self._watch_unforeseen_backward()
+
+    def _watch_unforeseen_backward(self) -> None:
+        """Only a model shows ties, and an engine has buffers of its own. The first pass will tell."""
+        if not self._forecast.is_measured:
+            self.watch_operators_unless_fit((TIED_GRADIENTS + 1) * self._watch.own.weight_bytes)
 
     def watch_operators_unless_fit(self, most_bytes: int) -> None:
         gauge = self._headroom.latest[HOST]
@@ -94,16 +116,39 @@ class Refusals:
 
     def before_operator(self, name: str, nbytes: int) -> None:
         """No room can be made here, since a kernel that has called this one may hold bare addresses."""
-        store = self._store
-        is_offloadctls_own = self._forecast.is_paused or store.lock._is_owned()  # type: ignore[attr-defined]
-        if not (is_offloadctls_own or store.status.is_forked):
-            with self.raising(), store.lock:
+        if self._is_the_programs_turn:
+            with self.raising(), self._store.lock:
                 if nbytes > self._inventory.largest_activation[0]:
                     self._inventory.largest_activation = nbytes, f"the result of {name}"
-                code_bytes = min(_CODE_BYTES, self._headroom.latest[HOST].reserve_bytes // 4)
-                self._controller.require_room(
-                    HOST, nbytes + code_bytes + min(nbytes // 2, _MOST_BUFFER_BYTES)
+                self._controller.require_room(HOST, _with_buffers(nbytes, self._headroom.latest[HOST]))
+
+    def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None:
+        """No kernel is running, so state can make way. Weights stay, since the graph may have any of them."""
+        store, gauge = self._store, self._headroom.latest[HOST]
+        if not self._is_the_programs_turn or store.status.damage:
+            return
+        with self.raising(), store.lock:
+            if not store.ledger.missing_bytes(HOST, _with_buffers(nbytes, gauge)):
+                return
+            weights = [s for s in list(store.storages) if s.kind == Kind.PARAMETER]
+            try:
+                with leased(weight for weight in weights if weight.state is State.RESIDENT):
+                    reserve(Counter({HOST: nbytes}), "in compiled code")
+                self._controller.require_room(HOST, nbytes + code_bytes(gauge))
+            except CapacityError as error:
+                error.args = (
+                    f"{error} Compiled code was about to take {format_bytes(nbytes)}. Its weights and "
+                    "activations cannot leave while it runs, so compiling smaller parts may help.",
                 )
+                raise
+            finally:
+                self._controller.invalidate()  # Later hooks may move what this plan could not.
+
+    @property
+    def _is_the_programs_turn(self) -> bool:
+        store = self._store
+        is_offloadctls_own = self._forecast.is_paused or store.lock._is_owned()  # type: ignore[attr-defined]
+        return not (is_offloadctls_own or store.status.is_forked)
 
     def report_crossing(self) -> None:
         if excess_bytes := self.crossings.excess_bytes:

@@ -15,7 +15,8 @@ from torch.utils.hooks import RemovableHandle
 from offloadctl.control.lookout import Lookout
 from offloadctl.control.own_modules import OwnModules
 from offloadctl.errors import OffloadError
-from offloadctl.tensors import operator_hook
+from offloadctl.memory.ledger import Bytes
+from offloadctl.tensors import compiled_buffers, operator_hook
 from offloadctl.tensors.aliases import is_in_backward
 from offloadctl.tensors.compiler import untraced
 from offloadctl.tensors.global_hook import global_hook
@@ -26,6 +27,8 @@ _logger = logging.getLogger("offloadctl")
 
 class Refusing(Protocol):
     def before_operator(self, name: str, nbytes: int) -> None: ...
+
+    def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None: ...
 
     def before_unwatched_pass(self) -> None: ...
 
@@ -43,6 +46,8 @@ class Watched(Protocol):
 
     def after_gradient(self, param: Tensor) -> None: ...
 
+    def reserve(self, needed: Bytes, when: str) -> None: ...
+
     def weights(self) -> Sequence[Tensor]: ...
 
 
@@ -58,6 +63,7 @@ class Watch:
         self._backward_hooks: dict[int, RemovableHandle] = {}
         self.own = OwnModules(subject.weights())
         self._lookout = Lookout(self.own, self._before_unwatched_pass, self._before_large_input)
+        self._is_in_unwatched_pass = False
         self._hooks_lock = threading.Lock()
         self._stopped = threading.Event()
         self._monitor = BackgroundThread("offloadctl-monitor", self._run, self._stopped.set)
@@ -84,6 +90,8 @@ class Watch:
         with self._hooks_lock:
             if not self._stopped.is_set():
                 global_hook.add(self._before_module)
+                if self._is_in_unwatched_pass:  # If it is compiled whole, no hook will follow.
+                    self.watch_compiled_code()
 
     def look_after(self, weights: Sequence[Tensor] | None) -> None:
         """Far from a limit too. With None, only the monitor looks there."""
@@ -95,9 +103,19 @@ class Watch:
         """This thread's, until the next step."""
         operator_hook.add(self._before_operator)
 
+    def watch_compiled_code(self) -> None:
+        """Until the next step."""
+        compiled_buffers.add(self._before_compiled_buffer, self._training_thread)
+
+    def _stop_watching_allocations(self) -> None:
+        operator_hook.remove(self._before_operator)
+        with self._hooks_lock:
+            self._is_in_unwatched_pass = False
+            compiled_buffers.remove(self._before_compiled_buffer)
+
     def after_step(self, is_near_limit: bool) -> None:
         self._training_thread = threading.get_ident()
-        operator_hook.remove(self._before_operator)
+        self._stop_watching_allocations()
         if is_near_limit:
             self._lookout.stop()
             self.arm()
@@ -137,6 +155,7 @@ class Watch:
 
     def _before_unwatched_pass(self) -> None:
         if threading.get_ident() == self._training_thread and (subject := self._subject()) is not None:
+            self._is_in_unwatched_pass = True
             subject.refusals.before_unwatched_pass()
 
     def _before_large_input(
@@ -150,6 +169,10 @@ class Watch:
         if (subject := self._subject()) is not None:
             subject.refusals.before_operator(name, nbytes)
 
+    def _before_compiled_buffer(self, nbytes: int) -> None:
+        if (subject := self._subject()) is not None:
+            subject.refusals.before_compiled_buffer(nbytes, subject.reserve)
+
     @untraced
     def _after_gradient(self, param: Tensor) -> None:
         if not torch.compiler.is_compiling() and (subject := self._subject()) is not None:
@@ -161,7 +184,7 @@ class Watch:
         self._stopped.set()
         self._disarm()
         self._lookout.look_after(None)
-        operator_hook.remove(self._before_operator)
+        self._stop_watching_allocations()
         operator_hook.uninstall_if_idle()
         if wait:
             self.wait_for_monitor()

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import operator
 import sys
 from collections import Counter
@@ -192,6 +193,12 @@ def plain_alias(like: Tensor, storage: UntypedStorage) -> Tensor:
 
 def byte_view(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def touch_pages(tensor: Tensor) -> None:
+    """No reading shows the RAM of `torch.empty` until it is written. No value changes."""
+    with unobserved():
+        byte_view(storage_of(tensor))[:: mmap.PAGESIZE].bitwise_or_(0)
 
 
 def _carrier(like: Tensor, storage: UntypedStorage) -> Tensor:

@@ -1,4 +1,4 @@
-"""Tells how much RAM an operator is about to take, for the operators of losses and of FSDP2.
+"""Tells how much RAM an operator is about to take, for the operators of losses and of engines.
 
 No module is called inside a loss. A dispatch mode would see every operator, but under one torch decomposes
 some differently, which changes their rounding.
@@ -40,9 +40,13 @@ def _as_the_largest(largest: Tensor, _args: tuple[Any, ...], itemsize: int) -> i
     return largest.numel() * itemsize
 
 
-def _of_a_reduction(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
+def _of_a_join(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
+    return sum(tensor.numel() for tensor in args[0]) * itemsize
+
+
+def _of_a_reduction(largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
     """FSDP2 joins the gradients in one buffer, and reduces them into another."""
-    return 2 * sum(tensor.numel() for tensor in args[0]) * itemsize
+    return 2 * _of_a_join(largest, args, itemsize)
 
 
 def _of_a_product(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
@@ -70,6 +74,7 @@ _RULES: dict[_Rule, str] = {
         _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
         nll_loss_backward nll_loss2d_backward split_with_sizes_copy.out
     """,
+    _of_a_join: "cat",
     _of_a_reduction: "_chunk_cat.out",
     _of_a_product: "mm addmm bmm",
     _as_given: "new_zeros slice_backward select_backward",

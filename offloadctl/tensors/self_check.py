@@ -24,6 +24,7 @@ INTERNALS = {
         _functorch.is_functorch_wrapped_tensor
         _should_allow_numbers_as_tensors _storage_Use_Count _storage_id _to_dlpack
         _dynamo.eval_frame.set_code_exec_strategy _dynamo.eval_frame._FrameExecStrategy
+        _dynamo.guards._empty_strided_cpu
     """,
     "torch": """
         UntypedStorage._cdata UntypedStorage._free_weak_ref UntypedStorage._weak_ref _foreach_add_
@@ -35,6 +36,7 @@ INTERNALS = {
     """,
     "torch._dynamo": "eval_frame._maybe_set_eval_frame eval_frame._stance eval_frame.OptimizeContext",
     "torch._functorch._aot_autograd.runtime_wrappers": "call_func_at_runtime_with_args",
+    "torch._inductor.codecache": "PyCodeCache.modules",
     "torch._tensor": "Tensor",
     "torch.amp": "GradScaler._check_inf_per_device GradScaler._get_scale_async GradScaler._maybe_opt_step",
     "torch.autograd.forward_ad": "_current_level",
@@ -53,7 +55,7 @@ INTERNALS = {
     "torch.utils._foreach_utils": "_foreach_supported_types",
     "torch.utils._python_dispatch": "TorchDispatchMode",
     "torch.utils.checkpoint": "_CheckpointFrame",
-    "torch.utils._pytree": "tree_leaves",
+    "torch.utils._pytree": "tree_leaves tree_map_only",
 }
 """By module. Those that are slow to import are checked once the program has imported them."""
 

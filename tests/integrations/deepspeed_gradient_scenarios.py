@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import deepspeed
 import torch
@@ -12,9 +13,11 @@ from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from offloadctl.control import engine_set_up
 from offloadctl.integrations.deepspeed import initialize, taken_over
 from offloadctl.update.units import unit_of
 from tests import simulated_gpu
+from tests.children import MiB, status_bytes
 from tests.integrations import deepspeed_accelerator
 from tests.integrations.deepspeed_scenarios import (
     IN_RAM,
@@ -199,13 +202,29 @@ def gpu_peak(stage, way, limit_bytes=None):
     return peak_bytes, snapshot(engine), simulated_gpu.violations()
 
 
-def trains_under_a_ram_limit(stage, precision="fp32", **job):
+def trains_under_a_ram_limit(stage, precision="fp32", is_unedited=False, **job):
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
     def start(model, policy):
         config = make_config(stage, precision, sub_group_size=10**6) | {"gradient_accumulation_steps": 1}
-        optimizer = torch.optim.AdamW(model.parameters())
-        engine = initialize(model=model, optimizer=optimizer, config=config, policy=policy)[0]
+        arguments = {"model": model, "optimizer": torch.optim.AdamW(model.parameters()), "config": config}
+        with taken_over(policy) if is_unedited else nullcontext():
+            engine = (deepspeed.initialize if is_unedited else partial(initialize, policy=policy))(
+                **arguments
+            )[0]
         return lambda tokens: (engine.backward(engine(tokens)), engine.step())
 
     return engine_job.train(start, **job)
+
+
+def weights_after_a_set_up(stage, is_near_a_limit):
+    """Returns their bits after one step, and whether the set-up's operators were checked."""
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    model, checks = make_model(), []
+    limit = status_bytes("VmRSS") + 1000 * MiB
+    policy = {"cpu": {"limit": limit, "reserve": 999 * MiB if is_near_a_limit else MiB}}
+    with patch.object(engine_set_up, "code_bytes", lambda gauge: checks.append(gauge) or 0):
+        config = make_config(stage)
+        engine = initialize(model=model, optimizer=make_adamw(model), config=config, policy=policy)[0]
+    iterate(engine)
+    return weights(engine), bool(checks)

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from offloadctl import AdaptiveOffload, CapacityError
 from offloadctl.units import GiB
 from tests.children import MiB, cap_data
+from tests.limits.engine_job import TiedModel
 from tests.limits.losses import LOSSES
 from tests.limits.processes import ballast, limit_above_warm, peak_bytes, resident_bytes_when_warm
 
@@ -64,6 +65,19 @@ def test_a_loss_that_cannot_fit_is_refused_before_it_crosses(run_forked, copies,
     assert "the output of Linear(16, 32768) takes 96 MiB" in message
     assert "a loss or attention that works in chunks" in message
     assert spare_bytes > 0
+
+
+def refusal_of_a_tie_that_is_not_shown():
+    limit = limit_above_warm(120 * MiB)
+    model = TiedModel()
+    _opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}})
+    with pytest.raises(CapacityError, match="training needs at least"):
+        model(torch.arange(8)).backward()
+    return limit - peak_bytes()
+
+
+def test_a_first_backward_is_refused_before_it_crosses_without_the_model_too(run_forked):
+    assert run_forked(refusal_of_a_tie_that_is_not_shown) > 0
 
 
 class ChunkedHead(nn.Linear):

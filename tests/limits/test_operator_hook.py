@@ -61,6 +61,7 @@ def compute_in_every_way():
         with mode:
             results += [gradients(), mode.seen]
     results += [labels * 0.1, labels.byte() + 3, inputs.half() / 3, 1 - inputs, (inputs * 1j).conj() * 2]
+    results.append(torch.cat([inputs, inputs.half(), torch.empty(0)]))
     results += [(inputs.to_sparse() * 2).to_dense(), inputs.to("meta").mul(2).shape]
     with forward_ad.dual_level():
         masked = forward_ad.make_dual(torch.tensor([1.0, -torch.inf]), torch.ones(2))

@@ -89,16 +89,16 @@ def _initialize(stock: Callable[..., start.Started], *args: Any, **kwargs: Any) 
     offloads_state = configs.offloads_state(config)
     offloads = offloads_state or configs.offloads_parameters(config)
     # DeepSpeed's own offloading would refuse the wrapper, or miss what zero.Init has not offloaded for it.
-    is_left_alone = isinstance(arguments.get("optimizer"), AdaptiveOffload) and not offloads
-    if is_left_alone or not start.has_optimizer(arguments, config):
-        with start.starting():
+    own = given.policy if isinstance(given := arguments.get("optimizer"), AdaptiveOffload) else None
+    if (own and not offloads) or not start.has_optimizer(arguments, config):
+        with start.starting(arguments, own or _policy() or Policy()):
             started = stock(*args, **kwargs)
         zero_init.keep_placing(started[0])
         return started
     translation = configs.translate_adaptively(config)
     policy = configs.merged_policy(translation, _policy())
     with optimizers.as_if_offloading() if offloads_state else nullcontext():
-        engine, _, loader, scheduler = start.set_up(arguments, translation.config)
+        engine, _, loader, scheduler = start.set_up(arguments, translation.config, policy)
     is_wrapped = isinstance(engine.basic_optimizer, AdaptiveOffload)
     # DeepSpeed's own offloading has masters apart too, and needs no room for a whole sub-group.
     take_over(engine, engine.basic_optimizer.policy if is_wrapped else policy, has_masters_apart=offloads)

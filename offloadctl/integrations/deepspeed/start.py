@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, cast
 
+from offloadctl.control.engine_set_up import kept_within
 from offloadctl.errors import OffloadError
 from offloadctl.integrations.deepspeed import configs, optimizers
 from offloadctl.integrations.deepspeed.engines import large_tensors_deferred, take_over
@@ -15,11 +16,13 @@ from offloadctl.integrations.deepspeed.seams import deepspeed
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.from_deepspeed import translate
 from offloadctl.policy.loader import PolicySource
+from offloadctl.policy.schema import Policy
 from offloadctl.update.inner import replaced
 
 Started = tuple[Any, Any, Any, Any]
 """The engine, its optimizer, its data loader and its scheduler."""
 
+_FOR_LESS_AT_SET_UP = "use ZeRO-3 and zero.Init, which take room for only one weight at a time"
 _logger = logging.getLogger("offloadctl")
 is_starting = ContextVar("is_starting", default=False)
 """Within `deepspeed.initialize`, where the hooks have nothing left to do."""
@@ -43,7 +46,7 @@ def initialize(*args: Any, policy: PolicySource = None, **kwargs: Any) -> Starte
     if os.environ.get("RANK", "0") == "0":
         for note in translation.notes:
             _logger.warning("ds_config: %s", note)
-    engine, _, loader, scheduler = set_up(arguments, translation.config)
+    engine, _, loader, scheduler = set_up(arguments, translation.config, merged)
     take_over(engine, merged)
     return engine, engine.optimizer, loader, scheduler
 
@@ -57,15 +60,16 @@ def has_optimizer(arguments: Mapping[str, Any], config: Mapping[str, Any]) -> bo
 
 
 @contextmanager
-def starting() -> Iterator[None]:
+def starting(arguments: Mapping[str, Any], policy: Policy) -> Iterator[None]:
     token = is_starting.set(True)
     try:
-        yield
+        with kept_within(policy, arguments.get("model"), "DeepSpeed", _FOR_LESS_AT_SET_UP):
+            yield
     finally:
         is_starting.reset(token)
 
 
-def set_up(arguments: Mapping[str, Any], config: dict[str, Any]) -> Started:
+def set_up(arguments: Mapping[str, Any], config: dict[str, Any], policy: Policy) -> Started:
     """DeepSpeed's part, with this config in place of the one among the arguments."""
     optimizers.require_supported(arguments.get("optimizer"))
     for param in arguments["model"].parameters() if arguments.get("model") is not None else ():
@@ -76,5 +80,5 @@ def set_up(arguments: Mapping[str, Any], config: dict[str, Any]) -> Started:
             )
     args = cast(Any, arguments.get("args"))
     in_args = [place for place in configs.CONFIG_OPTIONS if hasattr(args, place)]
-    with starting(), large_tensors_deferred(), replaced(args, **dict.fromkeys(in_args)):
+    with starting(arguments, policy), large_tensors_deferred(), replaced(args, **dict.fromkeys(in_args)):
         return cast(Started, deepspeed.initialize(**{**arguments, "config": config, "config_params": None}))
