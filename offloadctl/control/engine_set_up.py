@@ -21,7 +21,7 @@ _MOST_BYTES_PER_WEIGHT = 40
 
 
 @contextmanager
-def kept_within(policy: Policy, model: nn.Module | None, engine: str, remedy: str) -> Iterator[None]:
+def kept_within(policy: Policy, model: nn.Module | None, engine: str, remedy: str = "") -> Iterator[None]:
     """An operator that would cross the limit is refused, once malloc has handed back what it only keeps."""
     params = [] if model is None else list(model.parameters())
     weights = sum(vars(param).get("ds_numel", param.numel()) for param in params)
@@ -40,7 +40,7 @@ def kept_within(policy: Policy, model: nn.Module | None, engine: str, remedy: st
                 f"{gauge.binding.source} allows {format_bytes(gauge.binding.limit_bytes)}, of which "
                 f"{format_bytes(max(gauge.hard_bytes, 0))} is free. {in_use(contents)} To fit: "
                 f"{raise_the_limit(gauge)} by at least {format_bytes(missing_bytes)} (a lower bound, since "
-                f"what is yet to be allocated is not known); or {remedy}."
+                f"what is yet to be allocated is not known){remedy and '; or '}{remedy}."
             )
 
     with closing(Headroom(policy)) as headroom:

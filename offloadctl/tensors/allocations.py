@@ -33,7 +33,8 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 def _result_bytes(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     devices = (each.device for each in tree_leaves(args) if isinstance(each, Tensor))
-    if operator.namespace != "aten" or (kwargs.get("device") or next(devices, None)) != torch.device("cpu"):
+    device = kwargs.get("device") or next(devices, None)
+    if operator.namespace != "aten" or device is None or device.type != "cpu":
         return 0
     with suppress(RuntimeError):  # Its result depends on the values.
         args, kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))

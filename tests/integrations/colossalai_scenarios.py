@@ -26,15 +26,26 @@ from colossalai.zero.gemini.chunk import Chunk
 from torch import distributed, nn
 from transformers import GPT2LMHeadModel  # noqa: F401  The example's, imported once for all ranks.
 
-from offloadctl import AdaptiveOffload, CheckpointError, OffloadError, PolicyError, _native
+from offloadctl import AdaptiveOffload, CapacityError, CheckpointError, OffloadError, PolicyError, _native
 from offloadctl.integrations.colossalai import OffloadGeminiPlugin, shards
 from offloadctl.tensors import guard
 from offloadctl.update.inventory import is_paged
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
 from tests.integrations import gpu_ranks
-from tests.integrations.colossalai_jobs import Job, MixedAdamW, Net, batch, groups, join, offloaded, stock
+from tests.integrations.colossalai_jobs import (
+    SMALL_CHUNKS,
+    Job,
+    MixedAdamW,
+    Net,
+    batch,
+    groups,
+    join,
+    offloaded,
+    stock,
+)
 from tests.limits import engine_job
+from tests.limits.processes import limit_above_warm, peak_bytes
 from tests.training import (
     ACTIVATIONS_TOO,
     ADAPTIVE,
@@ -493,3 +504,17 @@ def trains_under_a_ram_limit(**job):
         return lambda tokens: (run.booster.backward(run.model(tokens), run.optimizer), run.optimizer.step())
 
     return engine_job.train(start, **job)
+
+
+def boosts_under_a_ram_limit(room_bytes):
+    """Returns the refusal, and what was left under the limit at the peak."""
+    join()
+    offloaded(model=engine_job.TiedModel(8, 64))  # The engine's code is loaded by its first use.
+    model = engine_job.TiedModel().bfloat16()
+    _native.trim_heap()
+    limit = limit_above_warm(room_bytes)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    plugin = OffloadGeminiPlugin({"cpu": {"limit": limit}}, precision="bf16", **SMALL_CHUNKS)
+    with pytest.raises(CapacityError) as refusal:
+        Booster(plugin=plugin).boost(model, torch.optim.AdamW(model.parameters()))
+    return str(refusal.value), limit - peak_bytes()

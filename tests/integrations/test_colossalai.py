@@ -168,3 +168,9 @@ def test_activations_move(ranks):
 
 def test_a_loss_that_cannot_fit_in_ram_is_refused_before_it_crosses(ranks):
     assert_refused_in_time(*ranks.run("trains_under_a_ram_limit", 1, **SUDDEN_BATCH), 2)
+
+
+def test_a_set_up_that_cannot_fit_in_ram_is_refused_before_it_crosses(ranks):
+    ((refusal, spare_bytes),) = ranks.run("boosts_under_a_ram_limit", 1, room_bytes=12 * MiB)
+    assert "Gemini's set-up needs" in refusal
+    assert spare_bytes > 0

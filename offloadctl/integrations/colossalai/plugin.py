@@ -6,6 +6,7 @@ from colossalai.booster.plugin.gemini_plugin import GeminiPlugin, get_param_info
 from colossalai.interface import ModelWrapper, OptimizerWrapper
 from torch import nn
 
+from offloadctl.control.engine_set_up import kept_within
 from offloadctl.errors import OffloadError, PolicyError
 from offloadctl.integrations.colossalai.adam import optimizer_for_pieces
 from offloadctl.integrations.colossalai.checkpoints import OffloadCheckpointIO
@@ -64,7 +65,8 @@ class OffloadGeminiPlugin(GeminiPlugin):
             raise OffloadError("This optimizer was boosted by another plugin. Pass a plain one.")
         optimizer = optimizer_for_pieces(optimizer)
         params_info = get_param_info(optimizer)
-        model = super().configure(model)[0]
+        with kept_within(self.policy, model, "Gemini"):
+            model = super().configure(model)[0]
         _require_own(model)
         boosted = OffloadGeminiOptimizer(
             optimizer,
