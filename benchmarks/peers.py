@@ -70,7 +70,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--rounds must be at least 1")
     args.rows = [row for name, row in ROWS.items() if name in args.rows or not args.rows]
     args.sides = {side for row in args.rows for side in (row.side, row.against)}
-    args.needs_deepspeed = bool(args.sides & {"deepspeed", "cpu-adam"})
+    args.needs_deepspeed = bool(args.sides & {"deepspeed", "zero", "cpu-adam"})
     if "fio" in args.sides and not shutil.which("fio"):
         parser.error("fio is not installed. Install it, or name other rows")
     if args.needs_deepspeed and not find_spec("deepspeed"):

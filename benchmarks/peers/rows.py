@@ -8,7 +8,7 @@ from typing import NamedTuple
 from offloadctl.units import GiB
 from peers.kernels import DeepSpeedAdam, NativeAdam
 from peers.raw_disk import Fio
-from peers.training import BareTensors, Limited, Offloaded, Plain, WrappedAndNot, ZeroInfinity
+from peers.training import BareTensors, Limited, Offloaded, Plain, UnderZero, WrappedAndNot, ZeroInfinity
 from peers.turns import Side
 
 
@@ -38,6 +38,9 @@ ROWS = {
         others_figure="step",
     ),
     "iteration": Row("The same: iteration", "disk", "deepspeed", "iteration", 2.2),
+    "engine": Row(
+        "ZeRO-3 with offloadctl, against its own swapping: iteration", "zero", "deepspeed", "iteration", 1
+    ),
     "unwrapped": Row(
         "All state on disk, against unwrapped: iteration", "disk", "torch", "iteration", None, 1.2
     ),
@@ -97,6 +100,7 @@ def contests(folder: Path, engine: str, update_on: str, quick: bool) -> list[dic
             "disk": partial(Offloaded, gpt2, 2, on_disk),
             "fio": partial(Fio, folder, follows="disk"),
             "deepspeed": partial(ZeroInfinity, gpt2, 2, folder),
+            "zero": partial(UnderZero, gpt2, 2, folder),
             "half": partial(Offloaded, gpt2, 2, policy(cpu="50%", nvme="50%")),
             "torch": partial(Plain, gpt2, 2),
             "at-peak": partial(Limited, gpt2, 2, folder, follows="torch"),

@@ -176,6 +176,9 @@ class ZeroInfinity(Plain):
             },
             "aio": {"block_size": 8 * MiB, "queue_depth": 32, "intra_op_parallelism": 2},
         }
+        return self.start_engine(deepspeed, config)
+
+    def start_engine(self, deepspeed: ModuleType, config: dict[str, object]) -> torch.nn.Module:
         return deepspeed.initialize(
             model=self.model, model_parameters=self.model.parameters(), config=config
         )[0]
@@ -184,6 +187,25 @@ class ZeroInfinity(Plain):
         loss = random_loss(self.opt, self.model.config.vocab_size)
         self.opt.backward(loss)
         return loss.item()
+
+
+class UnderZero(ZeroInfinity):
+    """The same config, with offloadctl in place of ZeRO's own swapping and kernel."""
+
+    def __init__(self, shape: Mapping[str, int], iterations: int, folder: Path) -> None:
+        super().__init__(shape, iterations, folder)
+        self.opt.basic_optimizer.flush()
+
+    def start_engine(self, deepspeed: ModuleType, config: dict[str, object]) -> torch.nn.Module:
+        from offloadctl.integrations.deepspeed import initialize
+
+        del config["optimizer"]
+        return initialize(model=self.model, optimizer=Plain.make_optimizer(self), config=config)[0]
+
+    def turn(self, latest: Mapping[str, Sample]) -> Sample:
+        sample = super().turn(latest)
+        self.opt.basic_optimizer.flush()
+        return sample
 
 
 class BareTensors:
