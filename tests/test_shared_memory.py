@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn, optim
 
-from offloadctl import AdaptiveOffload
+from offloadctl import AdaptiveOffload, PolicyError
+from tests.exactness.setups import Unknown
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp_loss
 
 ON_CPU = {"update_on": "cpu", "master_weights": True}
@@ -146,6 +147,17 @@ def test_state_on_a_weights_memory_follows_it_once_it_has_a_master():
     opt.step()
     for param in model.parameters():
         assert_identical(opt.state[param]["old"], param.detach())
+
+
+def test_copies_of_tied_weights_are_not_stepped_at_once():
+    twins = Twins(Unknown, {"master_weights": True}, square_layers("cpu").bfloat16()).step(2)
+    model, before = twins.model, twins.model[1].weight.detach().clone()
+    model[3].weight.data = model[1].weight.data
+    with pytest.raises(PolicyError, match="some parameters share memory"):
+        twins.step()
+    assert torch.equal(model[1].weight, before)
+    model[3].weight.data = before.clone()
+    assert not torch.equal(twins.step().model[1].weight, before)
 
 
 def test_a_step_that_writes_its_gradients(device):

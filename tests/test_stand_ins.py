@@ -9,7 +9,9 @@ from torch import optim
 
 from offloadctl import AdaptiveOffload, OffloadError, PolicyError
 from offloadctl.update import native_adam
-from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, assert_identical, mlp, mlp_loss
+from tests.exactness.outcomes import outcome_of
+from tests.exactness.setups import Unknown
+from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
 
 MASTERS = {"master_weights": True}
 MAKERS = {
@@ -168,3 +170,18 @@ def test_the_arithmetic_cannot_change_or_be_bypassed_midway():
         opt.set_policy({"master_weights": False})
     with pytest.raises(OffloadError, match="step the wrapper"):
         opt.optimizer.step()
+
+
+@pytest.mark.parametrize("has_gradients", [True, False])
+@pytest.mark.parametrize("make", [Unknown, optim.Adafactor, partial(optim.SGD, momentum=0.9, fused=True)])
+def test_a_step_makes_the_same_graphs_stale_as_in_torch(make, has_gradients):
+    twins, outcomes = Twins(make, ON_DISK | MASTERS, mlp(dtype=torch.bfloat16)).step(), []
+    for model, opt in twins.runs:
+        for param in model.parameters():
+            opt.state[param]["old"] = param.data  # Which rules out slices.
+        loss = mlp_loss(model, 0)
+        if not has_gradients:
+            opt.zero_grad()
+        opt.step()
+        outcomes.append(outcome_of(loss.backward))
+    assert outcomes[0] == outcomes[1]

@@ -33,7 +33,7 @@ from offloadctl.update.inventory import Inventory, Placed, Survey
 from offloadctl.update.parts import step_undivided
 from offloadctl.update.plan import StepCache, UpdatePlan
 from offloadctl.update.units import may_communicate
-from offloadctl.update.whole import step_everything
+from offloadctl.update.whole import require_untied_proxies, step_everything
 
 _logger = logging.getLogger("offloadctl")
 # Parts of a model may take turns.
@@ -209,6 +209,7 @@ class Stepper:
     ) -> Any:
         controller = self._controller
         with self._store.exclusive():
+            require_untied_proxies(self._inventory)
             controller.begin_step(self.continues_iteration)
             is_resident = bool(cache) and not controller.plan.streaming and controller.plan_holds({})
             if not is_resident:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offloadctl.errors import CapacityError
+from offloadctl.errors import CapacityError, PolicyError
 from offloadctl.policy.placement import Split
 from offloadctl.tensors.aliases import storage_id
 from offloadctl.tensors.storage import ManagedStorage
@@ -16,9 +16,10 @@ from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.transfer.mover import Mover, at_home, split_of_blocks
 from offloadctl.update.config import MASTER, UpdateConfig, give_gradient, proxy, refresh_master, standing_for
-from offloadctl.update.inner import State, own_step, replace_contents, replaced
+from offloadctl.update.inner import Group, State, own_step, replace_contents, replaced
 from offloadctl.update.inventory import Inventory
 from offloadctl.update.state_tensors import Path, key_of, leaves
+from offloadctl.update.ties import find_ties
 
 
 @contextmanager
@@ -77,10 +78,15 @@ class ProxyParam:
             values = self._extra[MASTER] = state[MASTER] if MASTER in state else values.float()
         self._divisor = config.divisor(param)
         self.leaf = standing_for(param, proxy(values, param.grad, self._divisor))
+        self._version = self.leaf._version
 
     def write_weight(self) -> None:
         # Rounding first keeps a GPU from allocating for the cast.
-        self.param.detach().copy_(self.leaf.detach().to(self.param.dtype))
+        self.param.data.copy_(self.leaf.detach().to(self.param.dtype))
+        # A graph that saved the weight is stale only if the optimizer's own edit would have made it so.
+        if self.leaf._version != self._version:
+            self._version = self.leaf._version
+            torch.autograd.graph.increment_version(self.param)
 
     def read_gradient(self) -> None:
         give_gradient(self.leaf, self.param.grad, self._divisor)
@@ -111,13 +117,28 @@ def switch_mode(inventory: Inventory, method: Callable[[Any], None], is_training
     return None
 
 
+def _with_proxies(inventory: Inventory) -> list[tuple[Group, Tensor]]:
+    pairs = {id(param): (group, param) for group, param in inventory.params()}.values()
+    needs_proxy = inventory.config.needs_proxy
+    return [(group, p) for group, p in pairs if needs_proxy(p) and (p.requires_grad or p.grad is not None)]
+
+
+def require_untied_proxies(inventory: Inventory) -> None:
+    """For `step_everything`, where the last proxy to be written back would undo the others' updates."""
+    if find_ties(_with_proxies(inventory), {}, lambda *_: False):
+        raise PolicyError(
+            f"master_weights and update_on: cpu have {type(inventory.optimizer).__name__} step copies of all "
+            "weights at once, but some parameters share memory. Tie them as one Parameter; or, if it treats "
+            "parameters independently, declare that with offloadctl.register_optimizer."
+        )
+
+
 def step_everything(inventory: Inventory, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
     """One call of the optimizer's own step, on proxies where the policy asks for them."""
     optimizer, config = inventory.optimizer, inventory.config
     proxies = {
         id(param): ProxyParam(param, optimizer.state.get(param, {}), config)
-        for _, param in inventory.params()
-        if config.needs_proxy(param) and (param.requires_grad or param.grad is not None)
+        for _, param in _with_proxies(inventory)
     }
 
     @torch.enable_grad()

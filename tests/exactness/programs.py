@@ -306,9 +306,11 @@ class ProgramsThatAccumulate(ProgramsAfterSteps):
 class ProgramsThatUpdateOnTheCpu(ProgramsThatAccumulate):
     """The simulated GPU rounds as the CPU does, but Adam's native kernel does not."""
 
-    @initialize(weights=one_of("apart", "tied"))
-    def start(self, weights):
-        self.set_up("SGD", True, weights, ON_THE_CPU, "auto", "wrap train")
+    @initialize(optimizer=one_of("SGD", "SGD nesterov fused"), weights=one_of("apart", "tied"))
+    def start(self, optimizer, weights):
+        self.set_up(optimizer, True, weights, ON_THE_CPU, "auto", "wrap train")
 
-    def stash_weight(self):
-        """No rule here: state is in RAM, so it cannot share a weight's memory."""
+    @rule(name=one_of(*NAMES[:3]))
+    def stash_weight(self, name):
+        """A clone would go to RAM, and could not become the weight."""
+        self.do("stash_weight", name, "alias")
