@@ -15,8 +15,8 @@ from offloadctl.errors import CapacityError
 from offloadctl.memory.headroom import DEFAULT_RESERVE, NEAR_LIMIT_BYTES, Gauge
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
-from offloadctl.tensors import operator_hook
-from offloadctl.tensors.registry import leased
+from offloadctl.tensors import compiled_buffers, operator_hook
+from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import OWN_MAPPING_BYTES, State
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
@@ -123,16 +123,18 @@ class Refusals:
                 self._controller.require_room(HOST, _with_buffers(nbytes, self._headroom.latest[HOST]))
 
     def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None:
-        """No kernel is running, so state can make way. Weights stay, since the graph may have any of them."""
+        """No kernel is running, so state can make way. Operands stay, and weights, for later graphs."""
         store, gauge = self._store, self._headroom.latest[HOST]
         if not self._is_the_programs_turn or store.status.damage:
             return
         with self.raising(), store.lock:
             if not store.ledger.missing_bytes(HOST, _with_buffers(nbytes, gauge)):
                 return
-            weights = [s for s in list(store.storages) if s.kind == Kind.PARAMETER]
+            # The survey comes first, since it may meet the gradients among the operands for the first time.
+            staying = [s for s in self._inventory.survey().storages if s.kind == Kind.PARAMETER]
+            staying += managed_storages(compiled_buffers.operands())
             try:
-                with leased(weight for weight in weights if weight.state is State.RESIDENT):
+                with leased(storage for storage in staying if storage.state is State.RESIDENT):
                     reserve(Counter({HOST: nbytes}), "in compiled code")
                 self._controller.require_room(HOST, nbytes + code_bytes(gauge))
             except CapacityError as error:

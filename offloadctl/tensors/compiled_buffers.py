@@ -8,6 +8,7 @@ dynamic ones and backward's, and nothing is compiled again.
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import Tensor
 from offloadctl.tensors.aliases import touch_pages
 from offloadctl.tensors.compiler import untraced
 from offloadctl.tensors.operator_hook import LEAST_BYTES
+from offloadctl.tensors.operators import tensors_in
 
 Listener = Callable[[int], None]
 
@@ -44,6 +46,17 @@ def _allocate_and_tell(*args: Any) -> Tensor:
         # One kernel may fill several, and the next reading has to show this one.
         touch_pages(buffer)
     return buffer
+
+
+def operands() -> list[Tensor]:
+    """From a listener: the tensors that the running code has yet to hand to its kernels, unguarded."""
+    tensors: list[Tensor] = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if _NAME in frame.f_globals and frame.f_code.co_name != "<module>":
+            tensors += tensors_in((names := frame.f_locals).values())
+            if isinstance(names, dict):  # Before Python 3.13 it is a copy, which would keep buffers alive.
+                names.clear()
+    return tensors
 
 
 def _bind(allocate: Callable[..., Tensor]) -> None:

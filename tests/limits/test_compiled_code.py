@@ -99,3 +99,25 @@ def test_state_makes_way_in_the_middle_of_a_graph(run_forked):
     assert totals == expected
     assert spare_bytes > 0
     assert offloaded > 0
+
+
+def a_graph_on_a_gradient_and_its_moments():
+    """They are the largest, and so the first to leave. All are too large to leave holes in malloc's heap."""
+    model = nn.Sequential(nn.Linear(WIDTH, 9 * WIDTH), nn.Linear(9 * WIDTH, WIDTH - 64))
+    opt = torch.optim.AdamW(model.parameters(), fused=True)
+    model(torch.ones(2, WIDTH)).sum().backward()
+    opt.step()
+    state = opt.state[model[0].weight]
+    operands = model[0].weight.grad, state["exp_avg"], state["exp_avg_sq"]
+    combine = torch.compile(lambda a, b, c: (a * b * c).repeat(5, 1), fullgraph=True)
+    expected = combine(*operands)[0].clone()
+    opt = AdaptiveOffload(opt, {"cpu": {"limit": limit_above_warm(150 * MiB), "reserve": "8MiB"}}, model)
+    model(torch.ones(2, WIDTH))
+    before = opt.stats().offload_fraction
+    return torch.equal(combine(*operands)[0], expected), before, opt.stats().offload_fraction
+
+
+def test_what_a_graph_works_on_does_not_make_way_for_its_buffers(run_forked):
+    is_right, before, after = run_forked(a_graph_on_a_gradient_and_its_moments)
+    assert is_right
+    assert before == 0 < after
