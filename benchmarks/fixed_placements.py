@@ -26,8 +26,8 @@ from offloadctl.sensors.process import read_process_memory
 from offloadctl.units import MiB, parse_size
 
 RESERVE, TARGET, TIMED_STEPS = 0.1, 1.03, 6
-# Adaptive placement takes about this long to find how much room malloc's heap is best left.
-SETTLING_STEPS = 20
+# Room is believed only after it has lasted for some steps.
+SETTLING_STEPS = 10
 # What may move, and with AdamW the percentage of it that the line above already puts on disk.
 OFFLOADS = {"optimizer": 0, "optimizer+gradients": 66, "all": 75}
 MOST_PROBES = 4

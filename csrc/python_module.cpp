@@ -80,7 +80,6 @@ void bind_host_memory(py::module_& module) {
   module.def("copy_with_checksums", copy_ranges, "copies"_a, "threads"_a);
   module.def("trim_heap", trim_heap, WithoutGil());
   module.def("heap_used_bytes", heap_used_bytes, WithoutGil());
-  module.def("heap_end", heap_end);
   module.def("advise_pages", advise_pages, "address"_a, "nbytes"_a, "advice"_a, WithoutGil());
   module.def("set_malloc_thresholds", set_malloc_thresholds, "mmap_bytes"_a, "trim_bytes"_a);
 }

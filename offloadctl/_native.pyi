@@ -41,9 +41,6 @@ def trim_heap() -> None:
     """Give the C heap's free pages back to the operating system."""
 
 def heap_used_bytes() -> int: ...
-def heap_end() -> int:
-    """The address at which the C heap ends now."""
-
 def advise_pages(address: int, nbytes: int, advice: int) -> None:
     """madvise(2) for the whole pages within the range."""
 

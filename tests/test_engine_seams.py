@@ -118,18 +118,17 @@ def test_the_divisor_reaches_a_parameter_without_a_master():
     assert_identical(param, expected)
 
 
-def test_a_flat_master_is_cut_loaded_and_read_without_a_visit(device):
+def test_a_flat_master_is_cut_loaded_and_read_without_a_visit(device, monkeypatch):
     zero = Zero(ON_DISK, device, count=1)
     zero.step(0)
     master, expected = zero.masters[0].detach(), flat(7, torch.bfloat16, device)
-    storage = managed_storage(master)
-    storage.allocate = lambda: pytest.fail("it was fetched")
-    master.copy_(expected)
-    master.narrow(0, 1001, 300_000)[5:-5].copy_(expected[:299_990])
-    expected[1006:300_996] = expected[:299_990].clone()
-    assert_identical(
-        torch.empty(9000, device=device).copy_(master[1000:10_000]), expected[1000:10_000].float()
-    )
-    del storage.allocate
+    with monkeypatch.context() as patch:
+        patch.setattr(type(managed_storage(master)), "allocate", lambda *_: pytest.fail("it was fetched"))
+        master.copy_(expected)
+        master.narrow(0, 1001, 300_000)[5:-5].copy_(expected[:299_990])
+        expected[1006:300_996] = expected[:299_990].clone()
+        assert_identical(
+            torch.empty(9000, device=device).copy_(master[1000:10_000]), expected[1000:10_000].float()
+        )
     assert_identical(master, expected.float())
     assert_identical(master[7::3], expected.float()[7::3])

@@ -46,8 +46,6 @@ inline void set_malloc_thresholds(int64_t mmap_bytes, int64_t trim_bytes) {
 #endif
 }
 
-inline uintptr_t heap_end() { return reinterpret_cast<uintptr_t>(sbrk(0)); }
-
 // Applies to the whole pages within the range. Advice that the kernel does not know is no error.
 inline void advise_pages(uintptr_t address, uintptr_t nbytes, int advice) {
   const auto page_bytes = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));

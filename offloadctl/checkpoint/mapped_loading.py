@@ -4,7 +4,6 @@ import ctypes
 import gc
 import mmap
 import resource
-import threading
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -15,14 +14,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor, UntypedStorage
 
-from offloadctl import _native
 from offloadctl.control.session import Session
 from offloadctl.errors import CapacityError
+from offloadctl.memory.sweeper import Sweeper
 from offloadctl.tensors.composites import with_tensors_replaced
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.update.inner import replaced
-
-_SWEEP_SECONDS = 0.005
 
 
 def _make_writable(address: int, nbytes: int) -> bool:
@@ -71,9 +68,8 @@ class MappedLoading:
     def __init__(self, session: Session) -> None:
         self._forecast = session.store.forecast
         self._mapped: list[UntypedStorage] = []
-        self._is_over = threading.Event()
+        self._sweeper = Sweeper()
         self._exit = ExitStack()
-        self._sweeper = threading.Thread(target=self._sweep, name="offloadctl-loading", daemon=True)
 
     def load(self, path: str) -> Any:
         contents = torch.load(path, map_location="cpu", mmap=True, weights_only=False)
@@ -85,20 +81,14 @@ class MappedLoading:
             return tensor.clone()
         self._mapped.append(tensor.untyped_storage())
         self._forecast.overlook(self._mapped[-1])
+        self._sweeper.add(self._mapped[-1])
         return tensor
-
-    def _sweep(self) -> None:
-        while not self._is_over.wait(_SWEEP_SECONDS):
-            for storage in list(self._mapped):
-                _native.advise_pages(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
 
     def __enter__(self) -> Self:
         self._exit.enter_context(outside_the_data_limit())
-        self._sweeper.start()
         return self
 
     def __exit__(self, *failure: Any) -> None:
-        self._is_over.set()
-        self._sweeper.join()
+        self._sweeper.clear()
         self._mapped.clear()
         self._exit.__exit__(*failure)

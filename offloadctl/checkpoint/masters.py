@@ -13,7 +13,6 @@ from offloadctl.tensors.aliases import as_buffer, unobserved
 from offloadctl.tensors.registry import managed_storages
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.contents import filling_from
-from offloadctl.transfer.mover import split_of
 from offloadctl.update.inventory import PlannedTensor, is_paged
 from offloadctl.update.units import unit_of
 
@@ -136,7 +135,4 @@ def adopt_weights(session: Session, weights: Sequence[Tensor]) -> None:
     with store.logging_errors(), store.exclusive():
         for storage in managed_storages(weights):
             if storage.store is not store:
-                split = split_of(storage)
-                storage.store.release(storage)
-                store.adopt(storage)
-                store.mover.demote({storage: split})
+                store.take_over(storage)

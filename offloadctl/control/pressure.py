@@ -96,7 +96,6 @@ class Pressure:
         self._kept_free = self._spike_bytes if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
-        holes.weigh_trims(self._store, controller)
         self._headroom.heap.tolerated_bytes = 0
         if self._watches_heap and not is_first:
             self._headroom.heap.tolerated_bytes = holes.tolerated_bytes(
@@ -119,14 +118,16 @@ class Pressure:
             return _USUAL_SECONDS / 2
         try:
             self.on_sample()
-            is_saving = self._store.snapshots.drop_pages()
             gauge = self._headroom.read(HOST)
             self._controller.tune_malloc()
             if self._is_near_limit(HOST, gauge) or self.refusals.crossings.excess_bytes:
                 self._watch.arm()
             if gauge.spare_bytes < 0:
                 self._next_check = 0.0
-                if not (self._forecast.is_paused or is_saving or self._store.status.damage):
+                # A saver's pages are about to be dropped anyway.
+                if not (
+                    self._forecast.is_paused or self._store.snapshots.sweeper or self._store.status.damage
+                ):
                     self._controller.spill()
         finally:
             self._store.lock.release()

@@ -119,7 +119,6 @@ class Forecast:
         """The size of the largest weight that has to be fetched to each device."""
         self.after_step_bytes: Bytes = Counter()
         """What a forward pass takes while a streamed step is still ending under it."""
-        self.kept_for_holes_bytes = 0
         self.others_activation_bytes: Callable[[torch.device], int] = lambda _: 0
         """What other wrappers in the process would send away for this one."""
         self.are_fragments_passing = False
@@ -246,7 +245,6 @@ class Forecast:
 
     def forget(self) -> None:
         """The policy has changed. Of all that was seen, only the height of the latest peak still holds."""
-        self.kept_for_holes_bytes = 0
         for device, gauge in self._headroom.read_all().items():
             past = self._history(device)
             base_bytes = max(self._moment(device, gauge).program_bytes, past.level_bytes)
@@ -270,11 +268,6 @@ class Forecast:
         """What earlier passes say that this margin should be. Both leave the pass half of the reserve."""
         half_bytes = self._headroom.latest[gpu].reserve_bytes // 2
         return max(self._history(gpu).leaps.expect(margin_bytes + half_bytes) - half_bytes, 0)
-
-    def keep_for_holes(self, nbytes: int) -> None:
-        """Leave this much more RAM to malloc, as if a spike had taken it."""
-        self.kept_for_holes_bytes += nbytes
-        self._history(HOST).spike_bytes += nbytes
 
     def forget_swings(self) -> None:
         """After a refused pass, since the next one may be smaller."""

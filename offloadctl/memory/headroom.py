@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from offloadctl.errors import PolicyError
-from offloadctl.memory.heap import Heap
+from offloadctl.memory.heap import Heap, Thresholds
 from offloadctl.memory.node import NODE_LIMIT, Node
 from offloadctl.policy.readings import Reading
 from offloadctl.policy.schema import Amount, GpuPolicy, MemoryPolicy, Policy
@@ -179,7 +179,7 @@ class Headroom:
 
     def close(self) -> None:
         self.node.close()
-        self.heap.restore()
+        self.heap.set_thresholds(Thresholds.DEFAULT)
         for sensor in self._gpus.values():
             sensor.close()
 

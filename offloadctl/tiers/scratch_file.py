@@ -9,7 +9,6 @@ from pathlib import Path
 
 from torch import UntypedStorage
 
-from offloadctl import _native
 from offloadctl.units import MiB, round_up
 
 # Small tensors share a file: creating one is slow, and the kernel allows a process 65,530 mappings.
@@ -29,10 +28,7 @@ class ScratchFile:
         """Gives up its descriptor, and so takes no more copies."""
         self._file.truncate(self._nbytes)
         # Mapped by name, so that it holds no descriptor. Shared, so that RLIMIT_DATA leaves it out.
-        self._mapping = UntypedStorage.from_file(f"/proc/self/fd/{self._file.fileno()}", True, self._nbytes)
-
-    def drop_pages(self) -> None:
-        _native.advise_pages(self._mapping.data_ptr(), self._used_bytes, mmap.MADV_DONTNEED)
+        self.mapping = UntypedStorage.from_file(f"/proc/self/fd/{self._file.fileno()}", True, self._nbytes)
 
     def has_room(self, nbytes: int) -> bool:
         return self.close.alive and self._used_bytes + nbytes <= self._nbytes
@@ -45,7 +41,7 @@ class ScratchFile:
         fill(self._write)
         os.fdatasync(descriptor)  # A write that failed later would go unnoticed.
         os.posix_fadvise(descriptor, start, 0, os.POSIX_FADV_DONTNEED)
-        copy: UntypedStorage = self._mapping[start : start + nbytes]
+        copy: UntypedStorage = self.mapping[start : start + nbytes]
         setattr(copy, _OWNER, self)
         return copy
 

@@ -136,8 +136,6 @@ class Pager:
     def offload(self, storage: ManagedStorage, blocks: list[Block]) -> None:
         """Start writing a new, guarded storage into `blocks`."""
         storage.enter(State.FETCHED, blocks)
-        if storage.device == HOST:
-            self._headroom.heap.expect_more_of(storage.nbytes)
         self._timeline.succeed(storage)
         self.release(storage)
 
@@ -195,7 +193,6 @@ class Pager:
         for storage in self._scheduler.queued(State.ARRIVING):
             self._scheduler.cancel(storage)
         self._last_used.clear()
-        self._headroom.heap.expect_no_more()
         # Twice, because a storage that is not torch's own is vacated only once its transfer has let go.
         for _ in range(2):
             for storage in self.fetched:

@@ -1,9 +1,7 @@
 """Copies of offloaded storages for savers, which keep every tensor until they end."""
 
-import threading
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -12,33 +10,26 @@ from offloadctl.errors import CapacityError
 from offloadctl.memory.forecast import Forecast
 from offloadctl.memory.headroom import Headroom
 from offloadctl.memory.ledger import in_use
-from offloadctl.sensors.process import own_resident_bytes
+from offloadctl.memory.sweeper import Sweeper
 from offloadctl.tensors.aliases import as_buffer, byte_view
 from offloadctl.tensors.storage import ManagedStorage
-from offloadctl.tiers.background import BackgroundThread, is_exiting
 from offloadctl.tiers.jobs import ExtentCopy
 from offloadctl.tiers.scratch_file import ScratchFile
 from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.scheduler import Scheduler
-from offloadctl.units import KiB, format_bytes
-
-_SWEEP_SECONDS = 0.001
-_WORTH_A_SWEEP_BYTES = 256 * KiB
+from offloadctl.units import format_bytes
 
 
 class Snapshots:
     def __init__(self, tiers: Tiers, headroom: Headroom, forecast: Forecast, scheduler: Scheduler) -> None:
+        self.sweeper = Sweeper()
+        """Of the copies that lie in files."""
         self._tiers = tiers
         self._headroom = headroom
         self._forecast = forecast
         self._scheduler = scheduler
-        self._mapped: weakref.WeakSet[ScratchFile] = weakref.WeakSet()
         self._last_file: Callable[[], ScratchFile | None] = lambda: None
-        self._is_swept = False
-        self._least_resident_bytes = 0
-        """Since the last sweep."""
-        self._lock = threading.RLock()
 
     def of(self, storage: ManagedStorage) -> UntypedStorage:
         """One copy for as long as the evicted storage is unchanged, so that tied tensors stay tied."""
@@ -83,39 +74,5 @@ class Snapshots:
         file = ScratchFile(self._tiers.disk.scratch_folder(), nbytes)
         self._last_file = weakref.ref(file)
         self._forecast.overlook(file)
-        with self._lock:
-            self._mapped.add(file)
-            if not (self._is_swept or is_exiting()):
-                self._start_sweeping()
+        self.sweeper.add(file.mapping)
         return file
-
-    def _start_sweeping(self) -> None:
-        """For as long as a copy is mapped. A model may be saved with no optimizer, and so with no monitor."""
-        is_over = threading.Event()
-
-        def sweep() -> None:
-            while not is_over.wait(_SWEEP_SECONDS):
-                with self._lock:
-                    self._is_swept = self.drop_pages()
-                    if not self._is_swept:
-                        return
-
-        with suppress(RuntimeError):  # No room for a stack. The kernel drops the pages when it needs them.
-            BackgroundThread("offloadctl-saving", sweep, is_over.set).start()
-            self._is_swept = True
-
-    def drop_pages(self) -> bool:
-        """Take what savers have read out of the resident size. Returns whether any copy is mapped."""
-        with self._lock:
-            if not self._mapped:
-                return False
-            # There may be thousands of files, and none is read until the last has been made.
-            resident_bytes = own_resident_bytes()
-            self._least_resident_bytes = min(self._least_resident_bytes, resident_bytes)
-            if resident_bytes < self._least_resident_bytes + _WORTH_A_SWEEP_BYTES:
-                return True
-            files = list(self._mapped)
-        for file in files:
-            file.drop_pages()
-        self._least_resident_bytes = own_resident_bytes()
-        return True

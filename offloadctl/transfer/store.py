@@ -84,6 +84,13 @@ class Store:
         storage.store = self
         self.record(storage)
 
+    def take_over(self, storage: ManagedStorage) -> None:
+        """Become the store of another store's storage, which stays in its tiers."""
+        split = split_of(storage)
+        storage.store.release(storage)
+        self.adopt(storage)
+        self.mover.demote({storage: split})
+
     def empty(self, like: Tensor, device: torch.device, split: Split, kind: Kind = Kind.OPTIMIZER) -> Tensor:
         """An unfilled tensor, laid out as `like`, in the place that a plan gave it."""
         if split != at_home(device, like.nbytes):

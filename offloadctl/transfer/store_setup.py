@@ -13,7 +13,6 @@ from offloadctl.tensors.seal import require_seals
 from offloadctl.tensors.self_check import require_torch_internals
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.tiers import Geometry
-from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.status import Status
 from offloadctl.transfer.store import Store
 from offloadctl.transfer.unfinished import finish_all
@@ -57,7 +56,4 @@ def adopt_orphans(store: Store, params: Iterable[Tensor]) -> None:
     finish_all()
     for storage, other in _orphans(params):
         if other is not store:
-            split = split_of(storage)
-            other.release(storage)
-            store.adopt(storage)
-            store.mover.demote({storage: split})
+            store.take_over(storage)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from offloadctl._native import ALIGNMENT, SlabPool, heap_end, set_malloc_thresholds, trim_heap
+from offloadctl._native import ALIGNMENT, SlabPool, set_malloc_thresholds, trim_heap
 from tests.native import system
 from tests.native.children import run_in_child
 from tests.native.system import MIB, libc, mapping_flags, status_bytes
@@ -122,13 +122,14 @@ def test_a_low_mmap_threshold_returns_address_space(tuned):
 
 
 def free_the_top_of_the_heap() -> None:
+    sbrk = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_ssize_t)(("sbrk", ctypes.CDLL(None)))
     # Unclamped, 2**40 would be 0 as an int. The last round shows that no call outlasts the next.
     for trim_bytes, is_kept in (MIB, False), (2**40, True), (MIB, False):
         set_malloc_thresholds(2**40, trim_bytes)
         block = bytearray(16 * MIB)
-        end = heap_end()
+        end = sbrk(0)
         del block
-        assert (end - heap_end() < 8 * MIB) == is_kept
+        assert (end - sbrk(0) < 8 * MIB) == is_kept
 
 
 @needs_glibc

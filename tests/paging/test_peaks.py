@@ -1,21 +1,16 @@
 """What adds to the peak only in some iterations must stay within the reserve."""
 
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
 
 from offloadctl import AdaptiveOffload
-from offloadctl.sensors.procfs import read_file
 from offloadctl.tensors.aliases import storage_of
 from tests.children import MiB, run_child, status_bytes
 from tests.faults.faulty_engine import FaultyEngine
-from tests.native.system import mapping_flags
 from tests.training import ON_DISK
 
 RESERVE = 24 * MiB
-HUGE_PAGE_MODE = "/sys/kernel/mm/transparent_hugepage/enabled"
 
 
 def tied_model():
@@ -103,22 +98,3 @@ def leave_holes_before_the_peak():
 def test_holes_in_the_heap_are_given_back_before_they_cross_the_limit():
     limit, peak = run_child(leave_holes_before_the_peak)
     assert peak < limit
-
-
-def heap_has_huge_page_advice():
-    heap = next(line for line in Path("/proc/self/maps").read_text().splitlines() if line.endswith("[heap]"))
-    start = int(heap.partition("-")[0], 16)
-    return "hg" in mapping_flags(start)
-
-
-@pytest.mark.skipif(b"[madvise]" not in read_file(HUGE_PAGE_MODE), reason="huge pages are not by advice")
-def test_the_heap_gets_huge_pages_only_while_gradients_leave():
-    model, seen = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(6))), []
-    opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), ON_DISK, model)
-    model[0].weight.register_hook(lambda _: seen.append(heap_has_huge_page_advice()))
-    for _ in range(2):
-        opt.zero_grad()
-        model(torch.ones(1024)).sum().backward()
-        opt.step()
-        seen.append(heap_has_huge_page_advice())
-    assert seen == [True, False] * 2

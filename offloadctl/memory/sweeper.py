@@ -1,0 +1,61 @@
+"""Takes the pages that have been read of mapped files out of the resident size again."""
+
+import mmap
+import threading
+import weakref
+from contextlib import suppress
+
+from torch import UntypedStorage
+
+from offloadctl import _native
+from offloadctl.sensors.process import own_resident_bytes
+from offloadctl.tiers.background import BackgroundThread, is_exiting
+from offloadctl.units import KiB
+
+_PAUSE_SECONDS = 0.001
+_WORTH_A_SWEEP_BYTES = 256 * KiB
+
+
+class Sweeper:
+    """It has a thread for as long as it has a mapping. A private mapping loses any change with its page."""
+
+    def __init__(self) -> None:
+        self._mappings: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._lock = threading.RLock()
+        self._is_running = False
+
+    def __bool__(self) -> bool:
+        return bool(self._mappings)
+
+    def add(self, mapping: UntypedStorage) -> None:
+        """For as long as it lives."""
+        with self._lock:
+            self._mappings.add(mapping)
+            if not (self._is_running or is_exiting()):
+                is_over = threading.Event()
+                # There may be no room for a stack. The kernel drops the pages when it needs them.
+                with suppress(RuntimeError):
+                    BackgroundThread("offloadctl-sweeper", lambda: self._run(is_over), is_over.set).start()
+                    self._is_running = True
+
+    def clear(self) -> None:
+        """No page is dropped after this returns."""
+        with self._lock:
+            self._mappings.clear()
+
+    def _run(self, is_over: threading.Event) -> None:
+        least_bytes = 0
+        while not is_over.wait(_PAUSE_SECONDS):
+            with self._lock:
+                if not self._mappings:
+                    self._is_running = False
+                    return
+                # There may be thousands, and none is read until the last has been made.
+                least_bytes = min(least_bytes, resident_bytes := own_resident_bytes())
+                if resident_bytes >= least_bytes + _WORTH_A_SWEEP_BYTES:
+                    self._sweep()
+                    least_bytes = own_resident_bytes()
+
+    def _sweep(self) -> None:
+        for mapping in list(self._mappings):
+            _native.advise_pages(mapping.data_ptr(), mapping.nbytes(), mmap.MADV_DONTNEED)
