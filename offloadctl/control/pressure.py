@@ -8,7 +8,6 @@ from contextlib import nullcontext
 import torch
 from torch import Tensor, nn
 
-from offloadctl.control import holes
 from offloadctl.control.controller import Controller
 from offloadctl.control.deferral import Deferral
 from offloadctl.control.refusals import Refusals
@@ -96,15 +95,22 @@ class Pressure:
         self._kept_free = self._spike_bytes if pages_first else Counter()
         is_near = any(self._is_near_limit(*pair) for pair in gauges.items())
         self._watches_heap = controller.is_saving_ram or (is_near and controller.plan.managed[HOST] > 0)
-        self._headroom.heap.tolerated_bytes = 0
-        if self._watches_heap and not is_first:
-            self._headroom.heap.tolerated_bytes = holes.tolerated_bytes(
-                self._store, controller, self._spike_bytes[HOST]
-            )
+        has_holes = self._watches_heap and not (is_first or controller.paged_devices)
+        self._headroom.heap.tolerated_bytes = self._room_for_holes() if has_holes else 0
         is_offloading = bool(controller.plan.streaming or controller.paged_devices)
         is_offloading |= controller.activations.are_wanted
         is_near |= bool(self.refusals.crossings.excess_bytes)
         self._watch.after_step(is_near or is_offloading or bool(self._store.tiers.disk.engine_in_use))
+
+    def _room_for_holes(self) -> int:
+        """In malloc's heap. A trim costs page faults, which is slower than a little more state on disk."""
+        room = self._forecast.room(HOST, self._headroom.latest[HOST])
+        nbytes = room.peak_bytes - self._store.ledger.committed_bytes(HOST)
+        if self._controller.is_saving_ram:
+            # Until a peak has shown them, they come on top of the planned one, so the reserve must hold them.
+            nbytes += room.reserve_bytes * 3 // 4
+            nbytes = min(nbytes, self._spike_bytes[HOST], self._controller.plan.managed[HOST] // 2)
+        return max(nbytes, 0)
 
     def _gradient_spikes(self) -> Bytes:
         """What backward can take between two hooks."""

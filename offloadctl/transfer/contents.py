@@ -10,7 +10,7 @@ from offloadctl.tensors import aliases
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 from offloadctl.tiers.blocks import MemoryBlock, with_ranges
-from offloadctl.tiers.jobs import ExtentCopy, SlotJob, batched, gpu_of
+from offloadctl.tiers.jobs import ExtentCopy
 from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.pager import Pager
 from offloadctl.transfer.scheduler import Scheduler
@@ -108,14 +108,12 @@ class Contents:
                     parts[copy] = position, part
                     yield copy
 
-        def show(batch: list[ExtentCopy]) -> None:
-            for copy in batch:
-                position, part = parts.pop(copy)
-                visit(position, copy.place.data[part])
+        def show(copy: ExtentCopy) -> None:
+            position, part = parts.pop(copy)
+            visit(position, copy.place.data[part])
 
         if tensors:
-            batches = batched(copies(), lambda copy: copy.slot_bytes, self._geometry.slot_bytes, gpu_of)
-            self._scheduler.run((SlotJob(b, device, partial(show, b)) for b in batches), may_use_ram=writes)
+            self._scheduler.copy(copies(), may_use_ram=writes, show=show, shown_on=device)
 
     def _exchange(self, tensor: Tensor, mirror: Tensor, writes: bool) -> None:
         """Copy between a tensor and its like in RAM. A dense one needs no room on its device for that."""

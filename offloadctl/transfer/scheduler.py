@@ -68,31 +68,39 @@ class Scheduler:
         self._ram_has_room = partial(ledger.has_room, HOST)
         self._queue: dict[ManagedStorage, _Queued] = {}
 
-    def _jobs(self, copies: Iterable[ExtentCopy], show: _Show | None = None) -> Iterator[SlotJob]:
+    def _jobs(
+        self, copies: Iterable[ExtentCopy], show: _Show | None = None, shown_on: torch.device = HOST
+    ) -> Iterator[SlotJob]:
         for batch in batched(copies, lambda copy: copy.slot_bytes, self._tiers.geometry.slot_bytes, _route):
             gpu, is_within = _route(batch[0])
-            action = partial(_show_all, show, batch) if show else None
-            yield SlotJob(batch, gpu if gpu and is_within else HOST, action)
+            if show:
+                yield SlotJob(batch, shown_on, partial(_show_all, show, batch))
+            else:
+                yield SlotJob(batch, gpu if gpu and is_within else HOST)
 
     def has_ring(self) -> bool:
         """Short of RAM, jobs run one at a time."""
         missing_bytes = self._tiers.missing_ring_bytes(HOST)
         return missing_bytes <= 0 or self._headroom.read(HOST).hard_bytes >= 2 * missing_bytes
 
-    def run(self, jobs: Iterable[SlotJob], may_use_ram: bool = False) -> None:
-        """Run the jobs now, in order. With `may_use_ram`, bytes that no disk takes stay in RAM."""
-        transfer = Transfer(jobs, self._tiers, self._ram_has_room if may_use_ram else lambda _: False)
-        with unobserved():
-            transfer.run_in_order(HOST_SLOTS if self.has_ring() else 1, leaves_writes=False)
-
     def update(self, jobs: Iterable[SlotJob]) -> Update:
         return Update(Transfer(jobs, self._tiers, self._ram_has_room, runs_ahead=True), self.has_ring())
 
     def copy(
-        self, copies: Iterable[ExtentCopy], may_use_ram: bool = False, show: _Show | None = None
+        self,
+        copies: Iterable[ExtentCopy],
+        may_use_ram: bool = False,
+        show: _Show | None = None,
+        shown_on: torch.device = HOST,
     ) -> None:
-        """`show` is given each copy on its way, with its bytes in RAM."""
-        self.run(self._jobs(copies, show), may_use_ram)
+        """Now, and in order. `show` is given each copy on its way, with its bytes on that device.
+
+        With `may_use_ram`, bytes that no disk takes stay in RAM.
+        """
+        jobs = self._jobs(copies, show, shown_on)
+        transfer = Transfer(jobs, self._tiers, self._ram_has_room if may_use_ram else lambda _: False)
+        with unobserved():
+            transfer.run_in_order(HOST_SLOTS if self.has_ring() else 1, leaves_writes=False)
 
     def submit(
         self,

@@ -3,8 +3,9 @@
 Its rounding differs from torch's, but not with the CPU, the threads or how tensors are sliced.
 """
 
+import math
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,15 +26,16 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _STATE_DTYPES = (torch.float32,)
 
 
-class Memory(Protocol):
-    """A plain, contiguous CPU tensor, or a range of one that is cheaper to describe than a view."""
+class Range(NamedTuple):
+    """Of RAM. It is cheaper to describe than a view."""
 
-    @property
-    def dtype(self) -> torch.dtype: ...
+    dtype: torch.dtype
+    shape: tuple[int]
+    address: int
 
-    def numel(self) -> int: ...
 
-    def data_ptr(self) -> int: ...
+Memory = Tensor | Range
+"""A tensor has to be plain, contiguous and on the CPU."""
 
 
 class Slice(NamedTuple):
@@ -116,26 +118,8 @@ def update(
     held = list(slices)  # The kernel has only addresses, which keep nothing alive.
     if any((piece.max_exp_avg_sq is not None) != bool(group["amsgrad"]) for piece in held):
         raise ValueError("a slice needs max_exp_avg_sq with amsgrad, and takes none without")
-    records = [
-        (
-            length := weight.numel(),
-            _address(weight, length, FORMATS),
-            FORMATS[weight.dtype],
-            _address(grad, length, FORMATS),
-            FORMATS[grad.dtype],
-            _address(master, length),
-            _address(exp_avg, length),
-            _address(exp_avg_sq, length),
-            _address(maximum, length),
-            step,
-            new_moments,
-            new_master,
-            factor,
-        )
-        for weight, grad, master, exp_avg, exp_avg_sq, maximum, step, new_moments, new_master, factor in held
-    ]
     adam_update(
-        records,
+        list(map(_record, held)),
         lr=float(group["lr"]),
         beta1=float(group["betas"][0]),
         beta2=float(group["betas"][1]),
@@ -149,12 +133,19 @@ def update(
     )
 
 
-def _address(memory: Memory | None, length: int, dtypes: Iterable[torch.dtype] = _STATE_DTYPES) -> int:
-    if memory is None:
-        return 0
-    is_plain = not isinstance(memory, Tensor) or (memory.is_cpu and memory.is_contiguous())
-    if not (is_plain and memory.dtype in dtypes and memory.numel() == length):
+def _record(piece: Slice) -> tuple[Any, ...]:
+    """As the extension takes it: the weight and the gradient each with its format."""
+    length, weight, grad = math.prod(piece.weight.shape), piece.weight, piece.grad
+    of_weight = _address(weight, length, FORMATS), FORMATS[weight.dtype]
+    of_grad = _address(grad, length, FORMATS), FORMATS[grad.dtype]
+    of_state = [0 if memory is None else _address(memory, length, _STATE_DTYPES) for memory in piece[2:6]]
+    return length, *of_weight, *of_grad, *of_state, *piece[6:]
+
+
+def _address(memory: Memory, length: int, dtypes: Iterable[torch.dtype]) -> int:
+    is_plain = isinstance(memory, Range) or (memory.is_cpu and memory.is_contiguous())
+    if not (is_plain and memory.dtype in dtypes and math.prod(memory.shape) == length):
         raise ValueError(f"expected {length} contiguous elements on the CPU, of one of {[*dtypes]}")
-    if not (address := memory.data_ptr()) and length:
+    if not (address := memory.address if isinstance(memory, Range) else memory.data_ptr()) and length:
         raise ValueError("a slice's tensor has no memory")
     return address

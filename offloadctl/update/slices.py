@@ -120,21 +120,6 @@ def _own_copy(value: object) -> object:
     return value.clone() if isinstance(value, Tensor) else value
 
 
-@dataclass(slots=True)
-class _Range:
-    """Memory for the native kernel, which is cheaper to describe than a view."""
-
-    dtype: torch.dtype
-    length: int
-    address: int
-
-    def numel(self) -> int:
-        return self.length
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
 @dataclass(eq=False, slots=True)
 class _Piece:
     """One slice of a parameter. Each of its tensors is on the device already, or a copy brings it."""
@@ -201,7 +186,7 @@ class _Piece:
         for key, tensor in whole.tensors.items():
             copy = self.copies.get(key)
             address = copy.place.address if copy else address_of(tensor) + self.start * tensor.itemsize
-            ranges[key] = _Range(tensor.dtype, self.stop - self.start, address)
+            ranges[key] = native_adam.Range(tensor.dtype, (self.stop - self.start,), address)
         gradient: native_adam.Memory = ranges[_GRADIENT]
         # The kernel can multiply on its way, which saves a pass over RAM.
         factor = whole.edits[0].factor if len(whole.edits) == 1 else None
@@ -250,10 +235,8 @@ def _end_updates(batch: list[_Piece], event: CudaEvent | None) -> None:
     for piece in batch:
         if piece.is_last and (update := piece.whole.update):
             update.end(event)
-            piece.whole.tensors, piece.whole.flats = (
-                {},
-                {},
-            )  # The guard would count them as users.
+            # The guard would count them as users.
+            piece.whole.tensors, piece.whole.flats = {}, {}
         piece.copies = {}
 
 
