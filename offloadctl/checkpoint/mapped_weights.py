@@ -93,9 +93,5 @@ class MappedWeights:
         start = mapping.data_ptr()
         self._abandoned.append((start, mapping))
         for at, other in self._abandoned:
-            if (
-                at - mapping.nbytes() - _NEIGHBOURHOOD_BYTES
-                <= start
-                <= at + other.nbytes() + _NEIGHBOURHOOD_BYTES
-            ):
+            if abs(start - at) <= max(mapping.nbytes(), other.nbytes()) + _NEIGHBOURHOOD_BYTES:
                 _advise(other, mmap.MADV_DONTNEED)

@@ -336,14 +336,11 @@ class Controller:
         """After running out of memory: evict this share of what the devices hold. Says if anything left."""
         self._headroom.release_caches()
         self._inventory.survey()
-        before = {device: self._placed_bytes(device) for device in devices}
+        before = {device: self._ledger.committed_bytes(device, PLACED) for device in devices}
         for device in devices:
             self._forecast.cap(device, int(self._ledger.committed_bytes(device) * (1 - share)))
         self._evict(Counter())
-        return any(self._placed_bytes(device) < was for device, was in before.items())
-
-    def _placed_bytes(self, device: torch.device) -> int:
-        return self._ledger.held_bytes(device, PLACED) + self._ledger.promised_bytes(device)
+        return any(self._ledger.committed_bytes(device, PLACED) < was for device, was in before.items())
 
     def spill(self) -> None:
         """On the monitor's thread, under the lock: move blocks from RAM to disk, but no resident storage."""

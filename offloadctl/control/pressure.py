@@ -130,10 +130,8 @@ class Pressure:
                 self._watch.arm()
             if gauge.spare_bytes < 0:
                 self._next_check = 0.0
-                # A saver's pages are about to be dropped anyway.
-                if not (
-                    self._forecast.is_paused or self._store.snapshots.sweeper or self._store.status.damage
-                ):
+                is_saving = bool(self._store.snapshots.sweeper)  # Its pages are about to be dropped anyway.
+                if not (self._forecast.is_paused or is_saving or self._store.status.damage):
                     self._controller.spill()
         finally:
             self._store.lock.release()

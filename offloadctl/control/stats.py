@@ -7,13 +7,13 @@ import socket
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
+from torch.utils._pytree import tree_leaves_with_path
 
 from offloadctl.control.controller import Controller
 from offloadctl.control.moves import Traffic, explained
@@ -74,7 +74,10 @@ class Stats:
 
     def scalars(self, prefix: str = "offload/") -> dict[str, float]:
         """Every number under a flat name, such as `offload/bytes/nvme`, for TensorBoard or W&B."""
-        numbers = dict(_flattened(asdict(self), ""))
+        fields: list[Any] = tree_leaves_with_path(asdict(self))
+        numbers = {
+            "/".join(k.key for k in path): float(n) for path, n in fields if isinstance(n, int | float)
+        }
         for device, limit in self.limits.items():
             numbers[f"limits/{device}/headroom_bytes"] = float(limit.limit_bytes - limit.used_bytes)
         # Some trackers make a file of each name, and refuse the colon of `cuda:0`.
@@ -95,14 +98,6 @@ class Totals:
     disk_written_bytes: int = 0
     stalled_seconds: float = 0.0
     """Spent moving tensors and waiting for the disk."""
-
-
-def _flattened(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str, float]]:
-    for name, value in fields.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}/")
-        elif isinstance(value, int | float):
-            yield prefix + name, float(value)
 
 
 def _added(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:

@@ -25,7 +25,8 @@ from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.mover import split_of
 from offloadctl.transfer.store import Store
 from offloadctl.update.deferring import least_deferred_bytes
-from offloadctl.update.inventory import Inventory, leaves
+from offloadctl.update.inventory import Inventory
+from offloadctl.update.state_tensors import leaves
 
 
 class StateVisit:

@@ -111,8 +111,8 @@ class Ledger:
         """The part of the gradients' quota that no entered gradient takes."""
         return max(self.gradient_quota[device] - self.held_bytes(device, [Kind.GRADIENT]), 0)
 
-    def committed_bytes(self, device: torch.device) -> int:
-        return self.held_bytes(device) + self.promised_bytes(device)
+    def committed_bytes(self, device: torch.device, uses: Iterable[Use] = _HELD) -> int:
+        return self.held_bytes(device, uses) + self.promised_bytes(device)
 
     def has_room(self, device: torch.device, nbytes: int) -> bool:
         """Whether an allocation may dip into the reserve for a moment, and leave half of it."""

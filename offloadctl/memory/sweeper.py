@@ -2,6 +2,7 @@
 
 import mmap
 import threading
+import time
 import weakref
 from contextlib import suppress
 
@@ -32,10 +33,9 @@ class Sweeper:
         with self._lock:
             self._mappings.add(mapping)
             if not (self._is_running or is_exiting()):
-                is_over = threading.Event()
                 # There may be no room for a stack. The kernel drops the pages when it needs them.
                 with suppress(RuntimeError):
-                    BackgroundThread("offloadctl-sweeper", lambda: self._run(is_over), is_over.set).start()
+                    BackgroundThread("offloadctl-sweeper", self._run, self.clear).start()
                     self._is_running = True
 
     def clear(self) -> None:
@@ -43,12 +43,13 @@ class Sweeper:
         with self._lock:
             self._mappings.clear()
 
-    def _run(self, is_over: threading.Event) -> None:
+    def _run(self) -> None:
         least_bytes = 0
-        while not is_over.wait(_PAUSE_SECONDS):
+        while True:
+            time.sleep(_PAUSE_SECONDS)
             with self._lock:
-                if not self._mappings:
-                    self._is_running = False
+                self._is_running = bool(self._mappings)
+                if not self._is_running:
                     return
                 # There may be thousands, and none is read until the last has been made.
                 least_bytes = min(least_bytes, resident_bytes := own_resident_bytes())

@@ -108,9 +108,10 @@ class Contents:
                     parts[copy] = position, part
                     yield copy
 
-        def show(copy: ExtentCopy) -> None:
-            position, part = parts.pop(copy)
-            visit(position, copy.place.data[part])
+        def show(batch: list[ExtentCopy]) -> None:
+            for copy in batch:
+                position, part = parts.pop(copy)
+                visit(position, copy.place.data[part])
 
         if tensors:
             self._scheduler.copy(copies(), may_use_ram=writes, show=show, shown_on=device)

@@ -22,12 +22,7 @@ from offloadctl.tiers.pipeline import Transfer
 from offloadctl.tiers.tiers import HOST, HOST_SLOTS, Tiers
 from offloadctl.transfer.status import interrupts_deferred
 
-_Show = Callable[[ExtentCopy], object]
-
-
-def _show_all(show: _Show, copies: list[ExtentCopy]) -> None:
-    for copy in copies:
-        show(copy)
+_Show = Callable[[list[ExtentCopy]], object]
 
 
 def _route(copy: ExtentCopy) -> tuple[torch.device | None, bool]:
@@ -74,7 +69,7 @@ class Scheduler:
         for batch in batched(copies, lambda copy: copy.slot_bytes, self._tiers.geometry.slot_bytes, _route):
             gpu, is_within = _route(batch[0])
             if show:
-                yield SlotJob(batch, shown_on, partial(_show_all, show, batch))
+                yield SlotJob(batch, shown_on, partial(show, batch))
             else:
                 yield SlotJob(batch, gpu if gpu and is_within else HOST)
 
@@ -93,7 +88,7 @@ class Scheduler:
         show: _Show | None = None,
         shown_on: torch.device = HOST,
     ) -> None:
-        """Now, and in order. `show` is given each copy on its way, with its bytes on that device.
+        """Now, and in order. `show` is given each slot's copies, with their bytes on that device.
 
         With `may_use_ram`, bytes that no disk takes stay in RAM.
         """

@@ -43,7 +43,7 @@ class Snapshots:
 
     def _read(self, storage: ManagedStorage, consume: Callable[[Tensor], object]) -> None:
         copies = (ExtentCopy(block, None) for block in storage.blocks)
-        self._scheduler.copy(copies, show=lambda copy: consume(copy.place.data))
+        self._scheduler.copy(copies, show=lambda batch: [consume(copy.place.data) for copy in batch])
 
     def _in_ram(self, storage: ManagedStorage) -> UntypedStorage:
         copy = UntypedStorage(storage.nbytes, device=HOST)

@@ -29,7 +29,7 @@ from offloadctl.update.config import MASTER, UpdateConfig
 from offloadctl.update.engine import EngineAdapter
 from offloadctl.update.inner import Group, State
 from offloadctl.update.state_probe import StateProbe, StepMemoryProfile, meta_like
-from offloadctl.update.state_tensors import leaves as leaves
+from offloadctl.update.state_tensors import leaves
 from offloadctl.update.units import unit_of
 
 # Autograd holds both gradients of a tied weight, and their sum.

@@ -29,10 +29,11 @@ from offloadctl.update.calls import Calls
 from offloadctl.update.deferring import defer, least_deferred_bytes
 from offloadctl.update.foreach import KernelChoice
 from offloadctl.update.inner import Group, replaced
-from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged, leaves
+from offloadctl.update.inventory import Inventory, Placed, PlannedTensor, is_paged
 from offloadctl.update.packs import KnownState, Packs
 from offloadctl.update.resident_adam import is_for_kernel, resident_step, step_whole
 from offloadctl.update.slices import SlicedJobs, SlicedParam
+from offloadctl.update.state_tensors import leaves
 from offloadctl.update.ties import ties_of
 from offloadctl.update.units import is_torchs, unit_of
 from offloadctl.update.whole import ProxyParam, state_resident

@@ -216,19 +216,18 @@ def _end_native(ended: list[SlicedParam]) -> None:
     native_adam.count_step([whole.param for whole in ended], (whole.state for whole in ended))
 
 
-def _update(batches: list[list[_Piece]]) -> None:
-    for batch in batches:
-        whole = batch[0].whole
-        whole.calls.progress.has_begun = True
-        if whole.is_native:
-            slices = [piece.as_native() for piece in batch]
-            native_adam.update(whole.calls.options(whole.group), slices, whole.divisor)
-            _end_native([piece.whole for piece in batch if piece.is_last and not whole.update])
-        else:
-            begun = [piece.begin() for piece in batch]
-            states = whole.calls.step(whole.group, [each[:2] for each in begun])
-            for piece, each, state in zip(batch, begun, states, strict=True):
-                piece.end(each, state)
+def _update(batch: list[_Piece]) -> None:
+    whole = batch[0].whole
+    whole.calls.progress.has_begun = True
+    if whole.is_native:
+        slices = [piece.as_native() for piece in batch]
+        native_adam.update(whole.calls.options(whole.group), slices, whole.divisor)
+        _end_native([piece.whole for piece in batch if piece.is_last and not whole.update])
+    else:
+        begun = [piece.begin() for piece in batch]
+        states = whole.calls.step(whole.group, [each[:2] for each in begun])
+        for piece, each, state in zip(batch, begun, states, strict=True):
+            piece.end(each, state)
 
 
 def _end_updates(batch: list[_Piece], event: CudaEvent | None) -> None:
@@ -265,8 +264,8 @@ class SlicedJobs:
         return batched(pieces, attrgetter("slot_bytes"), self._geometry.slot_bytes, attrgetter("whole.kind"))
 
     def _update(self, batches: list[list[_Piece]]) -> None:
-        _update(batches)
         for batch in batches:
+            _update(batch)
             if batch[0].whole.update:
                 self._done_elements += _elements(batch)
             else:

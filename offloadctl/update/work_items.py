@@ -13,9 +13,10 @@ from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
 from offloadctl.update import native_adam
 from offloadctl.update.inner import Group, State
-from offloadctl.update.inventory import Inventory, PlannedTensor, leaves
+from offloadctl.update.inventory import Inventory, PlannedTensor
 from offloadctl.update.resident_adam import is_for_kernel
 from offloadctl.update.slicing import can_slice, copies_per_slice, form_of, hosts_of
+from offloadctl.update.state_tensors import leaves
 from offloadctl.update.units import unit_of
 
 
@@ -61,12 +62,8 @@ def work_items(
             native_adam.require_suited(group, state | likes)
         state_bytes = sum(tensor.nbytes for _, tensor in (*leaves(state), *likes.items()))
         is_managed = is_sliced and _gradient_storage(param) is not None
-        return (
-            is_sliced,
-            is_native,
-            state_bytes,
-            is_managed and inventory.writes_gradient(group, param, kwargs),
-        )
+        writes_gradient = is_managed and inventory.writes_gradient(group, param, kwargs)
+        return is_sliced, is_native, state_bytes, writes_gradient
 
     # Layers repeat, so a model has few different forms however many tensors it has.
     by_form: dict[Hashable, tuple[bool, bool, int, bool]] = {}
