@@ -22,10 +22,6 @@ def explained(
         if (nbytes := traffic[source, target] - traffic[target, source]) > 0:
             upper = min(source, target, key=TIERS.index)
             room = "short of room" if source == upper else "room returned"
-            why = reason or f"{room} under {_tightest_limit(upper, gauges)}"
+            of_upper = (gauge for device, gauge in gauges.items() if home_tier(device) == upper)
+            why = reason or f"{room} under {min(of_upper, key=lambda g: g.spare_bytes).binding.source}"
             yield {"source": source, "target": target, "bytes": nbytes, "when": when, "reason": why}
-
-
-def _tightest_limit(tier: Tier, gauges: Mapping[torch.device, Gauge]) -> str:
-    of_tier = (gauge for device, gauge in gauges.items() if home_tier(device) == tier)
-    return min(of_tier, key=lambda gauge: gauge.spare_bytes).binding.source

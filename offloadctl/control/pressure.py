@@ -154,17 +154,20 @@ class Pressure:
 
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None:
         try:
-            with self.refusals.raising() if is_ours else nullcontext():
-                if self._check(None, module, inputs) and is_ours:
-                    self.refusals.before_module()
+            with self.refusals.raising() if is_ours else nullcontext(), self._store.between_steps():
+                if self._may_act():
+                    self._in_forward(module, inputs)
+                    if is_ours:
+                        self.refusals.before_module()
         except OffloadError:
             # An unfinished step's failure is raised only once, and a module without weights may be ours.
             if is_ours or self._store.status.damage:
                 raise
 
     def after_gradient(self, param: Tensor) -> None:
-        with self.refusals.raising():
-            if self._check(param):
+        with self.refusals.raising(), self._store.between_steps():
+            if self._may_act():
+                self._in_backward(param)
                 self.refusals.report_crossing()
 
     def before_backward(self, device: torch.device, most_bytes: int) -> None:
@@ -181,64 +184,63 @@ class Pressure:
             if self._controller.reserve(needed):
                 self._on_eviction(when)
 
-    def _check(
-        self, param: Tensor | None, module: nn.Module | None = None, inputs: tuple[object, ...] = ()
-    ) -> bool:
-        """Returns whether this is a moment at which hooks may act."""
-        if self._store.status.is_forked or self._store.status.damage:
-            return False
-        with self._store.lock:
-            # Inside a closure of a step that needs everything resident, or a capture, which forbids copies.
-            if self._forecast.is_paused or is_capturing(self._headroom.devices):
-                return False
-            if param is not None:
-                self._forecast.end_forward()
-                self._store.end_step()
-                self._controller.gradients.after_gradient(param)
-                self._controller.visit.after_gradient(param)
-            if self._controller.paged_devices:
-                self._store.pager.end_launch_loans()
-                if param is not None:
-                    with self._store.paging():
-                        self._store.pager.release_large()
-                self._controller.gradients.note(param)
-            elif param is not None:
-                self._store.tiers.read_ahead()
-            if self._watches_heap or self._headroom.latest[HOST].spare_bytes < 0:
-                self._headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes)
-            self._hook_calls += 1
-            if self._is_setting_up and param is None:
-                self._forecast.forget_peak()
-                self._is_setting_up = False
-            is_due = self._hook_calls >= self._next_check and not self._is_known_to_fit()
-            if module is not None:
-                is_due = self._controller.activations.before_module(module, inputs, is_due)
-                if needed := self._controller.activations.room_for_record():
-                    self.reserve(needed, "in forward")
-            if param is None and not self._iteration_has_begun and torch.is_grad_enabled():
-                self._begin_iteration()
-            elif is_due:
-                self.reserve(self._kept_free, "in forward" if param is None else "in backward")
-            else:
-                return True
-            share = min(g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values())
-            self._next_check = self._hook_calls + share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
-            return True
+    def _may_act(self) -> bool:
+        """Not in a closure of a step that needs everything resident, or a capture, which forbids copies."""
+        is_unusable = self._store.status.is_forked or self._store.status.damage
+        return not (is_unusable or self._forecast.is_paused or is_capturing(self._headroom.devices))
+
+    def _in_forward(self, module: nn.Module, inputs: tuple[object, ...]) -> None:
+        if self._controller.paged_devices:
+            self._store.pager.end_launch_loans()
+            self._controller.gradients.note(None)
+        if self._is_setting_up:
+            self._forecast.forget_peak()
+            self._is_setting_up = False
+        is_due = self._controller.activations.before_module(module, inputs, self._is_reading_due())
+        if needed := self._controller.activations.room_for_record():
+            self.reserve(needed, "in forward")
+        if not self._iteration_has_begun and torch.is_grad_enabled():
+            self._begin_iteration()
+        elif is_due:
+            self._keep_free(self._kept_free, "in forward")
+
+    def _in_backward(self, param: Tensor) -> None:
+        self._forecast.end_forward()
+        self._store.end_step()
+        self._controller.gradients.after_gradient(param)
+        self._controller.visit.after_gradient(param)
+        if self._controller.paged_devices:
+            self._store.pager.end_launch_loans()
+            with self._store.paging():
+                self._store.pager.release_large()
+            self._controller.gradients.note(param)
+        else:
+            self._store.tiers.read_ahead()
+        if self._is_reading_due():
+            self._keep_free(self._kept_free, "in backward")
+
+    def _keep_free(self, needed: Bytes, when: str) -> None:
+        self.reserve(needed, when)
+        share = min(g.spare_bytes / max(g.binding.limit_bytes, 1) for g in self._headroom.latest.values())
+        self._next_check = self._hook_calls + share * self._calls_per_iteration / _CHECKS_WHEN_EMPTY
 
     @property
     def _needs_every_peak(self) -> bool:
         """The kernel tells only of record ones. Those do for a plan, but a refusal goes by recent ones."""
         return bool(self._controller.paged_devices or self._controller.plan.exhausted)
 
-    def _is_known_to_fit(self) -> bool:
-        """From the resident size that the heap has just read, which takes a fraction of a whole reading."""
+    def _is_reading_due(self) -> bool:
+        """At each hook. The resident size alone, which is far cheaper to read, may show that all fits."""
         headroom, gauge = self._headroom, self._headroom.latest[HOST]
+        self._hook_calls += 1
+        if self._watches_heap or gauge.spare_bytes < 0:
+            headroom.trim_holes(2 * self._store.tiers.geometry.slot_bytes)
         is_read = self._watches_heap and gauge.is_resident_size and len(headroom.devices) == 1
-        if not (is_read and self._forecast.is_measured and self._next_check > 0):
-            return False
+        if self._hook_calls < self._next_check or not (is_read and self._forecast.is_measured):
+            return self._hook_calls >= self._next_check
         grown_bytes = headroom.heap.resident_bytes - gauge.binding.used_bytes
         is_peak = self._needs_every_peak and self._forecast.is_new_peak(gauge, grown_bytes)
-        return grown_bytes <= gauge.spare_bytes and not is_peak
+        return self._next_check <= 0 or grown_bytes > gauge.spare_bytes or is_peak
 
     def _begin_iteration(self) -> None:
         """Make room for a peak like the last one. An error that went to another model's hook comes again."""
@@ -259,7 +261,7 @@ class Pressure:
             # What the last step has left is gone by the peak, and so are the fragments around its gradients.
             expected[gpu] -= self._store.ledger.held_bytes(gpu, ["staging"])
             expected[gpu] -= gauges[gpu].binding.reclaimable_bytes * self._store.unfinished.has_work
-        self.reserve(expected | self._kept_free, "in forward")
+        self._keep_free(expected | self._kept_free, "in forward")
         self.refusals.before_pass(swings[HOST], self._spike_bytes[HOST])
         self._iteration_has_begun = True
 

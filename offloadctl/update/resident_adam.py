@@ -1,6 +1,7 @@
 """The native kernel on whole tensors: when everything is in RAM already, and for what cannot be sliced."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,10 +33,8 @@ def _is_plain(tensor: Tensor | None) -> bool:
     )
 
 
-def _as_plain(tensor: Tensor | None) -> Tensor | None:
-    return (
-        tensor if tensor is None or _is_plain(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-    )
+def _as_plain(tensor: Any) -> Any:
+    return tensor if _is_plain(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def step_whole(group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[State]:
@@ -45,12 +44,12 @@ def step_whole(group: Group, tensors: Sequence[tuple[Tensor, State]]) -> list[St
             state |= native_adam.new_counter() | {
                 k: torch.zeros_like(leaf) for k in MOMENTS[: 2 + group["amsgrad"]]
             }
-        originals = [local(tensor) for tensor in (leaf, *map(state.get, MOMENTS))]
+        originals: list[Any] = [local(tensor) for tensor in (leaf, *map(state.get, MOMENTS))]
         weight, *moments = copies = list(map(_as_plain, originals))
         by_key: State = dict(zip(MOMENTS, moments, strict=True))
         native_adam.update(group, [native_adam.slice_of(weight, _as_plain(local(leaf.grad)), by_key, state)])
         for original, copy in zip(originals, copies, strict=True):
-            if original is not None and copy is not None and copy is not original:
+            if copy is not original:
                 original.copy_(copy)
         native_adam.count_step([leaf], [state])
     return [state for _, state in tensors]
