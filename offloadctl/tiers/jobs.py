@@ -44,7 +44,7 @@ class SlotJob:
 
     copies: list[ExtentCopy]
     device: torch.device = HOST
-    action: Callable[[], None] | None = None
+    action: Callable[[], object] | None = None
     on_results: Callable[[CudaEvent | None], None] | None = None
     """Told when what the action wrote may be used, on a GPU after this event. It may not be on disk yet."""
 

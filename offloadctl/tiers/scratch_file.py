@@ -6,6 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Callable
 from pathlib import Path
+from typing import cast
 
 from torch import UntypedStorage
 
@@ -28,7 +29,8 @@ class ScratchFile:
         """Gives up its descriptor, and so takes no more copies."""
         self._file.truncate(self._nbytes)
         # Mapped by name, so that it holds no descriptor. Shared, so that RLIMIT_DATA leaves it out.
-        self.mapping = UntypedStorage.from_file(f"/proc/self/fd/{self._file.fileno()}", True, self._nbytes)
+        path = f"/proc/self/fd/{self._file.fileno()}"
+        self.mapping = cast(UntypedStorage, UntypedStorage.from_file(path, True, self._nbytes))
 
     def has_room(self, nbytes: int) -> bool:
         return self.close.alive and self._used_bytes + nbytes <= self._nbytes
