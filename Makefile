@@ -15,7 +15,8 @@ CORE_TESTS := tests/tensors tests/exactness tests/activations tests/paging tests
 	tests/integrations/test_fsdp2.py $(addprefix tests/test_,$(addsuffix .py,\
 	optimizer parity shared_memory engine_seams loss_scaling fused_sgd unfinished_step))
 # Idle OpenMP threads would spin on the core that the other test process needs.
-PYTEST = OMP_WAIT_POLICY=passive $(1)/python -m pytest --numprocesses 2 --dist loadfile
+# Without bytecode files, each of the tests' many child processes would compile offloadctl again.
+PYTEST = OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(1)/python -m pytest --numprocesses 2 --dist loadfile
 
 .PHONY: help demo test test-oldest test-newest lint sanitize bench gpu-wheels gpu-check clean
 

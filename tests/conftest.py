@@ -1,5 +1,6 @@
 import functools
 import gc
+import importlib
 import signal
 import tempfile
 import weakref
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from offloadctl.collector import collector_paused
 from offloadctl.control.session import Session
 from offloadctl.tiers import gpu as gpu_tier
 from tests import simulated_gpu
@@ -33,6 +35,17 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path, config):
     return (config.getoption("--real-gpu") and collection_path.name == "simulated_gpu") or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Freezes what was imported, or else each collection and each of offloadctl's searches would walk it."""
+    with collector_paused():
+        importlib.import_module("torch._dynamo")  # The first optimizer would.
+        collected = yield
+    gc.collect()
+    gc.freeze()
+    return collected
 
 
 def pytest_runtest_setup(item):

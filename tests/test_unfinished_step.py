@@ -58,15 +58,6 @@ def slow_transfers(monkeypatch):
     monkeypatch.setattr("offloadctl.tiers.pipeline.Transfer.would_wait", True)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _short_walks():
-    """Wrapping on a GPU, and each collection, walks every object that is not frozen."""
-    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 def stepped(device="cpu", make=torch.optim.AdamW, policy=None, **options):
     policy = policy or (ON_DISK if torch.device(device).type == "cpu" else {"placement": {"cpu": 1.0}})
     twins = Twins(make, policy, layers(device), loss_of, **options).step(2)

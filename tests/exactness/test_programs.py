@@ -4,7 +4,6 @@ OFFLOADCTL_TEST_PROGRAMS sets how many run on each device. Processes with differ
 OFFLOADCTL_TEST_SEED run different ones. After a crash, the program is in `program.txt` under `tmp_path`.
 """
 
-import gc
 import logging
 import os
 
@@ -53,14 +52,11 @@ def _small_activations_move_too(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _little_overhead(caplog):
-    """Threads only slow such small tensors, and offloadctl walks every object that is not frozen."""
+    """Threads only slow such small tensors."""
     caplog.set_level(logging.ERROR, "offloadctl")  # Every program would log its first spill.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    torch.optim.SGD([torch.zeros(1)])  # The first optimizer imports much of torch.
-    gc.freeze()
     yield
-    gc.unfreeze()
     torch.set_num_threads(threads)
 
 

@@ -25,14 +25,6 @@ CAPACITY_BYTES = 8800 * KiB
 SETTLING_STEPS = 6
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _short_walks():
-    torch.optim.SGD([torch.zeros(1)])
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 class Run:
     """With `is_wrapped`, on a GPU that has room for a part of the state."""
 

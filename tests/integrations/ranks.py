@@ -1,5 +1,6 @@
 """Runs scenarios on gloo ranks over loopback: new processes, forked from one that has the imports."""
 
+import gc
 import importlib
 import os
 import pickle
@@ -10,6 +11,8 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+
+from offloadctl.collector import collector_paused
 
 ROOT = Path(__file__).parent.parent.parent
 _ENVIRONMENT = {
@@ -99,8 +102,10 @@ def _job(scenario, world_size, arguments, timeout_seconds):
 def _serve(module_name):
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    importlib.import_module("torch._dynamo")  # Every optimizer's first step would.
-    module = importlib.import_module(module_name)
+    with collector_paused():
+        importlib.import_module("torch._dynamo")  # Every optimizer's first step would.
+        module = importlib.import_module(module_name)
+        gc.collect()  # Or else each rank's first collection would walk all of that.
     while sys.stdin.buffer.peek(1):
         name, *job = pickle.load(sys.stdin.buffer)
         pickle.dump(_job(getattr(module, name), *job), replies)

@@ -109,7 +109,8 @@ def test_a_4_bit_model_takes_its_scales_along_to_a_gpu(small, four_bits, policy,
         built = load(small, **four_bits)
     weight = built.model.layers[0].mlp.up_proj.weight
     assert weight.device == weight.quant_state.absmax.device == gpu
-    assert_identical(*(model.to(gpu)(TOKENS.to(gpu)).logits for model in (built, plain)))
+    with torch.compiler.set_stance("force_eager"):  # bitsandbytes would try to compile for the simulated GPU.
+        assert_identical(*(model.to(gpu)(TOKENS.to(gpu)).logits for model in (built, plain)))
 
 
 def test_saving_reads_fused_experts_a_few_times_and_not_once_for_each(tmp_path):
