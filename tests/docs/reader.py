@@ -34,6 +34,7 @@ from offloadctl import AdaptiveOffload
 from offloadctl.cli.main import main
 from offloadctl.integrations.launcher.enabling import enable_as_inherited
 from tests.children import MiB, status_bytes
+from tests.integrations import quick_deepspeed  # noqa: F401
 
 LLAMA = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _VOCABULARY = {token: index for index, token in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
@@ -49,8 +50,6 @@ MODELS = {
 _CAPPED_BYTES = 184 * MiB
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
-# Shared-memory collectives are for inference, and DeepSpeed would compile them.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 gc.freeze()
 
 

@@ -19,8 +19,6 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-import deepspeed
-import deepspeed.runtime.zero.muon.muon_optimizer
 import pytest
 import torch
 from deepspeed.checkpoint import ds_to_universal
@@ -36,10 +34,9 @@ from offloadctl.integrations.deepspeed import initialize
 from tests import simulated_gpu
 from tests.children import MiB, status_bytes
 from tests.integrations import deepspeed_accelerator
+from tests.integrations.quick_deepspeed import deepspeed
 from tests.training import ACTIVATIONS_TOO, ADAPTIVE, HALF_ON_DISK, ON_DISK, bits, move_small_activations_too
 
-# Shared-memory collectives are for inference, and DeepSpeed would compile them.
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 # DeepSpeed asks for CPU instructions that only make it faster.
 type(deepspeed.get_accelerator()).is_fp16_supported = lambda _: True
 deepspeed.utils.logger.setLevel(logging.ERROR)

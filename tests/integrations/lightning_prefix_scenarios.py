@@ -29,7 +29,11 @@ from offloadctl.integrations.lightning.wrappers import wrappers_of
 from offloadctl.integrations.trainers import has_offloaded_weights
 from tests import simulated_gpu
 from tests.children import MiB, cap_data
-from tests.integrations import frameworks, lightning_program
+from tests.integrations import (
+    frameworks,
+    lightning_program,
+    quick_deepspeed,  # noqa: F401
+)
 from tests.integrations.frameworks import peak_rise
 from tests.integrations.lightning_program import batches, digest, model_class
 from tests.long import IS_LONG
@@ -45,9 +49,6 @@ class _DeepSpeedOnTheCpu(strategies.DeepSpeedStrategy):
     root_device = torch.device("cpu", 0)
 
     def setup_environment(self):
-        import deepspeed
-
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
         with patch.object(strategies.deepspeed, "_validate_device_index_selection"):
             strategies.DDPStrategy.setup_environment(self)
 

@@ -1,7 +1,6 @@
 """Unedited programs for Trainer and accelerate, in a process that has called `enable`."""
 
 import errno
-import gc
 import io
 import os
 from collections import defaultdict
@@ -32,6 +31,7 @@ from tests.children import MiB, cap_data, status_bytes
 from tests.integrations import frameworks, stock_script
 from tests.integrations.accelerate_engines import allow_fsdp_on_the_cpu
 from tests.integrations.frameworks import Net, adamw, peak_rise, samples
+from tests.integrations.quick_deepspeed import deepspeed
 from tests.training import ON_DISK
 
 
@@ -56,17 +56,9 @@ def stock_runs(way, runs, policy=ON_DISK, **arguments):
     return outcomes, [line for line in said.getvalue().splitlines() if line.startswith("offloadctl:")]
 
 
-def _start_deepspeed():
-    import deepspeed  # Only here, since the other scenarios would pay for it.
-
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # For inference, and slow to compile.
-    deepspeed.init_distributed("gloo")
-    gc.freeze()  # It collects garbage many times at each set-up.
-
-
 def under_zero(model, folder, stages):
     """By stage: the outcomes of Trainer, of OffloadTrainer, and of each from the other one's checkpoint."""
-    _start_deepspeed()
+    deepspeed.init_distributed("gloo")
     outcomes, offloading = {}, _start("OffloadTrainer", ON_DISK)
     for stage in stages:
         config = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto"}
@@ -81,7 +73,7 @@ def under_zero(model, folder, stages):
 
 
 def out_of_memory_under_zero(model, folder):
-    _start_deepspeed()
+    deepspeed.init_distributed("gloo")
     config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
 
     def train(*failure):

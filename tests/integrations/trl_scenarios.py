@@ -3,7 +3,6 @@
 import gc
 from contextlib import nullcontext
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import trl
@@ -13,10 +12,12 @@ from transformers import AutoModelForCausalLM, GPT2Tokenizer
 import offloadctl
 from offloadctl.integrations.trainers import wrapper_in
 from offloadctl.integrations.transformers import OffloadTrainer
+from offloadctl.tensors import guard
 from offloadctl.update.inventory import is_paged
 from tests.children import status_bytes
 from tests.integrations import stock_script
 from tests.integrations.frameworks import without_a_job_of_one
+from tests.integrations.quick_deepspeed import deepspeed
 from tests.limits.processes import peak_bytes
 from tests.training import ON_DISK
 
@@ -26,6 +27,7 @@ _TRAINERS = {
     "grpo": (trl.GRPOTrainer, trl.GRPOConfig),
 }
 _LETTERS = "abcdefgh"
+guard._install()  # Every rank would, at its first eviction.
 gc.freeze()
 
 
@@ -119,7 +121,7 @@ def with_a_failure_in_backward(kind, model, output):
 
 def with_a_reference_under_deepspeed(model, output, stage, way):
     """Returns the results, and whether the reference's weights were on disk."""
-    import_module("deepspeed").init_distributed("gloo", auto_mpi_discovery=False)
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     config = {"train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
     config |= {"gradient_clipping": "auto", "zero_optimization": {"stage": stage}}
     if way == "run":

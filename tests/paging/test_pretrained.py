@@ -138,14 +138,15 @@ def test_edits_made_in_the_mapped_file_survive_wrapping(small, policy):
 
 
 def test_weights_that_exceed_the_limit_train_within_it(small, tmp_path, run_forked):
+    modes = ("built", "mapped") if IS_LONG else ("mapped",)  # test_recipes.py builds offloaded under a limit.
     folder = create(tmp_path / "large", 512, 16)
     assert (folder / "model.safetensors").stat().st_size > 160 * MiB
     runs = {
         m: run_forked(fine_tune, small=small, folder=folder, output=tmp_path / m, mode=m)
-        for m in ("plain", "built", "mapped")
+        for m in ("plain", *modes)
     }
     expected = (tmp_path / "plain" / "model.safetensors").read_bytes()
-    for mode in ("built", "mapped"):
+    for mode in modes:
         assert runs[mode]["over_limit"] < 0 < runs["plain"]["over_limit"]
         assert runs[mode]["losses"] == runs["plain"]["losses"]
         assert (tmp_path / mode / "model.safetensors").read_bytes() == expected
