@@ -206,12 +206,12 @@ class Controller:
         before = {device: self._ledger.held_bytes(device, kinds[device]) for device in kinds}
         with self._store.tiers.stopwatch.timing("moving"):
             self._store.mover.demote(targets)
-            self._headroom.heap.forget_peak()
             for device, held_bytes in before.items():
                 if self._ledger.held_bytes(device, kinds[device]) < held_bytes:
                     self._headroom.release_caches(device)
             if promotes:
                 self._store.mover.promote(targets)
+        self._headroom.heap.lower_peak(before[HOST] - self._ledger.held_bytes(HOST, PLACED))
 
     def plan_holds(self, workspaces: Workspaces) -> bool:
         """Whether everything is where the plan wants it, and planning again would give the same."""

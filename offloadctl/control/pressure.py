@@ -110,6 +110,7 @@ class Pressure:
             # Until a peak has shown them, they come on top of the planned one, so the reserve must hold them.
             nbytes += room.reserve_bytes * 3 // 4
             nbytes = min(nbytes, self._spike_bytes[HOST], self._controller.plan.managed[HOST] // 2)
+            nbytes += room.hole_bytes * self._controller.policy.is_adaptive  # Those that a peak has shown.
         return max(nbytes, 0)
 
     def _gradient_spikes(self) -> Bytes:
@@ -193,10 +194,11 @@ class Pressure:
         if self._controller.paged_devices:
             self._store.pager.end_launch_loans()
             self._controller.gradients.note(None)
+        is_due = self._is_reading_due()
         if self._is_setting_up:
             self._forecast.forget_peak()
             self._is_setting_up = False
-        is_due = self._controller.activations.before_module(module, inputs, self._is_reading_due())
+        is_due = self._controller.activations.before_module(module, inputs, is_due)
         if needed := self._controller.activations.room_for_record():
             self.reserve(needed, "in forward")
         if not self._iteration_has_begun and torch.is_grad_enabled():

@@ -69,5 +69,6 @@ class Heap:
         self._most_used_bytes = used_bytes if has_shrunk else max(self._most_used_bytes, used_bytes)
         return has_shrunk
 
-    def forget_peak(self) -> None:
-        self._trimmed_peak_bytes = 0
+    def lower_peak(self, nbytes: int) -> None:
+        """By what has left RAM. Learning the peak anew would take several trims."""
+        self._trimmed_peak_bytes = max(self._trimmed_peak_bytes - nbytes, 0)
