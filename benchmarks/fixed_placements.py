@@ -25,9 +25,9 @@ from offloadctl.analysis.bench.workload import Mode, Workload, choose_folder
 from offloadctl.sensors.process import read_process_memory
 from offloadctl.units import MiB, parse_size
 
-RESERVE, TARGET, TIMED_STEPS = 0.1, 1.03, 6
+RESERVE, TARGET, TIMED_STEPS = 0.1, 1.03, 10
 # Room is believed only after it has lasted for some steps.
-SETTLING_STEPS = 10
+SETTLING_STEPS = 12
 # What may move, and with AdamW the percentage of it that the line above already puts on disk.
 OFFLOADS = {"optimizer": 0, "optimizer+gradients": 66, "all": 75}
 MOST_PROBES = 4
@@ -109,7 +109,7 @@ def take_turns(
         for mode in reversed(timings) if number % 2 else timings:
             if mode != current:
                 training.opt.set_policy((current := mode).policy(workload))
-                training.steps(SETTLING_STEPS if mode == adaptive else TIMED_STEPS)
+                training.steps(SETTLING_STEPS if mode == adaptive else SETTLING_STEPS // 3)
             timings[mode].seconds.append(statistics.mean(training.steps(TIMED_STEPS)[1]))
             timings[mode].disk_bytes.append(training.opt.stats().bytes["nvme"])
     return timings[adaptive], timings[fixed], peak_bytes
@@ -144,7 +144,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="builtin:60M", help="as for `offloadctl bench`")
     parser.add_argument("--limits", nargs="+", type=parse_size, metavar="SIZE", help="instead of the sweep's")
-    parser.add_argument("--rounds", type=int, default=6, help="turns for each side and limit")
+    parser.add_argument("--rounds", type=int, default=8, help="turns for each side and limit")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -180,7 +180,7 @@ class Stepper:
         return result
 
     def _stream(self, update: UpdatePlan, splits: Mapping[Placed, Split], workspaces: Workspaces) -> Any:
-        tiers, gpus = self._store.tiers, self._controller.plan.streaming - {HOST}
+        tiers, gpus = self._store.tiers, self._controller.plan.streaming & update.devices_of_slices - {HOST}
         self.last_path = "streamed"
         if cuda_graphs.is_capturing(gpus):
             raise cuda_graphs.refusal()

@@ -362,6 +362,9 @@ class Forecast:
             spike_bytes = max(past.spike_bytes, forward_bytes - self._ledger.gradient_quota[device])
             at_spike_bytes = base_room_bytes - spike_bytes
             full_bytes = min(full_peak.room_bytes - past.overflow_bytes, at_spike_bytes, past.cap_bytes)
+            # Trims that keep holes out of the reserve keep them out of the peak too, so none asks for room.
+            hole_bytes = min(self._headroom.heap.tolerated_bytes, gauge.reserve_bytes * 3 // 4)
+            full_bytes = min(full_bytes, base_room_bytes - hole_bytes * (device == HOST))
             room_bytes = min(peak.room_bytes, at_spike_bytes + (past.activation_bytes or 0), past.cap_bytes)
             past.cap_bytes = sys.maxsize
             past.full_trend = Trend.following(past.full_trend, full_bytes, noise_bytes)

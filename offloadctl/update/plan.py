@@ -149,6 +149,11 @@ class UpdatePlan:
         is_new = (self._inventory.foresee(item.group, item.param, self._kwargs) for item in self._items)
         return self.steps_whole_parameters or any(is_new)
 
+    @property
+    def devices_of_slices(self) -> set[torch.device]:
+        packed = {param.device for _, param in self._as_they_are}
+        return packed | {self._config.device(item.param) for item in self._items if item.is_sliced}
+
     def workspaces(self) -> dict[torch.device, Workspace]:
         spaces: dict[torch.device, Workspace] = defaultdict(Workspace)
         tied_bytes: Counter[int | None] = Counter()
