@@ -1,6 +1,7 @@
-"""Far from a limit on RAM, looks at the size of each pass's input.
+"""Looks at the size of each pass's input, under a limit on RAM that the policy sets.
 
-The monitor sees memory grow in time to start the hooks, but one operator can take all that is left at once.
+Far from it, the monitor sees memory grow in time to start the hooks. But one operator can take all that is
+left at once, and so can code that calls no module.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -21,9 +22,18 @@ MOST_COPIES = 2 * LIVE_COPIES
 
 
 class Lookout:
-    def __init__(self, own: OwnModules, on_pass: Callable[[], None], on_large_input: Listener) -> None:
-        self._own, self._on_pass, self._on_large_input = own, on_pass, on_large_input
+    def __init__(
+        self,
+        own: OwnModules,
+        on_pass: Callable[[], None],
+        on_record: Callable[[], None],
+        on_large_input: Listener,
+    ) -> None:
+        self._own = own
+        self._on_pass, self._on_record, self._on_large_input = on_pass, on_record, on_large_input
         self._has_weights = False
+        self._most_elements: dict[type, int] = {}
+        """In the first input of any module of each class."""
 
     def look_after(self, weights: Sequence[Tensor] | None) -> None:
         """In place of any earlier ones. With None, it leaves no trace."""
@@ -38,7 +48,20 @@ class Lookout:
     def stop(self) -> None:
         global_hook.remove(self._look)
 
+    def note_input(self, module: nn.Module, inputs: tuple[object, ...]) -> None:
+        """Nothing is known of a pass on more than ever before, not even that hooks will come in time."""
+        if self._has_weights and torch.is_grad_enabled():
+            first = next(tensors_in(inputs), None)
+            if (count := 0 if first is None else first.numel()) > self._most_elements.get(type(module), -1):
+                self._most_elements[type(module)] = count
+                self._on_record()
+
+    def forget_inputs(self) -> None:
+        """After a refusal, which may have been of the largest."""
+        self._most_elements.clear()
+
     def _look(self, module: nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]) -> None:
+        self.note_input(module, inputs)
         if not self._own.includes(module, weights) or (first := next(tensors_in(inputs), None)) is None:
             return
         # Integers are tokens, and other inputs have their features last.

@@ -81,7 +81,7 @@ class Pressure:
         return gauge.spare_bytes - self._forecast.swing_bytes(HOST) < NEAR_LIMIT_BYTES
 
     def after_step(self) -> None:
-        self.refusals.crossings.end_iteration()
+        self.refusals.end_iteration()
         controller, gauges = self._controller, dict(self._headroom.latest)
         self._iteration_has_begun = False
         self._calls_per_iteration, self._hook_calls, self._next_check = self._hook_calls, 0, 0.0
@@ -157,7 +157,8 @@ class Pressure:
         try:
             with self.refusals.raising() if is_ours else nullcontext(), self._store.between_steps():
                 if self._may_act():
-                    self._in_forward(module, inputs)
+                    act = self._in_closure if self._store.status.is_in_closure else self._in_forward
+                    act(module, inputs)
                     if is_ours:
                         self.refusals.before_module()
         except OffloadError:
@@ -168,8 +169,8 @@ class Pressure:
     def after_gradient(self, param: Tensor) -> None:
         with self.refusals.raising(), self._store.between_steps():
             if self._may_act():
-                self._in_backward(param)
-                self.refusals.report_crossing()
+                self._in_closure() if self._store.status.is_in_closure else self._in_backward(param)
+                self.refusals.after_hook()
 
     def before_backward(self, device: torch.device, most_bytes: int) -> None:
         """For an engine's, which has no hooks. A plan has room for it after no longer a pass than before."""
@@ -186,9 +187,18 @@ class Pressure:
                 self._on_eviction(when)
 
     def _may_act(self) -> bool:
-        """Not in a closure of a step that needs everything resident, or a capture, which forbids copies."""
-        is_unusable = self._store.status.is_forked or self._store.status.damage
-        return not (is_unusable or self._forecast.is_paused or is_capturing(self._headroom.devices))
+        """Not in a step's own work, or in a capture, which forbids copies."""
+        status = self._store.status
+        is_busy = self._forecast.is_paused and not status.is_in_closure
+        return not (status.is_forked or status.damage or is_busy or is_capturing(self._headroom.devices))
+
+    def _in_closure(self, module: nn.Module | None = None, inputs: tuple[object, ...] = ()) -> None:
+        """The step around it needs everything else resident, so only activations leave."""
+        activations, is_due = self._controller.activations, self._is_reading_due()
+        if module is not None:
+            activations.before_module(module, inputs, is_due)
+        activations.relieve(activations.margin(), self._headroom.devices)
+        self._controller.require_room(HOST, 0)
 
     def _in_forward(self, module: nn.Module, inputs: tuple[object, ...]) -> None:
         if self._controller.paged_devices:

@@ -45,6 +45,9 @@ class Refusals:
         self._headroom, self._forecast = store.headroom, store.forecast
         self._controller = controller
         self._watch = watch
+        self._checks_every_operator = False
+        self._unhooked_bytes = 0
+        """What watched operators have taken since the last hook."""
 
     @contextmanager
     def raising(self) -> Iterator[None]:
@@ -56,6 +59,7 @@ class Refusals:
             self._forecast.forget_swings()
             self._forecast.forget_peak()
             self.crossings.forget()
+            self._watch.lookout.forget_inputs()
             raise
 
     def before_pass(self, swing_bytes: int | None, spike_bytes: int) -> None:
@@ -90,7 +94,7 @@ class Refusals:
             self.crossings.begin_iteration()
 
     def before_module(self) -> None:
-        self.report_crossing()
+        self.after_hook()
         if torch.is_grad_enabled():
             self.crossings.begin_iteration()
         gauge = self._headroom.latest[HOST]
@@ -112,11 +116,14 @@ class Refusals:
     def watch_operators_unless_fit(self, most_bytes: int) -> None:
         gauge = self._headroom.latest[HOST]
         if gauge.is_resident_size and most_bytes > max(gauge.hard_bytes, 0):
+            self._checks_every_operator = True
             self._watch.watch_operators()
 
     def before_operator(self, name: str, nbytes: int) -> None:
         """No room can be made here, since a kernel that has called this one may hold bare addresses."""
-        if self._is_the_programs_turn:
+        self._unhooked_bytes += nbytes
+        is_past_the_hooks = self._unhooked_bytes > self._headroom.latest[HOST].reserve_bytes // 4
+        if (self._checks_every_operator or is_past_the_hooks) and self._is_the_programs_turn:
             with self.raising(), self._store.lock:
                 if nbytes > self._inventory.largest_activation[0]:
                     self._inventory.largest_activation = nbytes, f"the result of {name}"
@@ -129,6 +136,9 @@ class Refusals:
             return
         with self.raising(), store.lock:
             if not store.ledger.missing_bytes(HOST, _with_buffers(nbytes, gauge)):
+                return
+            if store.status.is_in_closure:
+                self._controller.require_room(HOST, nbytes + code_bytes(gauge))
                 return
             # The survey comes first, since it may meet the gradients among the operands for the first time.
             staying = [s for s in self._inventory.survey().storages if s.kind == Kind.PARAMETER]
@@ -149,10 +159,27 @@ class Refusals:
     @property
     def _is_the_programs_turn(self) -> bool:
         store = self._store
-        is_offloadctls_own = self._forecast.is_paused or store.lock._is_owned()  # type: ignore[attr-defined]
-        return not (is_offloadctls_own or store.status.is_forked)
+        is_in_a_step = self._forecast.is_paused and not store.status.is_in_closure
+        return not (is_in_a_step or store.lock._is_owned() or store.status.is_forked)  # type: ignore[attr-defined]
 
-    def report_crossing(self) -> None:
+    def end_iteration(self) -> None:
+        self._checks_every_operator = False
+        self.crossings.end_iteration()
+
+    def after_hook(self) -> None:
+        self._unhooked_bytes = 0
+        if not self._store.status.is_in_closure:
+            self._report_crossing()
+
+    def before_undivided_closure(self) -> None:
+        """An error inside would leave the step half made, so the next step reports a crossing."""
+        if self.crossings.excess_bytes:
+            self._headroom.release_caches(HOST)  # Or malloc's holes would fail a smaller pass too.
+            with self.raising():
+                self._report_crossing()
+        self.before_unwatched_pass()
+
+    def _report_crossing(self) -> None:
         if excess_bytes := self.crossings.excess_bytes:
             with self._store.lock:
                 raise shortfall.of_crossing(shortfall.Usage(HOST, self._inventory, self._store), excess_bytes)

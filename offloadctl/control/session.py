@@ -238,7 +238,7 @@ class Session:
         with torch.enable_grad():
             loss = closure() if closure is not None and is_divisible else None
         if closure is not None and not is_divisible:
-            self._before_unwatched_closure()
+            self._pressure.refusals.before_undivided_closure()
         fused_sgd.refuse_at_step(inventory.optimizer, config)
         with (
             interrupts_deferred(),
@@ -253,15 +253,6 @@ class Session:
             self._hook_model()
             self.reporter.record_step()
         return result if loss is None else loss
-
-    def _before_unwatched_closure(self) -> None:
-        """No hook acts inside a step, so only the next one can say that its passes crossed a limit."""
-        refusals = self._pressure.refusals
-        if refusals.crossings.excess_bytes:
-            self.store.headroom.release_caches(HOST)  # Or malloc's holes would fail a smaller pass too.
-            with refusals.raising():
-                refusals.report_crossing()
-        refusals.before_unwatched_pass()
 
     def _wake_for_step(self) -> None:
         """The step's own plan brings back what has room."""

@@ -29,6 +29,7 @@ from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 from offloadctl.transfer.unfinished import finish_all
+from offloadctl.update.inner import replaced
 from offloadctl.update.inventory import Inventory, Placed, Survey
 from offloadctl.update.parts import step_undivided
 from offloadctl.update.plan import StepCache, UpdatePlan
@@ -215,6 +216,8 @@ class Stepper:
             if not is_resident:
                 controller.planning.check(self._survey(kwargs))
                 self.fetch_everything()
+        if closure is not None:
+            closure = replaced(self._store.status, is_in_closure=True)(closure)
         # Without the lock: a closure's backward pass may run on another thread.
         result = self._undivided(partial(step_everything, self._inventory, closure, kwargs))
         with self._store.exclusive():

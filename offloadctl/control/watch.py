@@ -62,7 +62,9 @@ class Watch:
         self._training_thread = threading.get_ident()
         self._backward_hooks: dict[int, RemovableHandle] = {}
         self.own = OwnModules(subject.weights())
-        self._lookout = Lookout(self.own, self._before_unwatched_pass, self._before_large_input)
+        self.lookout = Lookout(
+            self.own, self._before_unwatched_pass, self._before_record, self._before_large_input
+        )
         self._is_in_unwatched_pass = False
         self._hooks_lock = threading.Lock()
         self._stopped = threading.Event()
@@ -97,7 +99,7 @@ class Watch:
         """Far from a limit too. With None, only the monitor looks there."""
         if weights is not None:
             self.own.follow(weights)
-        self._lookout.look_after(weights)
+        self.lookout.look_after(weights)
 
     def watch_operators(self) -> None:
         """This thread's, until the next step."""
@@ -117,12 +119,12 @@ class Watch:
         self._training_thread = threading.get_ident()
         self._stop_watching_allocations()
         if is_near_limit:
-            self._lookout.stop()
+            self.lookout.stop()
             self.arm()
             self._hook_backward()
         else:
             self._disarm()
-            self._lookout.start()
+            self.lookout.start()
 
     def _hook_backward(self) -> None:
         if (subject := self._subject()) is not None:
@@ -145,6 +147,7 @@ class Watch:
         # On a GPU, a checkpoint is recomputed on autograd's own thread.
         if threading.get_ident() != self._training_thread and not is_in_backward():
             return
+        self.lookout.note_input(module, inputs)
         if not self._backward_hooks:
             self._hook_backward()
         if (subject := self._subject()) is not None:
@@ -158,10 +161,14 @@ class Watch:
             self._is_in_unwatched_pass = True
             subject.refusals.before_unwatched_pass()
 
+    def _before_record(self) -> None:
+        if threading.get_ident() == self._training_thread:
+            self.watch_operators()
+
     def _before_large_input(
         self, module: torch.nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
     ) -> None:
-        self._lookout.stop()
+        self.lookout.stop()
         self.arm()
         self._before_module(module, inputs, weights)
 
@@ -183,7 +190,7 @@ class Watch:
             return  # The monitor may have held a lock at the fork, which nobody here would release.
         self._stopped.set()
         self._disarm()
-        self._lookout.look_after(None)
+        self.lookout.look_after(None)
         self._stop_watching_allocations()
         operator_hook.uninstall_if_idle()
         if wait:

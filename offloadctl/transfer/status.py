@@ -21,6 +21,8 @@ class Status:
     """Whether the latest step is known to have changed something, so that repeating it would be wrong."""
     is_divided: bool = False
     """Whether the optimizer's groups and state may, just now, be those of one part of a step."""
+    is_in_closure: bool = False
+    """Whether an undivided step has handed control back to the program, for a pass."""
     pid: int = field(default_factory=os.getpid)
 
     @property

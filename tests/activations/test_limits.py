@@ -96,28 +96,62 @@ def test_it_says_so_however_little_is_missing(missing_bytes):
     assert needed != allowed
 
 
-def cross_in_a_closure():
-    limit = resident_bytes_when_warm() + 100 * MiB
-    model = nn.Sequential(*(part for _ in range(24) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
-    opt = AdaptiveOffload(torch.optim.LBFGS(model.parameters(), max_iter=1), {"cpu": {"limit": limit}}, model)
+def train_in_closures(room_mib=None):
+    resident_bytes = resident_bytes_when_warm()
+    torch.manual_seed(0)
+    model = nn.Sequential(*(part for _ in range(DEPTH) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+    opt = torch.optim.LBFGS(model.parameters(), max_iter=2)
+    if room_mib:
+        opt = AdaptiveOffload(opt, {"cpu": {"limit": resident_bytes + room_mib * MiB}}, model)
 
-    def closure(rows):
+    def closure(inputs):
         opt.zero_grad()
-        loss = model(torch.randn(rows, WIDTH)).square().mean()
+        loss = model(inputs).square().mean()
         loss.backward()
         return loss
 
-    for rows in (8, 8, LONG_ROWS):
-        opt.step(partial(closure, rows))
-    with pytest.raises(CapacityError, match=r"a pass went .* over cpu\.limit"):
-        opt.step(partial(closure, LONG_ROWS))
+    losses = [opt.step(partial(closure, torch.randn(rows, WIDTH))).item() for rows in (8, LONG_ROWS, 8)]
+    return losses, peak_bytes() - resident_bytes
+
+
+def test_they_leave_in_the_closure_of_an_undivided_step(run_forked):
+    (expected, plain_rise), (losses, rise) = (run_forked(train_in_closures, room_mib=n) for n in (None, 220))
+    assert losses == expected
+    assert rise < 220 * MiB < plain_rise
+
+
+class Functional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.randn(WIDTH, WIDTH) / WIDTH for _ in range(DEPTH))
+
+    def forward(self, values):
+        for weight in self.weights:
+            values = (values @ weight).tanh()
+        return values
+
+
+def refused_without_modules(short_batches):
+    limit, model = resident_bytes_when_warm() + 220 * MiB, Functional()
+    opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}}, model)
+
+    def iterate(rows):
+        model(torch.randn(rows, WIDTH)).sum().backward()
+        opt.step()
+        opt.zero_grad()
+
+    for _ in range(short_batches):
+        iterate(8)
     for _ in range(2):
-        opt.step(partial(closure, 8))
-    return opt.stats().steps
+        with pytest.raises(CapacityError, match="training needs at least"):
+            iterate(LONG_ROWS)
+        iterate(8)
+    return limit - peak_bytes()
 
 
-def test_a_closure_that_crosses_the_limit_inside_a_step_is_reported_by_the_next(run_forked):
-    assert run_forked(cross_in_a_closure) == 5
+@pytest.mark.parametrize("short_batches", [0, 3])
+def test_a_forward_that_calls_no_module_is_refused_before_it_crosses(run_forked, short_batches):
+    assert run_forked(refused_without_modules, short_batches=short_batches) > 0
 
 
 def refused_for_logits():
