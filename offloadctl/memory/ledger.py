@@ -63,13 +63,9 @@ class Ledger:
         self._generation = 0
         self._lock = threading.RLock()
 
-    def reserve(self, device: torch.device, use: Use, nbytes: int) -> Reservation:
-        """See Note [Reservations]."""
+    def reserve(self, device: torch.device, use: Use | Tier, nbytes: int) -> Reservation:
+        """See Note [Reservations]. A tier counts activations that have left the device for it."""
         return Reservation(self._changes, device, use, nbytes)
-
-    def tally(self, device: torch.device, tier: Tier, nbytes: int) -> Reservation:
-        """Count activations that have left the device for this tier."""
-        return Reservation(self._changes, device, tier, nbytes)
 
     def tallied_bytes(self, tier: Tier) -> Bytes:
         self._update()

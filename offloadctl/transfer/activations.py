@@ -157,7 +157,7 @@ class ActivationPager:
         self._store.tiers.disk.expect(nbytes * (tier == "nvme"))
         storage.enter(State.LEAVING, [self.pool.take(tier, size, storage.device) for size in sizes])
         self._largest_sent_bytes = max(self._largest_sent_bytes, nbytes)
-        storage.tally = self._store.ledger.tally(storage.device, tier, nbytes)
+        storage.tally = self._store.ledger.reserve(storage.device, tier, nbytes)
         self._scheduler.submit(storage, without_staging(storage, copies_back(storage)), self._on_end)
 
     def _on_end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
