@@ -167,6 +167,6 @@ class Gradients:
             or split_of_blocks(home.blocks) != split
             or any(map(mover.is_misplaced, home.blocks))
         ):
-            home.blocks = list(mover.new_blocks(storage.device, split, storage.itemsize, storage.kind))
+            home.blocks = list(mover.blocks_for(storage, split))
         home.tenant = weakref.ref(storage)
         return home.blocks

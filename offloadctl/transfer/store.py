@@ -24,7 +24,7 @@ from offloadctl.tensors.collectives import release_ended
 from offloadctl.tensors.eviction import empty_offloaded, manage, start_guarding
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.recast import Recast
-from offloadctl.tensors.registry import managed_storage, managed_storages, resident
+from offloadctl.tensors.registry import managed_storages, resident
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.disk_io import DataLost
@@ -357,7 +357,7 @@ class Store:
         A visitor that copies to a GPU wants them there: from RAM, torch would block, and cast on the CPU.
         """
         with self.exclusive():
-            self.require_readable(filter(None, map(managed_storage, tensors)))
+            self.require_readable(managed_storages(tensors))
             self._visit(tensors, consume, writes=False, wanted_on=wanted_on)
 
     def copy_in(self, target: Tensor, source: Tensor) -> bool:
@@ -378,7 +378,7 @@ class Store:
 
     def write_bytes(self, tensors: Sequence[Tensor], fill: Visit, wanted_on: torch.device = HOST) -> None:
         """Have `fill` overwrite every byte of the dense tensors, in order, where they are."""
-        storages = list(filter(None, map(managed_storage, tensors)))
+        storages = list(managed_storages(tensors))
         with self.exclusive():
             self.prepare_writes(storages)
             for storage in storages:

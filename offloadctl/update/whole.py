@@ -60,7 +60,7 @@ def _blocks_as_far_down(storage: ManagedStorage, planned: list[Block], mover: Mo
     split = Split(0, 0, storage.nbytes) if is_on_disk else Split(0, storage.nbytes, 0)
     if split != at_home(storage.device, storage.nbytes):
         with suppress(CapacityError, DiskRefused):  # The plan after the step finds it a place.
-            return list(mover.new_blocks(storage.device, split, storage.itemsize, storage.kind))
+            return list(mover.blocks_for(storage, split))
     return []
 
 
