@@ -4,7 +4,7 @@ import gc
 import random
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -19,21 +19,15 @@ from offloadctl.tensors.aliases import collectives_started
 from offloadctl.tiers.tiers import HOST
 
 
-class _RandomState:
-    def __init__(self, devices: Iterable[torch.device]) -> None:
-        self._restorers = [
-            partial(torch.set_rng_state, torch.get_rng_state()),
-            partial(random.setstate, random.getstate()),
-        ]
-        if numpy_random := sys.modules.get("numpy.random"):
-            self._restorers.append(partial(numpy_random.set_state, numpy_random.get_state()))
-        for device in set(devices) - {HOST}:
-            module = torch.get_device_module(device)
-            self._restorers.append(partial(module.set_rng_state, module.get_rng_state(device), device))
-
-    def restore(self) -> None:
-        for restore in self._restorers:
-            restore()
+def _random_restorers(devices: Iterable[torch.device]) -> Iterator[Callable[[], object]]:
+    """Each puts one generator back to its present state."""
+    yield partial(torch.set_rng_state, torch.get_rng_state())
+    yield partial(random.setstate, random.getstate())
+    if numpy_random := sys.modules.get("numpy.random"):
+        yield partial(numpy_random.set_state, numpy_random.get_state())
+    for device in set(devices) - {HOST}:
+        module = torch.get_device_module(device)
+        yield partial(module.set_rng_state, module.get_rng_state(device), device)
 
 
 class AllModules:
@@ -93,7 +87,7 @@ class Replay:
             {id(p): p for p in (*own_params, *others) if p.requires_grad and p.is_leaf}.values()
         )
         self._zeroed = zeroed
-        self._random = _RandomState(param.device for param in self._params if not param.is_meta)
+        self._restorers = list(_random_restorers(p.device for p in self._params if not p.is_meta))
         self._buffers = _Buffers(m for m in modules if m in own_modules or vars(m).get("training"))
         self._collectives = collectives_started()
         # Weak, because the pass may well begin by freeing these.
@@ -146,7 +140,8 @@ class Replay:
             elif not is_sum:
                 param.grad = None
         self._buffers.restore()
-        self._random.restore()
+        for restore in self._restorers:
+            restore()
 
 
 class Zeroed:

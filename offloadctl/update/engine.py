@@ -46,15 +46,14 @@ class EngineAdapter:
     ) -> Iterator[UpdateConfig]:
         """Takes Gemini's `div_scale` out of `kwargs`. As a loss scale, it needs the masters' precision."""
         divisor = float(kwargs.pop("div_scale", -1)) if config.master_weights else -1
-        undivided = (
-            [(p, p.grad) for p in params if p.grad is not None and not config.has_master(p)]
-            if divisor > 0
-            else []
-        )
+        if not divisor > 0:
+            yield config
+            return
+        undivided = [(p, p.grad) for p in params if p.grad is not None and not config.has_master(p)]
         try:
             for param, grad in undivided:
                 param.grad = grad / divisor  # Not in place, or a step that is repeated would divide twice.
-            yield replace(config, gradient_divisor=divisor) if divisor > 0 else config
+            yield replace(config, gradient_divisor=divisor)
         finally:
             for param, grad in undivided:
                 param.grad = grad
