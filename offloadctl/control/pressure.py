@@ -154,6 +154,7 @@ class Pressure:
                 self._deferral.before_use(weights)
 
     def before_module(self, module: nn.Module, inputs: tuple[object, ...], is_ours: bool) -> None:
+        self.refusals.release_refused_graph()
         try:
             with self.refusals.raising() if is_ours else nullcontext(), self._store.between_steps():
                 if self._may_act():

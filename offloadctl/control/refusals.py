@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 
@@ -16,6 +16,7 @@ from offloadctl.memory.headroom import DEFAULT_RESERVE, NEAR_LIMIT_BYTES, Gauge
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
 from offloadctl.tensors import compiled_buffers, operator_hook
+from offloadctl.tensors.aliases import is_in_backward
 from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import OWN_MAPPING_BYTES, State
 from offloadctl.tiers.tiers import HOST
@@ -48,6 +49,7 @@ class Refusals:
         self._checks_every_operator = False
         self._unhooked_bytes = 0
         """What watched operators have taken since the last hook."""
+        self._has_stopped_backward = False
 
     @contextmanager
     def raising(self) -> Iterator[None]:
@@ -60,7 +62,17 @@ class Refusals:
             self._forecast.forget_peak()
             self.crossings.forget()
             self._watch.lookout.forget_inputs()
+            self._has_stopped_backward |= is_in_backward()
             raise
+
+    def release_refused_graph(self) -> None:
+        """Autograd's queue keeps what a failed backward had yet to run, until the thread's next backward."""
+        if self._has_stopped_backward and not is_in_backward():
+            self._has_stopped_backward = False
+            # `torch.func` may forbid it.
+            with suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
+                leaf = torch.zeros((), device=HOST, requires_grad=True)
+                torch.autograd.grad(leaf.neg(), leaf)
 
     def before_pass(self, swing_bytes: int | None, spike_bytes: int) -> None:
         """Recent ones took `swing_bytes` more than is used now, and `spike_bytes` between two hooks."""

@@ -154,6 +154,27 @@ def test_a_forward_that_calls_no_module_is_refused_before_it_crosses(run_forked,
     assert run_forked(refused_without_modules, short_batches=short_batches) > 0
 
 
+def refused_in_backward():
+    limit, model = resident_bytes_when_warm() + 100 * MiB, nn.Sequential(nn.Linear(WIDTH, WIDTH))
+    model.scale = nn.Parameter(torch.ones(()))
+    opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}}, model)
+
+    def iterate(rows):
+        # Nothing watches these sines, and backward comes to the scale's gradient before it frees them.
+        (model(torch.randn(1, WIDTH)).expand(rows, WIDTH).sin().sin().sum() * model.scale).backward()
+        opt.step()
+
+    iterate(8)
+    with pytest.raises(CapacityError):
+        iterate(16 * LONG_ROWS)
+    iterate(8)
+    return opt.stats().steps
+
+
+def test_a_pass_that_was_refused_in_backward_leaves_room_for_a_smaller_one(run_forked):
+    assert run_forked(refused_in_backward) == 2
+
+
 def refused_for_logits():
     limit = resident_bytes_when_warm() + 150 * MiB
     model = Decoder(Shape(64, 2, 1, 128, 32_000), Style())
