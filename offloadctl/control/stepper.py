@@ -12,6 +12,8 @@ from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any
 
+from torch.optim import LBFGS
+
 from offloadctl.control.captures import Captures
 from offloadctl.control.controller import Controller, Reason
 from offloadctl.control.deferral import Deferral
@@ -33,7 +35,7 @@ from offloadctl.update.inner import replaced
 from offloadctl.update.inventory import Inventory, Placed, Survey
 from offloadctl.update.parts import step_undivided
 from offloadctl.update.plan import StepCache, UpdatePlan
-from offloadctl.update.units import may_communicate
+from offloadctl.update.units import has_patched_step, may_communicate
 from offloadctl.update.whole import require_untied_proxies, step_everything
 
 _logger = logging.getLogger("offloadctl")
@@ -164,14 +166,15 @@ class Stepper:
         self._store.end_loans()
         self._store.prepare_writes(managed_storages(local(p) for _, p in self._inventory.with_gradients()))
 
-    def _undivided(self, step: Callable[[], Any]) -> Any:
+    def _undivided(self, step: Callable[[], Any], is_untouched: Callable[[], bool] = bool) -> Any:
         """Nobody can tell how far the optimizer's own step got. Its own errors are left to the user."""
         generation = self._store.ledger.generation
         try:
             with self._store.tiers.stopwatch.timing("computing"):
                 result = step()
         except BaseException as error:
-            if isinstance(error, OffloadError) or not isinstance(error, Exception) or is_out_of_memory(error):
+            is_foreign = isinstance(error, Exception) and not isinstance(error, OffloadError)
+            if (is_out_of_memory(error) or not is_foreign) and not is_untouched():
                 self._store.status.stop_halfway(error)
             raise
         self._store.status.has_step_begun = True
@@ -216,10 +219,21 @@ class Stepper:
             if not is_resident:
                 controller.planning.check(self._survey(kwargs))
                 self.fetch_everything()
-        if closure is not None:
-            closure = replaced(self._store.status, is_in_closure=True)(closure)
+        optimizer = self._inventory.optimizer
+        # Another optimizer may move the weights before it first calls the closure.
+        is_untouched = closure is not None and type(optimizer) is LBFGS and not has_patched_step(optimizer)
+
+        def evaluate(*args: Any, **options: Any) -> Any:
+            nonlocal is_untouched
+            assert closure is not None
+            with replaced(self._store.status, is_in_closure=True):
+                loss = closure(*args, **options)
+            is_untouched = False
+            return loss
+
         # Without the lock: a closure's backward pass may run on another thread.
-        result = self._undivided(partial(step_everything, self._inventory, closure, kwargs))
+        step = partial(step_everything, self._inventory, None if closure is None else evaluate, kwargs)
+        result = self._undivided(step, lambda: is_untouched)
         with self._store.exclusive():
             if not is_resident:
                 self._place_new_state({})

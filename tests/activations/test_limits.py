@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from offloadctl import AdaptiveOffload, CapacityError
+from offloadctl import AdaptiveOffload, CapacityError, IncompleteStepError
 from offloadctl.analysis.decoder import Decoder, Shape, Style
 from offloadctl.control import shortfall
 from offloadctl.tiers.tiers import HOST
@@ -152,6 +152,37 @@ def refused_without_modules(short_batches):
 @pytest.mark.parametrize("short_batches", [0, 3])
 def test_a_forward_that_calls_no_module_is_refused_before_it_crosses(run_forked, short_batches):
     assert run_forked(refused_without_modules, short_batches=short_batches) > 0
+
+
+def refused_in_a_closure(long_call=None):
+    limit = resident_bytes_when_warm() + 220 * MiB
+    torch.manual_seed(0)
+    model, short = Functional(), torch.randn(8, WIDTH)
+    opt = torch.optim.LBFGS(model.parameters(), max_iter=3, tolerance_grad=0, tolerance_change=0)
+
+    def closure(batches):
+        opt.zero_grad()
+        loss = (model(next(batches, short)) - 1).square().mean() + model.weights[-1].square().sum()
+        loss.backward()
+        return loss
+
+    if long_call is not None:
+        opt = AdaptiveOffload(opt, {"cpu": {"limit": limit}}, model)
+    opt.step(partial(closure, iter([])))
+    if long_call is not None:
+        with pytest.raises(IncompleteStepError if long_call else CapacityError):
+            opt.step(partial(closure, iter([short] * long_call + [torch.ones(LONG_ROWS, WIDTH)])))
+    if not long_call:
+        opt.step(partial(closure, iter([])))
+    return model.weights[-1].tolist()
+
+
+def test_lbfgs_goes_on_after_its_first_evaluation_was_refused(run_forked):
+    assert run_forked(refused_in_a_closure, long_call=0) == run_forked(refused_in_a_closure)
+
+
+def test_a_refusal_of_a_later_evaluation_leaves_the_step_incomplete(run_forked):
+    run_forked(refused_in_a_closure, long_call=1)
 
 
 def refused_in_backward():
