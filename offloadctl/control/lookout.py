@@ -21,6 +21,16 @@ MOST_COPIES = 2 * LIVE_COPIES
 """Of the logits, that a loss is expected to hold at once. Smoothing and distillation add some."""
 
 
+def _count_elements(inputs: Iterable[object]) -> int:
+    count = 0
+    for each in inputs:
+        if isinstance(each, Tensor):
+            count += each.numel()
+        elif isinstance(each, list | tuple | dict):
+            count += sum(map(Tensor.numel, tensors_in(each.values() if isinstance(each, dict) else each)))
+    return count
+
+
 class Lookout:
     def __init__(
         self,
@@ -33,11 +43,14 @@ class Lookout:
         self._on_pass, self._on_record, self._on_large_input = on_pass, on_record, on_large_input
         self._has_weights = False
         self._most_elements: dict[type, int] = {}
-        """In the first input of any module of each class."""
+        """In the positional inputs of any of the model's modules of each class."""
+        self._other_ids: set[int] = set()
+        """Of modules that have no weights, or another model's."""
 
     def look_after(self, weights: Sequence[Tensor] | None) -> None:
         """In place of any earlier ones. With None, it leaves no trace."""
         self.stop()
+        self._other_ids.clear()
         self._own.measure(weights or ())
         self._has_weights = weights is not None and self._own.widest > 0
 
@@ -48,20 +61,27 @@ class Lookout:
     def stop(self) -> None:
         global_hook.remove(self._look)
 
-    def note_input(self, module: nn.Module, inputs: tuple[object, ...]) -> None:
+    def note_input(
+        self, module: nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
+    ) -> None:
         """Nothing is known of a pass on more than ever before, not even that hooks will come in time."""
-        if self._has_weights and torch.is_grad_enabled():
-            first = next(tensors_in(inputs), None)
-            if (count := 0 if first is None else first.numel()) > self._most_elements.get(type(module), -1):
-                self._most_elements[type(module)] = count
+        if not (self._has_weights and torch.is_grad_enabled()) or id(module) in self._other_ids:
+            return
+        count, most = _count_elements(inputs), self._most_elements
+        # Hooks see no keyword arguments, so any pass of a model that takes no others may be the largest.
+        if count > most.get(type(module), 0) or not (count or any(most.values())):
+            if self._own.includes(module, weights) or self._own.has_any(module.parameters()):
+                most[type(module)] = count
                 self._on_record()
+            else:
+                self._other_ids.add(id(module))
 
     def forget_inputs(self) -> None:
         """After a refusal, which may have been of the largest."""
         self._most_elements.clear()
 
     def _look(self, module: nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]) -> None:
-        self.note_input(module, inputs)
+        self.note_input(module, inputs, weights)
         if not self._own.includes(module, weights) or (first := next(tensors_in(inputs), None)) is None:
             return
         # Integers are tokens, and other inputs have their features last.

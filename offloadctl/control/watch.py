@@ -147,7 +147,7 @@ class Watch:
         # On a GPU, a checkpoint is recomputed on autograd's own thread.
         if threading.get_ident() != self._training_thread and not is_in_backward():
             return
-        self.lookout.note_input(module, inputs)
+        self.lookout.note_input(module, inputs, weights)
         if not self._backward_hooks:
             self._hook_backward()
         if (subject := self._subject()) is not None:

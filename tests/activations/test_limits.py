@@ -125,18 +125,28 @@ class Functional(nn.Module):
         super().__init__()
         self.weights = nn.ParameterList(torch.randn(WIDTH, WIDTH) / WIDTH for _ in range(DEPTH))
 
-    def forward(self, values):
+    def forward(self, first=None, values=None):
+        if values is None:
+            values = first["values"] if isinstance(first, dict) else first
         for weight in self.weights:
             values = (values @ weight).tanh()
         return values
 
 
-def refused_without_modules(short_batches):
+CALLS = {
+    "first": lambda model, values: model(values),
+    "second": lambda model, values: model(torch.ones(()), values),
+    "in a dict": lambda model, values: model({"values": values}),
+    "by keyword": lambda model, values: model(values=values),
+}
+
+
+def refused_without_modules(short_batches, call):
     limit, model = resident_bytes_when_warm() + 220 * MiB, Functional()
     opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}}, model)
 
     def iterate(rows):
-        model(torch.randn(rows, WIDTH)).sum().backward()
+        CALLS[call](model, torch.randn(rows, WIDTH)).sum().backward()
         opt.step()
         opt.zero_grad()
 
@@ -149,9 +159,22 @@ def refused_without_modules(short_batches):
     return limit - peak_bytes()
 
 
-@pytest.mark.parametrize("short_batches", [0, 3])
-def test_a_forward_that_calls_no_module_is_refused_before_it_crosses(run_forked, short_batches):
-    assert run_forked(refused_without_modules, short_batches=short_batches) > 0
+@pytest.mark.parametrize(("short_batches", "call"), [(0, "first"), *((3, call) for call in CALLS)])
+def test_a_forward_that_calls_no_module_is_refused_before_it_crosses(run_forked, short_batches, call):
+    assert run_forked(refused_without_modules, short_batches=short_batches, call=call) > 0
+
+
+def run_another_model():
+    limit, model = resident_bytes_when_warm() + 50 * MiB, nn.Linear(WIDTH, WIDTH)
+    opt = AdaptiveOffload(torch.optim.SGD(model.parameters()), {"cpu": {"limit": limit}}, model)
+    model(torch.randn(8, WIDTH)).sum().backward()
+    opt.step()
+    other = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), nn.Linear(WIDTH, WIDTH))
+    other(torch.randn(4 * LONG_ROWS, WIDTH))
+
+
+def test_a_long_batch_of_another_model_is_not_refused(run_forked):
+    run_forked(run_another_model)
 
 
 def refused_in_a_closure(long_call=None):
