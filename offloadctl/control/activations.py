@@ -212,11 +212,15 @@ class Activations:
     def spare_nothing(self) -> None:
         self._pager.spared.clear()
 
+    def end_passes(self) -> None:
+        self.last_bytes = {tier: self.sender.most_bytes[tier].total() for tier in ("cpu", "nvme")}
+
     def end_iteration(self, plan: Plan) -> None:
         """Before the forecast learns from it."""
-        most = self.sender.end_iteration()
+        self.end_passes()
+        most = self.sender.most_bytes
+        self.sender.end_iteration()
         self.idle_blocks.end_iteration(plan)
-        self.last_bytes = {tier: most[tier].total() for tier in ("cpu", "nvme")}
         # State that is in their way would cost less below.
         self._store.forecast.note_overflow(most["cpu"] + most["nvme"] | Counter({HOST: most["nvme"].total()}))
         self._has_overflowed = any(self.last_bytes.values())

@@ -233,7 +233,8 @@ class Controller:
             self.gradients.end_iteration()
             if self.gradients.leave_early and self.gradients.keep_coming_back:
                 self.invalidate()
-            self._forecast.begin_step(self.plan.totals[HOST] + self.plan.disk_bytes * self.policy.is_adaptive)
+            wanted_ram_bytes = self.plan.totals[HOST] + self.plan.disk_bytes * self.policy.is_adaptive
+            self._forecast.begin_step(wanted_ram_bytes, self.is_saving_ram)
 
     def end_step(self) -> None:
         self._paged_in_pass, self._exhausted, self._stateless = self.plan.paging, set(), set()
@@ -283,6 +284,9 @@ class Controller:
         """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
         has_moved, margin = False, +self.activations.margin()
         needed = needed + margin
+        if self._store.status.is_in_closure:  # The step around it needs everything else resident.
+            self.activations.relieve(needed, self._headroom.devices)
+            return False
         self.activations.idle_blocks.give_up_ram(needed[HOST])
         if self._store.unfinished.has_work and self._short_of(needed):
             self._store.drain()

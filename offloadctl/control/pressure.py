@@ -189,16 +189,14 @@ class Pressure:
 
     def _may_act(self) -> bool:
         """Not in a step's own work, or in a capture, which forbids copies."""
-        status = self._store.status
-        is_busy = self._forecast.is_paused and not status.is_in_closure
+        status, is_busy = self._store.status, self._store.is_busy
         return not (status.is_forked or status.damage or is_busy or is_capturing(self._headroom.devices))
 
     def _in_closure(self, module: nn.Module | None = None, inputs: tuple[object, ...] = ()) -> None:
-        """The step around it needs everything else resident, so only activations leave."""
-        activations, is_due = self._controller.activations, self._is_reading_due()
+        is_due = self._is_reading_due()
         if module is not None:
-            activations.before_module(module, inputs, is_due)
-        activations.relieve(activations.margin(), self._headroom.devices)
+            self._controller.activations.before_module(module, inputs, is_due)
+        self._controller.reserve(Counter())
         self._controller.require_room(HOST, 0)
 
     def _in_forward(self, module: nn.Module, inputs: tuple[object, ...]) -> None:

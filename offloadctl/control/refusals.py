@@ -171,8 +171,7 @@ class Refusals:
     @property
     def _is_the_programs_turn(self) -> bool:
         store = self._store
-        is_in_a_step = self._forecast.is_paused and not store.status.is_in_closure
-        return not (is_in_a_step or store.lock._is_owned() or store.status.is_forked)  # type: ignore[attr-defined]
+        return not (store.is_busy or store.lock._is_owned() or store.status.is_forked)  # type: ignore[attr-defined]
 
     def end_iteration(self) -> None:
         self._checks_every_operator = False

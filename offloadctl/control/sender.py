@@ -31,7 +31,8 @@ class Sender:
         self._planning = planning
         self._pager = pager
         self._plan = Plan()
-        self._most_bytes: dict[Tier, Bytes] = defaultdict(Counter)
+        self.most_bytes: dict[Tier, Bytes] = defaultdict(Counter)
+        """The most that each tier has had in this iteration, by the device that it came from."""
         self._margin: Bytes = Counter()
         """The pager's, when room was last made."""
         self._shared_out: Counter[Tier] = Counter()
@@ -65,7 +66,7 @@ class Sender:
         """Or activations and gradients would settle in their segments, and leave fragments of gigabytes."""
         fall_bytes = self._margin[device] - self._pager.margin[device]
         self._margin[device] = self._pager.margin[device]
-        is_crowded = device != HOST and any(most[device] for most in self._most_bytes.values())
+        is_crowded = device != HOST and any(most[device] for most in self.most_bytes.values())
         if is_crowded and fall_bytes > self._store.headroom.latest[device].reserve_bytes:
             self._store.headroom.release_caches(device)
 
@@ -170,7 +171,7 @@ class Sender:
                 self._widen_slots(storage)
                 if self._has_room(tier, storage):
                     self._pager.offload(storage, tier)
-                    self._most_bytes[tier] |= self._store.ledger.tallied_bytes(tier)
+                    self.most_bytes[tier] |= self._store.ledger.tallied_bytes(tier)
                     return bool(storage.blocks)
         storage.reservations = {}  # With nowhere to go, it is the program's memory like any other.
         self._inventory.activations_lack_room = True
@@ -180,8 +181,6 @@ class Sender:
         """Activations have what it leaves of the disk."""
         self._plan, self._disk_room_bytes = plan, None
 
-    def end_iteration(self) -> dict[Tier, Bytes]:
-        """Returns the most that each tier has had, by the device that it came from."""
-        most, self._most_bytes, self._disk_room_bytes = self._most_bytes, defaultdict(Counter), None
+    def end_iteration(self) -> None:
+        self.most_bytes, self._disk_room_bytes = defaultdict(Counter), None
         self._margin.clear()
-        return most

@@ -235,6 +235,8 @@ class Stepper:
         step = partial(step_everything, self._inventory, None if closure is None else evaluate, kwargs)
         result = self._undivided(step, lambda: is_untouched)
         with self._store.exclusive():
+            if closure is not None:
+                controller.activations.end_passes()
             if not is_resident:
                 self._place_new_state({})
                 self._caches[0][self._key()] = StepCache({}, is_optimizers_own=False)

@@ -335,7 +335,7 @@ class Forecast:
         """How far the last iteration's peak lay above its start without gradients."""
         return sum(list(self._history(device).swings)[-1:]) + self._ledger.gradient_quota[device]
 
-    def begin_step(self, wanted_ram_bytes: int) -> None:
+    def begin_step(self, wanted_ram_bytes: int, is_saving_ram: bool) -> None:
         """Learn from the iteration that has ended. offloadctl would like to hold `wanted_ram_bytes`."""
         self.are_fragments_passing = False
         self._is_in_forward = False
@@ -363,8 +363,9 @@ class Forecast:
             at_spike_bytes = base_room_bytes - spike_bytes
             full_bytes = min(full_peak.room_bytes - past.overflow_bytes, at_spike_bytes, past.cap_bytes)
             # Trims that keep holes out of the reserve keep them out of the peak too, so none asks for room.
-            hole_bytes = min(self._headroom.heap.tolerated_bytes, gauge.reserve_bytes * 3 // 4)
-            full_bytes = min(full_bytes, base_room_bytes - hole_bytes * (device == HOST))
+            if device == HOST and is_saving_ram:
+                hole_bytes = min(self._headroom.heap.tolerated_bytes, gauge.reserve_bytes * 3 // 4)
+                full_bytes = min(full_bytes, base_room_bytes - hole_bytes)
             room_bytes = min(peak.room_bytes, at_spike_bytes + (past.activation_bytes or 0), past.cap_bytes)
             past.cap_bytes = sys.maxsize
             past.full_trend = Trend.following(past.full_trend, full_bytes, noise_bytes)

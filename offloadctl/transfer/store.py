@@ -76,6 +76,11 @@ class Store:
     def has_controller(self) -> bool:
         return self.controller() is not None
 
+    @property
+    def is_busy(self) -> bool:
+        """With offloadctl's own work, such as a step. A closure's pass is the program's."""
+        return self.forecast.is_paused and not self.status.is_in_closure
+
     def record(self, storage: ManagedStorage) -> None:
         self.ledger.record(storage)
 
@@ -102,7 +107,7 @@ class Store:
 
     def make_room(self, needed: Bytes) -> None:
         # A step has set room aside for what it fetches, and its plan must hold until it ends.
-        if (controller := self.controller()) and not self.forecast.is_paused:
+        if (controller := self.controller()) and not self.is_busy:
             controller.reserve(needed)
         for device, nbytes in needed.items():
             if self.headroom.read(device).hard_bytes < nbytes:

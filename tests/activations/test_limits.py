@@ -96,7 +96,7 @@ def test_it_says_so_however_little_is_missing(missing_bytes):
     assert needed != allowed
 
 
-def train_in_closures(room_mib=None):
+def train_in_closures(keeps_graph, room_mib=None):
     resident_bytes = resident_bytes_when_warm()
     torch.manual_seed(0)
     model = nn.Sequential(*(part for _ in range(DEPTH) for part in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
@@ -107,17 +107,25 @@ def train_in_closures(room_mib=None):
     def closure(inputs):
         opt.zero_grad()
         loss = model(inputs).square().mean()
+        if keeps_graph:  # This pass calls no gradient's hook.
+            torch.autograd.grad(loss, model[0].bias, retain_graph=True)
         loss.backward()
         return loss
 
-    losses = [opt.step(partial(closure, torch.randn(rows, WIDTH))).item() for rows in (8, LONG_ROWS, 8)]
-    return losses, peak_bytes() - resident_bytes
+    losses, have_left = [], []
+    for rows in (8, LONG_ROWS, 8):
+        losses.append(opt.step(partial(closure, torch.randn(rows, WIDTH))).item())
+        have_left.append(bool(room_mib and opt.stats().activation_bytes["nvme"]))
+    return losses, peak_bytes() - resident_bytes, have_left
 
 
-def test_they_leave_in_the_closure_of_an_undivided_step(run_forked):
-    (expected, plain_rise), (losses, rise) = (run_forked(train_in_closures, room_mib=n) for n in (None, 220))
+@pytest.mark.parametrize("keeps_graph", [False, True])
+def test_they_leave_in_the_closure_of_an_undivided_step(keeps_graph, run_forked):
+    expected, plain_rise, _ = run_forked(train_in_closures, keeps_graph=keeps_graph)
+    losses, rise, have_left = run_forked(train_in_closures, keeps_graph=keeps_graph, room_mib=220)
     assert losses == expected
     assert rise < 220 * MiB < plain_rise
+    assert have_left == [False, True, False]
 
 
 class Functional(nn.Module):

@@ -1,5 +1,7 @@
 """Activations that a GPU has no room for go to RAM, and then to the disk."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
@@ -132,3 +134,26 @@ def test_two_gpus_take_turns_with_the_same_blocks(gpu):
     opt, result = run({"placement": {"cpu": 1.0}, "offload": ["activations"]})
     assert opt.stats().activation_bytes["cpu"] > 0
     assert_identical(result, run(None)[1])
+
+
+def test_they_leave_in_a_closure_that_keeps_its_graph(machine):
+    def run(policy):
+        make = partial(torch.optim.LBFGS, max_iter=1, history_size=1)
+        job = Job(machine, policy, make=make, names_model=True)
+        inputs = torch.randn(job.rows_for(24 * job.weight_bytes), job.width, device=job.device)
+
+        def closure():
+            job.opt.zero_grad()
+            loss = job.model(inputs).square().mean()
+            torch.autograd.grad(loss, job.model[0].bias, retain_graph=True)
+            loss.backward()
+            return loss
+
+        job.opt.step(closure)
+        return job.opt.stats() if policy != "plain" else None, [p.cpu() for p in job.model.parameters()]
+
+    _, expected = run("plain")
+    machine.limit_to(18 * weight_bytes(machine))
+    stats, result = run(None)
+    assert_identical(result, expected)
+    assert stats.activation_bytes["cpu"] > 6 * weight_bytes(machine)
