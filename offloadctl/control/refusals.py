@@ -97,12 +97,15 @@ class Refusals:
             reserves = (self._headroom.latest[d].reserve_bytes for d in controller.paged_devices)
             self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes, *reserves))
         controller.require_room(HOST, swing_bytes + margin_bytes)
-        if HOST in controller.plan.exhausted:
+        if HOST in controller.paged_devices:
+            # Gradients that have left are holes in the heap by the time the largest are made.
+            self.watch_operators_unless_fit(swing_bytes + margin_bytes + spike_bytes)
+        elif HOST in controller.plan.exhausted:
             # A gradient that finds no hole in the heap makes this peak higher than the last ones.
             self.watch_operators_unless_fit(swing_bytes + margin_bytes + min(spike_bytes, OWN_MAPPING_BYTES))
 
     def before_unwatched_pass(self) -> None:
-        if not (self._store.status.is_forked or self._forecast.is_paused):
+        if not (self._store.status.is_forked or self._store.is_in_own_work):
             self.crossings.begin_iteration()
 
     def before_module(self) -> None:
@@ -139,6 +142,7 @@ class Refusals:
             with self.raising(), self._store.lock:
                 if nbytes > self._inventory.largest_activation[0]:
                     self._inventory.largest_activation = nbytes, f"the result of {name}"
+                self._headroom.trim_for(nbytes)
                 self._controller.require_room(HOST, _with_buffers(nbytes, self._headroom.latest[HOST]))
 
     def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None:

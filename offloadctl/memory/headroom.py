@@ -15,6 +15,7 @@ from offloadctl.policy.readings import Reading
 from offloadctl.policy.schema import Amount, GpuPolicy, MemoryPolicy, Policy
 from offloadctl.sensors.gpu import GpuSensor
 from offloadctl.sensors.host import HostSensor
+from offloadctl.tensors.storage import OWN_MAPPING_BYTES
 from offloadctl.tiers.gpu import open_driver
 from offloadctl.tiers.tiers import HOST
 from offloadctl.units import GiB, MiB, format_bytes
@@ -172,6 +173,11 @@ class Headroom:
         """Keep the holes in malloc's heap small, and out of the reserve."""
         gauge = self.latest[HOST]
         self.heap.trim_holes(least_bytes, gauge.binding.used_bytes + gauge.spare_bytes)
+
+    def trim_for(self, nbytes: int) -> None:
+        """Before an allocation of RAM. A large one fills no hole, so it would lift them into the reserve."""
+        if nbytes >= OWN_MAPPING_BYTES and nbytes > self.read(HOST).spare_bytes:
+            self.heap.trim()
 
     def others_bytes(self, device: torch.device) -> int:
         """What other processes and CUDA contexts take of a GPU."""

@@ -66,6 +66,7 @@ class Pager:
         self._cancel_wrong_guesses(ahead)
         if any(storage.device == HOST for storage in storages):
             self._headroom.trim_holes(self.window_bytes)
+            self._headroom.trim_for(self._unallocated(storages)[HOST])
         if not self.fits(self._unallocated(storages)):
             self.drain()
             make_room(self._unallocated(storages))

@@ -77,9 +77,15 @@ class Store:
         return self.controller() is not None
 
     @property
+    def is_in_own_work(self) -> bool:
+        """Such as a step. The monitor's is waited for, or the program would pass for a part of it."""
+        with self.between_steps():
+            return self.forecast.is_paused
+
+    @property
     def is_busy(self) -> bool:
-        """With offloadctl's own work, such as a step. A closure's pass is the program's."""
-        return self.forecast.is_paused and not self.status.is_in_closure
+        """The same, but a closure's pass is the program's."""
+        return self.is_in_own_work and not self.status.is_in_closure
 
     def record(self, storage: ManagedStorage) -> None:
         self.ledger.record(storage)
@@ -124,7 +130,7 @@ class Store:
         try:
             yield
         except (CapacityError, IncompleteStepError) as error:
-            if (log := self.error_log()) and not self.forecast.is_paused:
+            if (log := self.error_log()) and not self.is_in_own_work:
                 log(error)
             raise
 
@@ -179,7 +185,7 @@ class Store:
     def place_host_copy(self, copy: Tensor, storage: ManagedStorage) -> Tensor:
         """Lightning ends a fit by moving all state to the CPU. What RAM has no room for stays on disk."""
         is_spilled = storage.kind == Kind.OPTIMIZER and any(block.tier == "nvme" for block in storage.blocks)
-        if not (is_spilled and is_manageable(copy)) or copy.requires_grad or self.forecast.is_paused:
+        if not (is_spilled and is_manageable(copy)) or copy.requires_grad or self.is_in_own_work:
             return copy
         if self.status.is_closed or self.headroom.read(HOST).spare_bytes >= 0:
             return copy

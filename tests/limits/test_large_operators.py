@@ -1,6 +1,8 @@
 """No allocator enforces `cpu.limit`, so it has to hold against a single operator too."""
 
 import mmap
+import threading
+import time
 
 import pytest
 import torch
@@ -65,6 +67,28 @@ def test_a_loss_that_cannot_fit_is_refused_before_it_crosses(run_forked, copies,
     assert "the output of Linear(16, 32768) takes 96 MiB" in message
     assert "a loss or attention that works in chunks" in message
     assert spare_bytes > 0
+
+
+def refusal_while_the_monitor_moves_state():
+    model, has_begun = build(), threading.Event()
+    opt, limit = wrap(model, 1.7 * LOGIT_BYTES)
+    store, labels = opt._session.store, torch.arange(TOKENS)
+
+    def move_slowly():
+        with store.lock, store.forecast.paused():
+            has_begun.set()
+            time.sleep(0.5)
+
+    logits = model(labels)
+    threading.Thread(target=move_slowly).start()
+    has_begun.wait()
+    with pytest.raises(CapacityError):
+        functional.cross_entropy(logits, labels)
+    return limit - peak_bytes()
+
+
+def test_an_operator_is_checked_while_the_monitor_moves_state(run_forked):
+    assert run_forked(refusal_while_the_monitor_moves_state) > 0
 
 
 def refusal_of_a_tie_that_is_not_shown():

@@ -53,7 +53,9 @@ _OWN_SIZES = {
     "qwen2_vl_text": {"num_attention_heads": 2, "num_key_value_heads": 2},
     "qwen2_5_vl_text": {"num_attention_heads": 2, "num_key_value_heads": 2},
     "kimi_linear": {"linear_head_dim": 16, "linear_num_heads": 1},
-    "inkling2_loop_text": {"loop_layer_index_end": 8, "n_layers_per_attn_res_block": 2, "rel_extent": 128},
+    # Autograd holds the gradients of looped layers until their last pass, so the loop is one small layer.
+    "inkling2_loop_text": {"loop_layer_index_end": 7, "n_layers_per_attn_res_block": 1}
+    | {"moe_intermediate_size": 32},
     "zaya": {"num_experts_per_tok": 1},
     "llava": {"image_seq_length": 4},
     "clip_vision_model": {"image_size": 28, "patch_size": 14},
