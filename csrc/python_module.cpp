@@ -14,8 +14,10 @@
 #include "kernels/checksum.h"
 #include "kernels/compute_threads.h"
 #include "memory/heap.h"
+#include "memory/page_dropper.h"
 #include "memory/slab.h"
 #include "memory/storage_seal.h"
+#include "process_local.h"
 #include "python_gil.h"
 
 namespace py = pybind11;
@@ -75,6 +77,14 @@ void bind_host_memory(py::module_& module) {
       .def(py::init<>())
       .def("take", &SlabPool::take, "nbytes"_a)
       .def_property_readonly("mapped_bytes", &SlabPool::mapped_bytes);
+
+  // An owner is let go only after the destructor, so not even an interrupt frees pages that are yet to be dropped.
+  using Dropper = ProcessLocal<PageDropper>;
+  py::class_<Dropper>(module, "PageDropper")
+      .def(py::init([] { return std::make_unique<Dropper>(new PageDropper); }))
+      .def("drop", [](Dropper& self, py::handle, uintptr_t address, uintptr_t nbytes) { self->drop(address, nbytes); },
+           "owner"_a, "address"_a, "nbytes"_a, py::keep_alive<1, 2>())
+      .def("finish", [](Dropper& self) { self->finish(); }, WithoutGil());
 
   module.def("checksum", checksum_buffer, "buffer"_a);
   module.def("copy_with_checksums", copy_ranges, "copies"_a, "threads"_a);

@@ -44,6 +44,15 @@ def heap_used_bytes() -> int: ...
 def advise_pages(address: int, nbytes: int, advice: int) -> None:
     """madvise(2) for the whole pages within the range."""
 
+class PageDropper:
+    """Gives pages back to the system on a thread of its own."""
+
+    def drop(self, owner: object, address: int, nbytes: int) -> None:
+        """The whole pages within the range. Their `owner` lives as long as the dropper does."""
+
+    def finish(self) -> None:
+        """Wait for them all, and end the thread."""
+
 def set_malloc_thresholds(mmap_bytes: int, trim_bytes: int) -> None:
     """Set glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD for the whole process. Does nothing without glibc.
 

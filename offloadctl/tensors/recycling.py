@@ -1,19 +1,16 @@
 """What becomes of the RAM of a storage that has left: it goes to one that arrives, or back to the system."""
 
 import mmap
-from collections import deque
 from typing import Any
 
 from torch import UntypedStorage
 
 from offloadctl import _native
 from offloadctl.tensors.aliases import byte_view
-from offloadctl.units import MiB, round_up
 
 # Before torch 2.13, memory cannot change hands, and every arrival allocates its own.
 _swap: Any = getattr(UntypedStorage, "_swap_data_ptr_", None)
 _MOST_SPARES = 64
-_HUGE_PAGE_BYTES = 2 * MiB
 
 
 def _take_memory(storage: UntypedStorage) -> UntypedStorage:
@@ -52,12 +49,10 @@ class SpareMemory:
 
 
 class DroppedMemory:
-    """Gives pages back a few at a time. Freeing a large storage at once would leave the disk without work."""
+    """Gives pages back in the background. Freeing a large storage here would leave the disk without work."""
 
     def __init__(self) -> None:
-        self._storages: deque[UntypedStorage] = deque()
-        self._given_bytes = 0
-        """Of the first one."""
+        self._dropper = _native.PageDropper()
 
     def keep(self, storage: UntypedStorage) -> bool:
         """Take the storage's memory if it can, which leaves the storage empty."""
@@ -65,21 +60,12 @@ class DroppedMemory:
         if storage.device.type != "cpu" or byte_view(storage).is_pinned():
             return False
         if _swap:
-            self._storages.append(_take_memory(storage))
+            taker = _take_memory(storage)
+            self._dropper.drop(taker, taker.data_ptr(), taker.nbytes())
         else:
             _native.advise_pages(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
         return bool(_swap)
 
-    def give_back(self, nbytes: int) -> None:
-        while self._storages and nbytes > 0:
-            address, size = self._storages[0].data_ptr(), self._storages[0].nbytes()
-            # Cuts inside a huge page would have the kernel split it.
-            start = self._given_bytes
-            stop = min(round_up(address + start + nbytes, _HUGE_PAGE_BYTES) - address, size)
-            _native.advise_pages(address + start, stop - start, mmap.MADV_DONTNEED)
-            self._given_bytes, nbytes = stop if stop < size else 0, nbytes - (stop - start)
-            if stop == size:
-                self._storages.popleft()
-
     def clear(self) -> None:
-        self.give_back(sum(storage.nbytes() for storage in self._storages))
+        self._dropper.finish()
+        self._dropper = _native.PageDropper()  # The old one held the storages.

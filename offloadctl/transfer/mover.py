@@ -23,8 +23,6 @@ from offloadctl.transfer.segments import SharedSegments
 
 BlocksFor = Callable[[ManagedStorage, Split], Iterable[Block]]
 """Gives the blocks of a storage that leaves whole. They are asked for as its turn comes."""
-# Pages go back this many times as fast as bytes leave, so that few are left when the last have.
-_CATCHING_UP = 2
 
 
 class GpuRefused(CapacityError):
@@ -128,13 +126,10 @@ class Mover:
     ) -> None:
         """With `dropped`, their RAM goes back to the system while the disk works, and not only to malloc."""
 
-        def copies(storage: ManagedStorage, blocks: list[Block]) -> Iterator[ExtentCopy]:
+        def copies(storage: ManagedStorage, blocks: list[Block]) -> list[ExtentCopy]:
             outbound = _copies_into(storage.bytes(), blocks)
             outbound[-1].done = lambda last: vacate(storage, [*blocks[:-1], last], dropped)
-            for copy in outbound:
-                if dropped:
-                    dropped.give_back(_CATCHING_UP * copy.nbytes)
-                yield copy
+            return outbound
 
         leaving = (copies(s, list(blocks)) for s, blocks in homes.items() if start_guarding(s))
         try:
@@ -150,7 +145,10 @@ class Mover:
         # Another stream may still be using them, as ZeRO-3's does to gather its partitions.
         for gpu in {storage.device for storage in splits} - {HOST}:
             torch.get_device_module(gpu).synchronize(gpu)
-        self.evict({s: blocks_for(s, split) for s, split in splits.items()}, dropped=DroppedMemory())
+        homes = {s: blocks_for(s, split) for s, split in splits.items()}
+        # RAM has to be back before a GPU's storages take it.
+        self.evict({s: home for s, home in homes.items() if s.device == HOST}, dropped=DroppedMemory())
+        self.evict({s: home for s, home in homes.items() if s.device != HOST})
         for storage in splits:
             for block in storage.blocks:
                 self.traffic[home_tier(storage.device), block.tier] += block.nbytes

@@ -21,6 +21,7 @@
 #include "kernels/checked_copy.h"
 #include "kernels/checksum.h"
 #include "kernels/compute_threads.h"
+#include "memory/page_dropper.h"
 #include "posix.h"
 
 using namespace offloadctl;
@@ -150,6 +151,23 @@ void compute_threads_run_each_task_once(uint64_t seed) {
   stop_compute_threads();
 }
 
+void pages_are_gone_once_finished(uint64_t seed) {
+  in_parallel(seed, [](int, Random& random) {
+    SlabPool pool;
+    PageDropper dropper;
+    for (int round = 0; round < kRoundCount; ++round) {
+      std::vector<std::shared_ptr<Slab>> slabs(random() % 20);
+      for (auto& slab : slabs) {
+        slab = pool.take(1 + random() % kMebibyte);
+        slab->data()[slab->nbytes() - 1] = 1;
+        dropper.drop(reinterpret_cast<uintptr_t>(slab->data()), slab->nbytes());
+      }
+      dropper.finish();
+      for (const auto& slab : slabs) CHECK(slab->data()[slab->nbytes() - 1] == 0);
+    }
+  });
+}
+
 // Up to 150 segments over a new, filled slab: some merge, and the rest can overfill a ring.
 std::vector<Segment> random_segments(SlabPool& pool, int fd, Random& random) {
   std::vector<Segment> segments(1 + random() % (random() % 4 == 0 ? 150 : 6));
@@ -269,6 +287,7 @@ int main(int argc, char** argv) {
   checksum_kernels_agree(seed);
   adam_kernels_agree(seed);
   compute_threads_run_each_task_once(seed);
+  pages_are_gone_once_finished(seed);
   for (const char* kind : {"threads", "io_uring"}) {
     if (std::strcmp(kind, "io_uring") == 0 && kernel_blocks_io_uring()) {
       std::puts("engine io_uring SKIPPED: the kernel blocks it");

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from offloadctl._native import ALIGNMENT, SlabPool, set_malloc_thresholds, trim_heap
+from offloadctl._native import ALIGNMENT, PageDropper, SlabPool, set_malloc_thresholds, trim_heap
 from tests.native import system
 from tests.native.children import run_in_child
 from tests.native.system import MIB, libc, mapping_flags, status_bytes
@@ -90,6 +90,37 @@ def test_a_forked_child_cannot_reach_a_slab_or_unmap_its_address():
         assert ctypes.string_at(address, 1) == b"\0"
 
     system.run_in_fork(child)
+
+
+def drop_all_but_the_ends(may_start_a_thread: bool) -> None:
+    pool, dropper, page = SlabPool(), PageDropper(), mmap.PAGESIZE
+    slabs = [pool.take(MIB) for _ in range(8)]
+    for slab in slabs:
+        ctypes.memset(slab.address, 1, MIB)
+    expected, threads_before = b"\1" * page + bytes(MIB - 2 * page) + b"\1" * page, system.thread_ids()
+    if not may_start_a_thread:
+        system.allow_more_data(128 * 1024)
+    for slab in slabs:
+        dropper.drop(slab, slab.address + 1, MIB - 2)
+    assert len(system.thread_ids() - threads_before) == may_start_a_thread
+    dropper.finish()
+    assert all(memoryview(slab) == expected for slab in slabs)
+
+
+@pytest.mark.parametrize("may_start_a_thread", [True, False])
+def test_only_whole_pages_are_dropped(may_start_a_thread):
+    run_in_child(drop_all_but_the_ends, may_start_a_thread)
+
+
+def test_a_dropper_keeps_the_owners_of_its_pages_alive():
+    """Or it could wipe whatever has got their addresses since."""
+    pool, dropper = SlabPool(), PageDropper()
+    slab = pool.take(MIB)
+    dropper.drop(slab, slab.address, MIB)
+    del slab
+    assert pool.mapped_bytes == MIB
+    del dropper
+    assert pool.mapped_bytes == 0
 
 
 def free_blocks_under_a_live_one() -> None:
