@@ -24,16 +24,16 @@ from offloadctl.transfer.store import Store
 from offloadctl.units import MiB, format_bytes
 from offloadctl.update.inventory import TIED_GRADIENTS, Inventory
 
-# Beside its result, an operator's code is paged in, and a large one takes buffers, as BLAS does for panels.
-_CODE_BYTES, _MOST_BUFFER_BYTES = 8 * MiB, 16 * MiB
+# Beside its result, an operator's code is paged in, and BLAS takes buffers for a product's panels.
+_CODE_BYTES, _MOST_PANEL_BYTES = 8 * MiB, 16 * MiB
 
 
 def code_bytes(gauge: Gauge) -> int:
     return min(_CODE_BYTES, gauge.reserve_bytes // 4)
 
 
-def _with_buffers(nbytes: int, gauge: Gauge) -> int:
-    return nbytes + code_bytes(gauge) + min(nbytes // 2, _MOST_BUFFER_BYTES)
+def _operator_bytes(result_bytes: int, gauge: Gauge, is_product: bool) -> int:
+    return result_bytes + code_bytes(gauge) + is_product * min(result_bytes // 2, _MOST_PANEL_BYTES)
 
 
 class Refusals:
@@ -143,7 +143,8 @@ class Refusals:
                 if nbytes > self._inventory.largest_activation[0]:
                     self._inventory.largest_activation = nbytes, f"the result of {name}"
                 self._headroom.trim_for(nbytes)
-                self._controller.require_room(HOST, _with_buffers(nbytes, self._headroom.latest[HOST]))
+                gauge, is_product = self._headroom.latest[HOST], name in operator_hook.PRODUCTS
+                self._controller.require_room(HOST, _operator_bytes(nbytes, gauge, is_product))
 
     def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None:
         """No kernel is running, so state can make way. Operands stay, and weights, for later graphs."""
@@ -151,7 +152,8 @@ class Refusals:
         if not self._is_the_programs_turn or store.status.damage:
             return
         with self.raising(), store.lock:
-            if not store.ledger.missing_bytes(HOST, _with_buffers(nbytes, gauge)):
+            # Any buffer may be for a product.
+            if not store.ledger.missing_bytes(HOST, _operator_bytes(nbytes, gauge, is_product=True)):
                 return
             if store.status.is_in_closure:
                 self._controller.require_room(HOST, nbytes + code_bytes(gauge))

@@ -30,6 +30,7 @@ _torch: Any = torch._C
 
 LEAST_BYTES = MiB
 """Smaller results are not told of."""
+PRODUCTS = "mm", "addmm", "bmm"
 Listener = Callable[[str, int], None]
 """Takes the operator's name, and the least that it will allocate."""
 _Rule = Callable[[Tensor, tuple[Any, ...], int], int]
@@ -76,7 +77,7 @@ _RULES: dict[_Rule, str] = {
     """,
     _of_a_join: "cat",
     _of_a_reduction: "_chunk_cat.out",
-    _of_a_product: "mm addmm bmm",
+    _of_a_product: " ".join(PRODUCTS),
     _as_given: "new_zeros slice_backward select_backward",
     _of_a_table: "embedding_dense_backward",
     _of_a_scatter: "scatter_add_",

@@ -11,9 +11,9 @@ from torch.nn import functional
 from torch.nn.modules import module as modules
 from torch.utils.checkpoint import checkpoint
 
-from offloadctl import AdaptiveOffload, CapacityError
+from offloadctl import AdaptiveOffload, CapacityError, _native
 from offloadctl.units import GiB
-from tests.children import MiB, cap_data
+from tests.children import MiB, cap_data, status_bytes
 from tests.limits.engine_job import TiedModel
 from tests.limits.losses import LOSSES
 from tests.limits.processes import ballast, limit_above_warm, peak_bytes, resident_bytes_when_warm
@@ -154,6 +154,25 @@ def run_job(name, room_bytes=None):
 def test_what_fits_by_less_than_a_copy_runs_with_the_same_bits(run_forked, name):
     expected, rise_bytes = run_forked(run_job, name=name)
     assert run_forked(run_job, name=name, room_bytes=rise_bytes + LOGIT_BYTES // 2)[0] == expected
+
+
+def add_with_little_to_spare():
+    """Less than a product of that size would need for its panels."""
+    model, operand = build(), ballast(48 * MiB)
+    opt, limit = wrap(model, 2 * LOGIT_BYTES)
+    iterate(model, opt, 8)
+    with torch.no_grad():
+        _logits = model(torch.arange(TOKENS))
+    _native.trim_heap()
+    _others = ballast(limit - status_bytes("VmRSS") - operand.nbytes - 13 * MiB)
+    _sum = operand + operand
+    with pytest.raises(CapacityError):
+        operand + operand
+    return limit - peak_bytes()
+
+
+def test_only_a_product_needs_room_for_panels(run_forked):
+    assert run_forked(add_with_little_to_spare) > 0
 
 
 def a_sudden_batch(before):
