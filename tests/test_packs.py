@@ -11,6 +11,7 @@ from torch import nn, optim
 from offloadctl import AdaptiveOffload
 from offloadctl.collector import collector_paused
 from offloadctl.tensors.registry import managed_storage
+from offloadctl.update.calls import Calls
 from offloadctl.update.packs import Packs
 from tests.faults.faulty_engine import FaultyEngine
 from tests.training import ON_DISK, Twins
@@ -196,3 +197,21 @@ def test_pauses_that_overlap_on_two_threads_leave_the_collector_on(monkeypatch):
         assert gc.isenabled()
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop],
+)
+def test_small_tensors_take_one_thread_and_get_the_same_bits(monkeypatch, make):
+    counts, step, threads = [], Calls.step, torch.get_num_threads()
+    monkeypatch.setattr(Calls, "step", lambda *args: (counts.append(torch.get_num_threads()), step(*args))[1])
+    # Large enough for torch to share out a square root, in halves that end within a vector.
+    weights = nn.ParameterList(torch.randn(5003) for _ in range(3))
+    torch.set_num_threads(2)
+    try:
+        twins = Twins(make, ON_DISK, weights, lambda model, _: sum(p.sin().sum() for p in model)).step(8)
+        assert (counts[-1], torch.get_num_threads()) == (1, 2)
+    finally:
+        torch.set_num_threads(threads)
+    twins.assert_identical()

@@ -11,6 +11,7 @@ Note [Untouched state is not looked at again]
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import attrgetter, is_
@@ -22,9 +23,11 @@ from torch import Tensor
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.blocks import Block, MemoryBlock
 from offloadctl.tiers.jobs import ExtentCopy, SlotJob, batched, disk_offset
+from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 from offloadctl.update.calls import Calls
 from offloadctl.update.inner import Group, State
+from offloadctl.update.one_thread import GRAIN_ELEMENTS, on_one_thread
 
 
 @dataclass(eq=False, slots=True)
@@ -148,13 +151,21 @@ class Packs:
             for tensor, copy in zip(small.known.offloaded, small.copies, strict=True):
                 state[tensor.key] = self._view(tensor.layout, copy.place)
         tensors = [(small.param, state.copy()) for small, state in zip(pack, given, strict=True)]
-        for small, before, after in zip(pack, given, self._calls.step(pack[0].group, tensors), strict=True):
+        with on_one_thread() if _is_for_one_thread(pack) else nullcontext():
+            stepped = self._calls.step(pack[0].group, tensors)
+        for small, before, after in zip(pack, given, stepped, strict=True):
             if len(before) != len(after) or not all(map(is_, before.values(), after.values())):
                 keys = [tensor.key for tensor in small.known.offloaded]
                 for key in keys:
                     before[key].copy_(after[key])
                 self._calls.commit(small.param, after | {key: small.state[key] for key in keys})
         self._left -= len(pack)
+
+
+def _is_for_one_thread(pack: list[_Small]) -> bool:
+    """A fused kernel shares out all of a tensor's work, which pays."""
+    is_plain = pack[0].known.device == HOST and not pack[0].group.get("fused")
+    return is_plain and all(small.param.numel() <= GRAIN_ELEMENTS for small in pack)
 
 
 def _kind(small: _Small) -> tuple[int, torch.device]:
