@@ -12,9 +12,10 @@ from collections.abc import Iterable
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from offloadctl.control.idle_blocks import IdleBlocks
+from offloadctl.control.layer_outputs import layer_name, output_bytes
 from offloadctl.control.planner import Plan, margin_bytes
 from offloadctl.control.planning import Planning
 from offloadctl.control.sender import Sender
@@ -28,14 +29,6 @@ from offloadctl.update.inventory import LIVE_COPIES, Inventory
 
 _every: "set[weakref.ref[Activations]]" = set()
 os.register_at_fork(after_in_child=_every.clear)
-
-
-def _output_bytes(module: nn.Module, first_input: Tensor) -> int:
-    """Of a linear layer, in the fp32 that losses take. One as wide as a vocabulary dwarfs all before it."""
-    ins, outs = vars(module).get("in_features"), vars(module).get("out_features")
-    if not (isinstance(ins, int) and isinstance(outs, int) and ins):
-        return 0
-    return int(first_input.numel()) // ins * outs * torch.float32.itemsize
 
 
 def _others(own: "Activations | None") -> "list[Activations]":
@@ -58,6 +51,8 @@ class Activations:
         """In this iteration."""
         self.output_bytes: Bytes = Counter()
         """What the module that is about to run will make in fp32, if that is known."""
+        self.last_largest_ram_bytes = 0
+        """The size of the largest that was taken over on the CPU in the last iteration."""
         self._inventory = inventory
         self._store = store
         self._planning = planning
@@ -111,11 +106,10 @@ class Activations:
         self._inventory.activations_lack_room |= not self.may_move
         if first is None or first.device not in self._store.headroom.devices:
             return is_due
-        nbytes = self.output_bytes[first.device] = _output_bytes(module, first)
+        nbytes = self.output_bytes[first.device] = output_bytes(module, first)
         if nbytes > self._widest_bytes:
             self._widest_bytes, is_due = nbytes, is_due or nbytes > self._usual_widest_bytes
-            name = f"{type(module).__name__}({module.in_features}, {module.out_features})"
-            self._inventory.largest_activation = nbytes, f"the output of {name}"
+            self._inventory.largest_activation = nbytes, f"the output of {layer_name(module)}"
         if not self.may_move:
             return is_due
         if nbytes > self._coming_bytes:
@@ -230,4 +224,5 @@ class Activations:
             self._usual_widest_bytes = max(self._usual_widest_bytes, self._widest_bytes)
         self._widest_bytes = self._coming_bytes = self._coming_sequence = 0
         self._inventory.activations_lack_room = False
+        self.last_largest_ram_bytes = self._pager.largest[0] if HOST in self._pager.margin else 0
         self._pager.end_iteration()

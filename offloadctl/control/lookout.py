@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, nn
 
+from offloadctl.control.layer_outputs import output_bytes
 from offloadctl.control.own_modules import OwnModules
 from offloadctl.memory.headroom import NEAR_LIMIT_BYTES
 from offloadctl.tensors.aliases import is_in_backward
@@ -88,7 +89,8 @@ class Lookout:
         rows = first.numel() // (
             first.size(-1) if first.is_floating_point() and is_dense_and_real(first) else 1
         )
-        if MOST_COPIES * rows * self._own.widest * torch.float32.itemsize > NEAR_LIMIT_BYTES:
+        logit_bytes = rows * self._own.widest * torch.float32.itemsize
+        if MOST_COPIES * max(logit_bytes, output_bytes(module, first)) > NEAR_LIMIT_BYTES:
             self._on_large_input(module, inputs, weights)
         elif torch.is_grad_enabled() and not is_in_backward():
             self._on_pass()

@@ -259,7 +259,9 @@ class Pressure:
         is_in_reserve = self._forecast.room(HOST, gauges[HOST]).peak_bytes < committed_bytes
         if is_in_reserve and HOST in self._controller.plan.exhausted:
             self._headroom.release_caches(HOST)  # Holes would hide a part of the swing.
-        present = bytes_by_device((param.grad for param in self._inventory.trainable()), resident_only=True)
+        trainable = self._inventory.trainable()
+        self._watch.hook_gradients(trainable)  # Some may have been unfrozen since the step.
+        present = bytes_by_device((param.grad for param in trainable), resident_only=True)
         present += self._store.unfinished.dropped_gradient_bytes()
         do_last = self._inventory.engine.gradients is not None
         swings = {

@@ -22,7 +22,7 @@ from offloadctl.tensors.storage import OWN_MAPPING_BYTES, State
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
 from offloadctl.units import MiB, format_bytes
-from offloadctl.update.inventory import TIED_GRADIENTS, Inventory
+from offloadctl.update.inventory import LIVE_COPIES, TIED_GRADIENTS, Inventory
 
 # Beside its result, an operator's code is paged in, and BLAS takes buffers for a product's panels.
 _CODE_BYTES, _MOST_PANEL_BYTES = 8 * MiB, 16 * MiB
@@ -97,12 +97,22 @@ class Refusals:
             reserves = (self._headroom.latest[d].reserve_bytes for d in controller.paged_devices)
             self._store.pager.fit_window(min(left_bytes, gauge.reserve_bytes, *reserves))
         controller.require_room(HOST, swing_bytes + margin_bytes)
+        if hole_bytes := self._most_hole_bytes(spike_bytes):
+            self.watch_operators_unless_fit(swing_bytes + margin_bytes + hole_bytes)
+
+    def _most_hole_bytes(self, spike_bytes: int) -> int:
+        """Return how far holes in malloc's heap may lift this pass's peak above those of the last ones.
+
+        They appear between two hooks, so only a trim before each large operator keeps them out.
+        """
+        controller = self._controller
+        # Each temporary of an attention layer or a loss may leave one that the next does not fill.
+        nbytes = LIVE_COPIES * controller.activations.last_largest_ram_bytes
         if HOST in controller.paged_devices:
-            # Gradients that have left are holes in the heap by the time the largest are made.
-            self.watch_operators_unless_fit(swing_bytes + margin_bytes + spike_bytes)
-        elif HOST in controller.plan.exhausted:
-            # A gradient that finds no hole in the heap makes this peak higher than the last ones.
-            self.watch_operators_unless_fit(swing_bytes + margin_bytes + min(spike_bytes, OWN_MAPPING_BYTES))
+            return max(nbytes, spike_bytes)  # Gradients that have left are holes when the largest are made.
+        if HOST in controller.plan.exhausted:
+            return max(nbytes, min(spike_bytes, OWN_MAPPING_BYTES))  # A gradient may find no hole to fill.
+        return nbytes
 
     def before_unwatched_pass(self) -> None:
         if not (self._store.status.is_forked or self._store.is_in_own_work):

@@ -129,11 +129,14 @@ class Watch:
     def _hook_backward(self) -> None:
         if (subject := self._subject()) is not None:
             self.own.follow(weights := subject.weights())
-            for param in (weight for weight in weights if weight.requires_grad):
-                if id(param) not in self._backward_hooks and not is_lazy(param) and param.is_leaf:
-                    self._backward_hooks[id(param)] = param.register_post_accumulate_grad_hook(
-                        self._after_gradient
-                    )
+            self.hook_gradients(weight for weight in weights if weight.requires_grad)
+
+    def hook_gradients(self, trainable: Iterable[Tensor]) -> None:
+        """Add a backward hook to each of these parameters that has none yet."""
+        hooks = self._backward_hooks
+        for param in trainable:
+            if id(param) not in hooks and not is_lazy(param) and param.is_leaf:
+                hooks[id(param)] = param.register_post_accumulate_grad_hook(self._after_gradient)
 
     def _disarm(self) -> None:
         with self._hooks_lock:
