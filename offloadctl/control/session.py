@@ -17,12 +17,14 @@ from offloadctl.control.rescue import IN_THE_STEP, Rescuer, invites_a_retry
 from offloadctl.control.sleep import Sleep
 from offloadctl.control.stats import Reporter
 from offloadctl.control.stepper import Stepper
-from offloadctl.errors import CapacityError, OffloadError, PolicyError
+from offloadctl.errors import CapacityError, OffloadError, PolicyError, StorageError
 from offloadctl.policy.placement import PLACED, Kind
 from offloadctl.policy.schema import Policy
 from offloadctl.tensors import module_hooks
 from offloadctl.tensors.aliases import has_process_group
 from offloadctl.tensors.patches import patch_grad_scaler
+from offloadctl.tensors.registry import managed_storages
+from offloadctl.tensors.storage import BackingStore
 from offloadctl.tiers.compute_threads import stop_threads
 from offloadctl.tiers.disk import DiskRefused
 from offloadctl.tiers.tiers import HOST
@@ -73,6 +75,8 @@ class Session:
         self.totals = self.reporter.totals
         self._sleep = Sleep(self.inventory, self.store, self.controller)
         self._are_models_hooked: bool | None = None
+        self._other_stores: weakref.WeakSet[BackingStore] = weakref.WeakSet()
+        """Those of wrappers that were given some of these weights first."""
 
     def start(self, prepare: Callable[[], None]) -> None:
         """Place what exists once `prepare` has run, or refuse a job whose first step is sure not to fit."""
@@ -80,6 +84,7 @@ class Session:
             self.reporter.log_to(Reporter.open_log(self.policy.log))
             with self.store.logging_errors(), self.store.exclusive():
                 adopt_orphans(self.store, self.inventory.model_params())
+                self._note_other_stores()
                 prepare()
                 self._place_at_start()
         except BaseException:
@@ -116,6 +121,23 @@ class Session:
         controller.free_staging()
         self.store.forecast.restart_iteration()
 
+    def _note_other_stores(self) -> None:
+        stores = {storage.store for storage in managed_storages(self.inventory.model_params())}
+        self._other_stores = weakref.WeakSet(s for s in stores if s is not self.store and s.has_controller)
+
+    def _inherit_weights(self) -> None:
+        """From a wrapper that has gone since, as the old one does in `opt = AdaptiveOffload(...)`."""
+        if all(store.has_controller for store in self._other_stores):
+            return
+        self._are_models_hooked = None
+        gradients = [param.grad for param in self.inventory.all_params() if param.grad is not None]
+        with self.store.exclusive():
+            self.controller.configure(self.policy)
+            # The old store goes on serving what finds no room here, and raising for what it has lost.
+            with suppress(CapacityError, StorageError):
+                adopt_orphans(self.store, (*self.inventory.model_params(), *gradients))
+        self._note_other_stores()
+
     def _hook_model(self) -> None:
         are_needed = self.is_paging and Kind.PARAMETER in self.inventory.movable_kinds
         if are_needed != self._are_models_hooked:
@@ -144,9 +166,11 @@ class Session:
         self._add_models([model], self.policy)
         self._are_models_hooked = None
         with self.store.logging_errors(), self.store.exclusive():
+            self._inherit_weights()
             # What was forecast took these weights for the program's own.
             self.controller.configure(self.policy)
             adopt_orphans(self.store, model.parameters())
+            self._note_other_stores()
             prepare()
         self.place_arrivals()
         self.reporter.note_moves("between steps")
@@ -171,6 +195,7 @@ class Session:
         self.reporter.note_moves("between steps")
         try:
             with interrupts_deferred(), self.store.logging_errors(), self.store.exclusive():
+                self._inherit_weights()
                 yield
         finally:
             self._pressure.after_step()
@@ -246,6 +271,7 @@ class Session:
             replaced(inventory, config=scaled),
         ):
             self.reporter.begin_step()
+            self._inherit_weights()
             self._wake_for_step()
             with self.rescuer.explaining(IN_THE_STEP, unless=lambda: self.status.has_step_begun):
                 result = self.stepper.step(None if is_divisible else closure, kwargs, is_divisible)
@@ -353,6 +379,7 @@ class Session:
         if self.status.is_closed or self.status.is_forked:
             return
         if not discard:
+            self._inherit_weights()
             with self.store.logging_errors(), self.store.exclusive():
                 closing.require_room_for_weights(self.inventory, self.store)
         self.store.cancel_transfers()

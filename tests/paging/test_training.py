@@ -10,6 +10,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 from offloadctl import AdaptiveOffload, PolicyError
+from offloadctl.update.inventory import is_paged
 from tests.test_optimizer import Awkward
 from tests.test_parity import random_policy
 from tests.test_stand_ins import ByHand, train_both
@@ -183,6 +184,32 @@ def test_two_optimizers_share_a_model(second_has_model):
             for opt in pair:
                 opt.step()
     assert_identical(*(list(model.parameters()) for model in models))
+
+
+@pytest.mark.parametrize("then", ["step", "sleep", "close"])
+def test_a_wrapper_inherits_the_weights_of_the_one_that_it_replaces(device, then):
+    twins = Twins(model=mlp(device), pages=True).step()
+    models = twins.plain_model, twins.model
+    for model in models:
+        mlp_loss(model, 0).backward()
+    twins.plain, twins.inner = (optim.SGD(model.parameters()) for model in models)
+    twins.opt = AdaptiveOffload(twins.inner, ADAPTIVE, twins.model)
+    tensors = [tensor for param in twins.model.parameters() for tensor in (param, param.grad)]
+    if then == "step":
+        twins.plain.step()
+    getattr(twins.opt, then)()
+    assert set(map(is_paged, tensors)) == {then == "sleep"}
+    if then != "close":
+        assert sum(twins.opt.stats().bytes.values()) == sum(tensor.nbytes for tensor in tensors)
+    assert_identical(
+        tensors, [each for param in twins.plain_model.parameters() for each in (param, param.grad)]
+    )
+
+
+def test_weights_that_the_next_wrapper_has_no_disk_for_stay_usable():
+    twins = Twins(optim.SGD, pages=True).step()
+    twins.opt = AdaptiveOffload(optim.SGD(twins.model.parameters()), {"nvme": "off"}, twins.model)
+    twins.step(2).assert_identical()
 
 
 def test_weights_are_read_ahead_and_frozen_ones_written_once():
