@@ -226,7 +226,8 @@ def load_checkpoint(
             choice.require_unanimous(folder, peers)
             choice.warn(folder)
             try:
-                with peers.together():
+                # The next step could not update what is made in inference mode.
+                with peers.together(), torch.inference_mode(False):
                     restoration.carry_out(channel, load)
             except BaseException as error:
                 session.store.mark_stale(f"loading stopped halfway ({type(error).__name__}: {error})", [])

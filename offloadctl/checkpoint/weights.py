@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -44,7 +45,7 @@ class Weights:
         """By the name of the saved tensor."""
         self.others: dict[str, Any] = {}
         """Still encoded: extra state and whatever else only the model's own loader can take."""
-        self._model = bare(model)
+        self._model, self._inventory = bare(model), inventory
         own = entries(model, inventory)
         if own.keys() == (unprefixed := {k.removeprefix("module."): v for k, v in saved.items()}).keys():
             saved = unprefixed  # Version 1 kept DDP's prefix.
@@ -76,7 +77,26 @@ class Weights:
     def load_others(self, tensors: dict[str, Tensor]) -> None:
         if self.others:
             others = {key: values.decode(value, tensors.__getitem__) for key, value in self.others.items()}
-            self._model.load_state_dict(others, strict=False)
+            ignored = self._model.load_state_dict(others, strict=False).unexpected_keys
+            self._load_ignored({key: others[key] for key in ignored if isinstance(others.get(key), Tensor)})
+
+    def _load_ignored(self, saved: dict[str, Tensor]) -> None:
+        """A 4-bit layer saves its scales and loads none, though the weight means nothing without them."""
+        if not saved:
+            return
+        own, again = entries(self._model, self._inventory), entries(self._model, self._inventory)
+        # An entry that is made anew for each state dict cannot be written.
+        kept = {key: own[key] for key in saved if own[key] is again[key]}
+        for key, tensor in saved.items():
+            is_alike = (own[key].shape, own[key].dtype) == (tensor.shape, tensor.dtype)
+            if not (is_alike and (key in kept or torch.equal(own[key].cpu(), tensor.cpu()))):
+                raise CheckpointError(
+                    f"Its {key} differs from this model's, which cannot load that entry. The weights are "
+                    "partly overwritten: build the model anew, from the base that the saved one had."
+                )
+        with torch.no_grad():
+            for key, tensor in kept.items():
+                tensor.copy_(saved[key])
 
 
 def _wrong_model(cause: str) -> CheckpointError:

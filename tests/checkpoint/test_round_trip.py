@@ -159,6 +159,14 @@ def test_saving_before_the_first_step_and_loading_that_resets_the_state(folder):
     assert twins.opt.stats().bytes["nvme"] == 0
 
 
+def test_training_goes_on_after_a_load_in_inference_mode(folder):
+    twins = Twins(pages=True).step()
+    with torch.inference_mode():
+        twins.opt.save(folder)
+        twins.opt.load(folder)
+    twins.step().assert_identical()
+
+
 def test_a_scheduler_stays_in_effect(folder):
     twins = Twins()
     schedulers = [optim.lr_scheduler.ExponentialLR(opt, 0.5) for _, opt in twins.runs]

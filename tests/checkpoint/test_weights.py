@@ -72,3 +72,27 @@ def test_weights_are_left_out_only_on_request(folder, caplog):
         assert "has no weights" not in caplog.text
         with_model.load(folder)
         assert "has no weights" in caplog.text
+
+
+class Quantised(nn.Linear):
+    """As a 4-bit layer does, it saves its scales and a summary of its format, and loads neither."""
+
+    def __init__(self, offset=0.0):
+        super().__init__(8, 8)
+        self.scales, self.offset = torch.rand(8), offset
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "weight.scales"] = self.scales if keep_vars else self.scales.detach()
+        destination[prefix + "weight.format"] = torch.tensor([self.offset])
+
+
+def test_entries_that_the_models_loader_ignores_are_loaded_or_refused(folder):
+    saved, alike, unlike = models = Quantised(), Quantised(), Quantised(offset=1.0)
+    saver, *loaders = (AdaptiveOffload(optim.SGD(model.parameters()), ON_DISK, model) for model in models)
+    saver.save(folder)
+    loaders[0].load(folder)
+    assert_identical(alike.state_dict(), saved.state_dict())
+    with pytest.raises(CheckpointError, match=r"weight\.format differs"):
+        loaders[1].load(folder)
+    assert not torch.equal(unlike.scales, saved.scales)
