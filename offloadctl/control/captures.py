@@ -18,6 +18,8 @@ class _OpenCapture:
 
 
 class Captures:
+    """Listens for CUDA graph captures, and pins the wrapper's resident GPU tensors for each graph."""
+
     def __init__(self, inventory: Inventory, store: Store) -> None:
         self._inventory = inventory
         self._store = store
@@ -34,7 +36,7 @@ class Captures:
         return bool(self._graphs)
 
     def _storages(self, with_state: bool) -> Iterator[ManagedStorage]:
-        """Also of kinds that the policy leaves in place, since the next one may not."""
+        """Yield the wrapper's storages, also of kinds that only a later policy might let move."""
         for param in self._inventory.model_params():
             for tensor, kind in ((param, Kind.PARAMETER), (param.grad, Kind.GRADIENT)):
                 if tensor is not None and is_manageable(tensor):
@@ -50,6 +52,7 @@ class Captures:
                     storage.hold(graph)
 
     def before_step(self) -> None:
+        """If the step is being captured, hold its state in place too, or refuse if anything is offloaded."""
         if cuda_graphs.is_capturing(self._store.headroom.devices):
             if any(storage.blocks for storage in self._storages(with_state=True)):
                 raise cuda_graphs.refusal()
@@ -57,7 +60,7 @@ class Captures:
             self._hold(self._of_step, with_state=True)
 
     def before_capture(self) -> None:
-        """A capture forbids copies and waits."""
+        """Finish all transfers, since a capture forbids copies and waits."""
         if not (self._store.status.is_closed or self._store.status.is_forked):
             self._store.drain()
             self._store.tiers.wait_for_gpus()

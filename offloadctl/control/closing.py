@@ -1,4 +1,4 @@
-"""The end of a session: the weights come home, and the state is released."""
+"""Ends a session: brings the weights back to their devices, and releases the state."""
 
 from contextlib import suppress
 
@@ -25,7 +25,7 @@ def require_room_for_weights(inventory: Inventory, store: Store) -> None:
 
 
 def _fetch(store: Store, batch: list[ManagedStorage]) -> None:
-    """What does not read back stays guarded, and raises for whoever uses it."""
+    """Fetch these storages. One that cannot be read stays guarded, and raises for whoever uses it."""
     try:
         store.mover.fetch(batch)
     except StorageError:
@@ -35,6 +35,7 @@ def _fetch(store: Store, batch: list[ManagedStorage]) -> None:
 
 
 def release(inventory: Inventory, store: Store, discard: bool) -> None:
+    """Drop the state, fetch or discard what the user still holds, and remove the guards."""
     inventory.survey()
     # A state dict shares the inner dicts, so those are dropped and not emptied.
     inventory.optimizer.state.clear()

@@ -37,24 +37,24 @@ class Reason(Enum):
     """Why a plan is made."""
 
     WRAPPING = auto()
-    """Tensors move both ways, as far as there is room."""
+    """The optimizer is being wrapped. Tensors move both ways, as far as there is room."""
     ALLOCATING = auto()
-    """For a step, or for new tensors. Tensors move both ways, and a plan that does not fit is refused."""
+    """A step or new tensors need room. Tensors move both ways, and a plan that does not fit is refused."""
     PRESSURE = auto()
-    """Tensors only leave, as far as there is room below."""
+    """Memory is short. Tensors only leave, as far as there is room below."""
 
 
 class Controller:
-    """Its methods need `Store.exclusive()`, unless they say otherwise."""
+    """Owns the current plan, and evicts. Its methods need `Store.exclusive()` unless they say otherwise."""
 
     def __init__(self, inventory: Inventory, store: Store, policy: Policy) -> None:
         self.plan = Plan()
         self.generation = 0
         """Changes with the placement and the policy. What a step has cached is valid for one generation."""
         self.paged_devices: set[torch.device] = set()
-        """Those that some parameter or gradient is placed away from."""
+        """The devices from which some parameter or gradient is offloaded."""
         self.is_asleep = False
-        """Meanwhile tensors only leave."""
+        """Whether `sleep()` is in force, during which no tensor comes back."""
         self.gradients = Gradients(inventory, store)
         self.planning = Planning(inventory, store, self.gradients)
         self.activations = Activations(inventory, store, self.planning)
@@ -66,13 +66,13 @@ class Controller:
         self._carried_out_at: int | None = None
         """The ledger's generation at which everything was where the plan wants it."""
         self._held: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
-        """What the plan had to leave in place."""
+        """The storages that the plan had to leave in place, because something was using them."""
         self._paged_in_pass: Mapping[torch.device, set[Kind]] = {}
-        """As of the last step. The first pass does not count, since it cannot prefetch yet."""
+        """The kinds that were paged at the last step. The first pass, which cannot prefetch, has none."""
         self._exhausted: set[torch.device] = set()
-        """Devices found to have nothing left to give in this iteration, so that hooks need not plan again."""
+        """Devices with nothing left to evict in this iteration, so that hooks need not plan again."""
         self._stateless: set[torch.device] = set()
-        """Those where no more optimizer state would leave in this iteration."""
+        """Devices from which no more optimizer state will leave in this iteration."""
         self._has_announced_disk = False
         self.configure(policy)
         store.controller = weakref.ref(self)
@@ -88,7 +88,7 @@ class Controller:
 
     def configure(self, policy: Policy) -> None:
         self.planning.configure(policy)
-        self.activations.spare_nothing()
+        self.activations.reset_spared()
         self.tune_malloc()
         self.invalidate()
 
@@ -100,11 +100,13 @@ class Controller:
         self.visit.call_off()
 
     def tune_malloc(self) -> None:
-        """From any thread."""
+        """Set malloc's thresholds to suit the limit and the plan. It is safe from any thread."""
         # An engine frees large buffers at each step, which should not stay resident.
         keeps_top = self.is_saving_ram and not (self.paged_devices or self._inventory.engine.has_tensors)
-        wish = Thresholds.KEEP_TOP if keeps_top else Thresholds.DEFAULT
-        self._headroom.heap.set_thresholds(Thresholds.UNMAP_FREED if self._headroom.has_met_rlimit else wish)
+        if self._headroom.is_under_rlimit:
+            self._headroom.heap.set_thresholds(Thresholds.UNMAP_FREED)
+        else:
+            self._headroom.heap.set_thresholds(Thresholds.KEEP_TOP if keeps_top else Thresholds.DEFAULT)
 
     def replan(
         self, reason: Reason, survey: Survey, workspaces: Workspaces | None = None, extra: Bytes | None = None
@@ -117,7 +119,7 @@ class Controller:
         except (CapacityError, DiskRefused) as error:
             # A tier has less room than its reading showed: see if the others can do without it.
             if is_of_gpu := isinstance(error, GpuRefused):
-                self._distrust_gpus(plan)
+                self._treat_gpus_as_full(plan)
             plan = self.planning.make(survey, workspaces, extra, disk_is_full=not is_of_gpu)
             if must_fit and plan.missing_bytes:
                 raise self.planning.refusal(plan, extra) from error
@@ -126,13 +128,14 @@ class Controller:
                 raise
         return plan
 
-    def _distrust_gpus(self, plan: Plan) -> None:
-        """Take those that could not be filled as planned to be full, reserve and all."""
+    def _treat_gpus_as_full(self, plan: Plan) -> None:
+        """Cap the room of each GPU that could not be filled as planned at what it holds, less its reserve."""
         for device, gauge in self._headroom.read_all().items():
             if device != HOST and (held_bytes := self._ledger.committed_bytes(device)) < plan.totals[device]:
                 self._forecast.cap(device, held_bytes - gauge.reserve_bytes)
 
     def _carry_out(self, plan: Plan, survey: Survey, reason: Reason) -> None:
+        """Adopt a plan, move the tensors, and guard those that may have to leave in a pass."""
         if plan.overfills_disk:
             self.plan = replace(self.plan, exhausted=plan.exhausted)
             return
@@ -174,12 +177,13 @@ class Controller:
             self._carried_out_at = self._ledger.generation
 
     def _adopt(self, plan: Plan, promotes: bool) -> None:
+        """Make this the current plan, and tell the ledger, the forecast and the pager."""
         if plan.paging:
             self._headroom.heap.tolerated_bytes = 0
         if plan.splits != self.plan.splits and (plan.streaming or self.plan.streaming):
             self.generation += 1
         self.plan, self._carried_out_at = plan, None
-        # No pass makes an engine's gradients. Promised, those that stay away would hide as much of its peak.
+        # No pass allocates an engine's gradients, and a quota for them would hide a part of its peak.
         self._ledger.gradient_quota = Counter() if self._inventory.engine.gradients else plan.gradient_totals
         self._forecast.largest_paged = plan.largest_paged
         self.paged_devices = set(plan.paging) | (set() if promotes else self.paged_devices)
@@ -201,6 +205,7 @@ class Controller:
         self._has_announced_disk = True
 
     def _move(self, targets: Mapping[ManagedStorage, Split], promotes: bool) -> None:
+        """Demote and then promote, releasing caches in between so that the freed memory can be used."""
         # Emptying a GPU's cache stops the device, and the next gradients will want the memory of these.
         kinds = {d: PLACED if d == HOST else (Kind.PARAMETER, Kind.OPTIMIZER) for d in self._headroom.devices}
         before = {device: self._ledger.held_bytes(device, kinds[device]) for device in kinds}
@@ -225,6 +230,7 @@ class Controller:
         return self.planning.would_repeat(self.plan, workspaces)
 
     def begin_step(self, continues_iteration: bool) -> None:
+        """Learn from the iteration that has ended, unless this is an engine's further call in one step."""
         if continues_iteration:
             self._forecast.continue_step()
         else:
@@ -256,7 +262,7 @@ class Controller:
     def create(
         self, tensors: Sequence[PlannedTensor], spared: Bytes | None = None
     ) -> dict[PlannedTensor, Tensor]:
-        """Unfilled tensors, each in the tier that has room. It leaves `spared` bytes free if it can."""
+        """Return unfilled tensors, each in the tier that has room, leaving `spared` free if possible."""
         self._headroom.release_caches()
         survey = self._inventory.survey(also=tensors)
         if spared and not self.planning.make(survey, {}, spared).fits:
@@ -265,7 +271,10 @@ class Controller:
         return {t: self._store.empty(t.like, t.device, splits[t], t.kind) for t in tensors}
 
     def admit(self, storage: ManagedStorage) -> None:
-        """Place one weight that has just got its memory, at a time when readings miss the others."""
+        """Offload a weight that has just been loaded, if RAM is short or the fixed shares use the disk.
+
+        No plan is made, since readings do not yet show the weights that are still to come.
+        """
         if (placement := self.policy.placement) == "adaptive":
             # The next weight is resident twice for a moment, and may need the ring.
             needed_bytes = 2 * storage.nbytes + self._geometry.ring_bytes(HOST)
@@ -277,11 +286,14 @@ class Controller:
             self._headroom.heap.trim_holes(self._geometry.slot_bytes)
 
     def _short_of(self, needed: Bytes) -> dict[torch.device, int]:
-        """The devices whose reserve these bytes would touch, each with that reserve."""
+        """Return the devices whose reserve these bytes would touch, each with the size of that reserve."""
         return {d: g.reserve_bytes for d, g in self._headroom.read_all().items() if g.spare_bytes < needed[d]}
 
     def reserve(self, needed: Bytes) -> bool:
-        """Between steps, under the store's lock: evict so that these bytes fit too. Says if anything left."""
+        """Evict until these bytes and the activations' margin fit. Returns whether a plan moved anything.
+
+        It is for use between steps, and needs only `Store.lock`. It raises if a limit is broken even so.
+        """
         has_moved, margin = False, +self.activations.margin()
         needed = needed + margin
         if self._store.status.is_in_closure:  # The step around it needs everything else resident.
@@ -298,19 +310,8 @@ class Controller:
         is_worth_trying = not self._short_of(needed).keys() <= self._exhausted
         if is_worth_trying or any(gauge.hard_bytes < 0 for gauge in self._headroom.latest.values()):
             with self._store.exclusive():
-                # What only malloc keeps is no reason to evict. A GPU's cache reads as free already.
-                self._headroom.release_caches(HOST)
-                extra: Bytes = Counter()
-                for device, reserve_bytes in self._short_of(needed).items():
-                    # The plan keeps room for promised gradients by itself. A little more than is missing
-                    # goes, or the very next layer would have to stop again.
-                    unpromised_bytes = max(needed[device] - self._ledger.promised_bytes(device), 0)
-                    extra[device] = unpromised_bytes + reserve_bytes // 4
-                has_moved = bool(extra) and self._evict(extra)
-                self._exhausted |= extra.keys() & (self.plan.exhausted if self.policy.is_adaptive else extra)
-                self._stateless |= set() if has_moved else extra.keys()
-                for device in extra if has_moved else ():
-                    self._forecast.cap(device, self._ledger.committed_bytes(device))
+                extra = self._extra_to_evict_for(needed)
+                has_moved = bool(extra) and self._evict_in_pass(extra)
             self.activations.relieve(needed, extra)
         for device, gauge in list(self._headroom.latest.items()):
             if gauge.hard_bytes < 0:
@@ -318,16 +319,41 @@ class Controller:
                 self.require_room(device, 0)
         return has_moved
 
+    def _extra_to_evict_for(self, needed: Bytes) -> Bytes:
+        """Return what a new plan must leave free on each device that is short of these bytes."""
+        # What only malloc keeps is no reason to evict. A GPU's cache reads as free already.
+        self._headroom.release_caches(HOST)
+        extra: Bytes = Counter()
+        for device, reserve_bytes in self._short_of(needed).items():
+            # The plan keeps room for promised gradients by itself. A little more than is missing goes, or
+            # the very next layer would have to stop again.
+            unpromised_bytes = max(needed[device] - self._ledger.promised_bytes(device), 0)
+            extra[device] = unpromised_bytes + reserve_bytes // 4
+        return extra
+
+    def _evict_in_pass(self, extra: Bytes) -> bool:
+        """Evict, and remember the outcome for the rest of the iteration. Returns whether anything left."""
+        has_moved = self._evict(extra)
+        self._exhausted |= extra.keys() & (self.plan.exhausted if self.policy.is_adaptive else extra)
+        if has_moved:
+            for device in extra:
+                self._forecast.cap(device, self._ledger.committed_bytes(device))
+        else:
+            self._stateless.update(extra)
+        return has_moved
+
     def _is_stateless(self, device: torch.device) -> bool:
+        """Whether the device has no optimizer state left that would leave."""
         is_spent = device in self._stateless or device in self._exhausted
         return is_spent or not self._ledger.held_bytes(device, [Kind.OPTIMIZER])
 
     def require_room(self, device: torch.device, nbytes: int) -> None:
-        """Under the store's lock: refuse to go on if the program's next bytes would break a limit."""
+        """Raise `CapacityError` if the program's next bytes would break a limit. It needs `Store.lock`."""
         if missing_bytes := self._ledger.missing_bytes(device, nbytes):
             raise self.planning.lack_of_memory(device, missing_bytes, self._ledger.held_bytes(device, PLACED))
 
     def _evict(self, extra: Bytes) -> bool:
+        """Replan with these bytes left free. Returns whether anything moved."""
         before = self._store.mover.moved_bytes
         if self.policy.is_adaptive:
             # The pass may yet fit in the reserve. If the disk stays so, the next step will say it.
@@ -337,7 +363,7 @@ class Controller:
         return self._store.mover.moved_bytes > before
 
     def shed(self, devices: list[torch.device], share: float) -> bool:
-        """After running out of memory: evict this share of what the devices hold. Says if anything left."""
+        """Evict this share of the devices' tensors after a failed allocation. Returns whether any left."""
         self._headroom.release_caches()
         self._inventory.survey()
         before = {device: self._ledger.committed_bytes(device, PLACED) for device in devices}
@@ -347,7 +373,10 @@ class Controller:
         return any(self._ledger.committed_bytes(device, PLACED) < was for device, was in before.items())
 
     def spill(self) -> None:
-        """On the monitor's thread, under the lock: move blocks from RAM to disk, but no resident storage."""
+        """Move offloaded blocks from RAM to disk. The monitor calls it under `Store.lock`.
+
+        It evicts no resident storage, which the training thread may be using.
+        """
         self._store.unfinished.finish_quietly()
         self._store.tiers.overlap.land_writes()
         if self.activations.idle_blocks.give_up_ram(0):

@@ -5,7 +5,11 @@ from offloadctl.tiers.tiers import HOST
 
 
 class Crossings:
-    """Between iterations the program loads and saves, and a peak there is no reason to end its training."""
+    """Tracks how far iterations went over the limit.
+
+    A peak between iterations is ignored: the program loads and saves there, which is no reason to end its
+    training.
+    """
 
     def __init__(self, headroom: Headroom) -> None:
         self._headroom = headroom
@@ -14,7 +18,7 @@ class Crossings:
 
     @property
     def excess_bytes(self) -> int:
-        """Of the highest peak that is yet to be reported. Noise in the readings is none."""
+        """How far the highest peak that is not yet reported went over, or 0 if that is within noise."""
         nbytes = max(self._earlier_bytes, self._headroom.excess_bytes * self._is_in_iteration)
         return nbytes if nbytes > self._headroom.latest[HOST].reserve_bytes // 4 else 0
 
@@ -29,5 +33,5 @@ class Crossings:
             self._earlier_bytes, self._is_in_iteration = self.excess_bytes, False
 
     def forget(self) -> None:
-        """After any refusal. The next pass may be smaller."""
+        """Forget the excess after any refusal, since the next pass may be smaller."""
         self._earlier_bytes, self._is_in_iteration = 0, False

@@ -22,22 +22,28 @@ WORTHWHILE_SHARE = 1 / 12
 
 
 class Deferral:
+    """Learns the order in which a forward pass uses the weights, and how much memory it takes."""
+
     def __init__(self, store: Store, controller: Controller, captures: Captures) -> None:
         self._store = store
         self._controller = controller
         self._captures = captures
         self._order: dict[int, int] = {}
-        """By the id of each trained weight whose module was called since the last step, its position."""
+        """The position of each trained weight whose module was called since the last step, by its id."""
         self._last_order: dict[int, int] = {}
-        """The same of the iteration before."""
+        """The same for the iteration before."""
         self._rise_bytes: Bytes | None = None
         """The most that any forward pass has taken before its last weight, without the step's temporaries."""
         self._first_program_bytes: dict[torch.device, int] = {}
-        """What the first pass over an unfinished step held at its last weight."""
+        """The program bytes at the last weight, in the first pass that ran over an unfinished step."""
         self._has_fragmented = False
+        """Whether deferring has fragmented a GPU's memory, after which no step is deferred."""
 
     def before_use(self, weights: Iterable[Tensor | None]) -> None:
-        """Under the store's lock, before their module runs. It may hand them to a kernel past the guard."""
+        """Wait for these weights' updates before their module runs. It needs `Store.lock`.
+
+        The guard is not enough, since the module may hand them to a kernel that bypasses it.
+        """
         trained = [weight for weight in weights if weight is not None and weight.requires_grad]
         had_work = self._store.unfinished.has_work
         self._store.await_updates(trained)
@@ -53,13 +59,16 @@ class Deferral:
                     self._keep_pace(position)
 
     def _keep_pace(self, position: int) -> None:
-        # By the second weight they have been counted. Freed later, they would not be reusable in time.
+        """Advance the unfinished step, so that it is done by the pass's last weight."""
+        # By the second weight the old gradients have been counted. Freed later, their segments would not
+        # be reusable in time.
         if len(self._order) > 1 and self._controller.gradients.are_lasting:
             self._store.unfinished.let_gradients_go()
         with self._store.paging():
             self._store.unfinished.keep_pace(len(self._last_order) - position)
 
     def _at_the_last_weight(self, had_work: bool) -> None:
+        """Measure what the forward pass has taken, and finish the step."""
         store = self._store
         if self._controller.plan.streaming and torch.is_grad_enabled():
             temporary_bytes = store.unfinished.temporary_bytes if had_work else Bytes()
@@ -68,19 +77,23 @@ class Deferral:
             )
         store.end_step()
         if store.forecast.are_fragments_passing:
-            self._weigh_fragments()
+            self._check_fragmentation()
 
-    def _weigh_fragments(self) -> None:
-        """Activations of changing sizes settle between the old gradients, in more and more large segments."""
+    def _check_fragmentation(self) -> None:
+        """Stop deferring if it leaves large fragments on a GPU.
+
+        Activations of changing sizes settle between the old gradients, in more and more large segments.
+        """
         store = self._store
         for device, gauge in store.headroom.read_all().items():
-            program_bytes = gauge.used_bytes - store.ledger.held_bytes(device)
+            program_bytes = store.ledger.program_bytes(device, gauge)
             change_bytes = abs(program_bytes - self._first_program_bytes.setdefault(device, program_bytes))
             is_costly = gauge.fragment_bytes > max(self._worthwhile_bytes(device), gauge.reserve_bytes // 2)
             self._has_fragmented |= is_costly and change_bytes > gauge.reserve_bytes // 64
         store.forecast.are_fragments_passing = self._has_fragmented
 
     def _worthwhile_bytes(self, device: torch.device) -> float:
+        """Return how much more state is worth offloading so that steps can be deferred."""
         plan = self._controller.plan
         return WORTHWHILE_SHARE * (plan.managed[device] - plan.totals[device])
 
@@ -89,7 +102,7 @@ class Deferral:
         self._store.forecast.are_fragments_passing = self._store.unfinished.has_work
 
     def order(self, workspaces: Workspaces) -> Mapping[int, int]:
-        """For a streamed step that is about to run: the weights that may wait, with their positions."""
+        """Return the position, by id, of each weight whose update the coming step may defer."""
         store, kinds = self._store, self._controller.policy.offload
         # A paged weight would go down before it came up again, and a graph replays past every guard.
         is_pointless = self._controller.paged_devices or self._has_fragmented
@@ -106,7 +119,7 @@ class Deferral:
         return self._order if all(fitting) else {}
 
     def _fits(self, device: torch.device, rise_bytes: int) -> bool:
-        """If it nearly does, the next plan leaves the room."""
+        """Whether the forward pass fits beside an unfinished step. If nearly, the next plan makes room."""
         store, gauge = self._store, self._store.headroom.read(device)
         if device == HOST and self._controller.plan.managed[HOST]:
             # malloc keeps the pages that activations took beside the gradients, so the peak has them too.

@@ -22,7 +22,7 @@ _MOST_BYTES_PER_WEIGHT = 40
 
 @contextmanager
 def kept_within(policy: Policy, model: nn.Module | None, engine: str, remedy: str = "") -> Iterator[None]:
-    """An operator that would cross the limit is refused, once malloc has handed back what it only keeps."""
+    """Refuse any operator in this block that would cross the limit, after trimming malloc's heap."""
     params = [] if model is None else list(model.parameters())
     weights = sum(vars(param).get("ds_numel", param.numel()) for param in params)
 

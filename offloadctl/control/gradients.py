@@ -37,18 +37,21 @@ _LEAST_SHARE = 1 / 64
 
 
 @dataclass
-class _Home:
+class _Place:
+    """Where the plan puts one parameter's gradient."""
+
     split: Split
     blocks: list[Block] = field(default_factory=list)
     """Kept from one gradient to the next, since reserving and pinning are slow."""
-    tenant: weakref.ref[ManagedStorage] | None = None
+    user: weakref.ref[ManagedStorage] | None = None
+    """The gradient that was last given the blocks."""
 
     @property
     def is_free(self) -> bool:
-        return self.tenant is not None and self.tenant() is None
+        return self.user is not None and self.user() is None
 
     def suits(self, storage: ManagedStorage, param: Tensor) -> bool:
-        """Under a scaler, an fp16 gradient is made in one size, and is twice that by the step."""
+        """Whether the gradient has the planned size. Under a scaler, an fp16 one doubles before the step."""
         is_resized = param.dtype == torch.float16 and param.grad is not None and storage.is_all_of(param.grad)
         return storage.nbytes == sum(self.split) or (
             is_resized and sum(self.split) in (param.nbytes, 2 * param.nbytes)
@@ -59,19 +62,21 @@ class _Home:
 
 
 class Gradients:
+    """Offloads gradients from the backward hooks."""
+
     def __init__(self, inventory: Inventory, store: Store) -> None:
         self.passes = Passes()
         self.leave_early = False
-        """See Note [Gradients leave early for the CPU]."""
+        """Whether Note [Gradients leave early for the CPU] applies."""
         self._returns = 0
-        """For how many iterations in a row most of those have come back."""
+        """For how many iterations in a row most gradients that left early were fetched again."""
         self._lasting = LastingGradients()
         self._inventory = inventory
         self._store = store
-        self._homes: dict[int, _Home] = {}
+        self._places: dict[int, _Place] = {}
         self._arrived: dict[int, Tensor] = {}
         self._asked_norms: dict[int, list[Norm]] = {}
-        """Of each parameter's latest gradient."""
+        """The norms that clipping asked of each parameter's latest gradient."""
 
     @property
     def keep_coming_back(self) -> bool:
@@ -79,32 +84,37 @@ class Gradients:
 
     @property
     def are_lasting(self) -> bool:
+        """Whether gradients are being given GPU segments of their own."""
         return bool(self._lasting)
 
     def _is_large(self, nbytes: int) -> bool:
         return nbytes >= _LEAST_SHARE * self._store.tiers.geometry.extent_bytes
 
     def place(self, params: Mapping[Placed, int], all_splits: Mapping[Placed, Split], early: bool) -> None:
-        """`params` has the id of each gradient's parameter. With `early`, the plan keeps them all at home."""
+        """Take each gradient's place from a new plan. `params` has the id of each gradient's parameter.
+
+        With `early`, the plan keeps all of them resident, and the large ones go to RAM nonetheless.
+        """
         self.leave_early = early
         pairs = [(key, all_splits[gradient], gradient.device) for gradient, key in params.items()]
         splits = {key: split for key, split, device in pairs if split != at_home(device, sum(split))}
         if early:
             splits = {key: Split(0, split.gpu, 0) for key, split, _ in pairs if self._is_large(split.gpu)}
-        kept = {key: home for key, home in self._homes.items() if home.split == splits.get(key)}
-        self._homes = {key: kept.get(key) or _Home(split) for key, split in splits.items()}
+        kept = {key: place for key, place in self._places.items() if place.split == splits.get(key)}
+        self._places = {key: kept.get(key) or _Place(split) for key, split in splits.items()}
         for gradient, key in params.items():
             if isinstance(gradient, ManagedStorage) and key in splits:
                 self._follow_norms(gradient, key)
 
     def _follow_norms(self, gradient: ManagedStorage, key: int) -> None:
+        """Have the norms that clipping asked for last time computed as this gradient leaves."""
         if gradient.norms is None:
             gradient.norms = Norms(self._asked_norms.get(key, ()))
             self._asked_norms[key] = gradient.norms.asked
 
     def idle_bytes(self) -> Bytes:
-        """The memory that waits for the next gradients."""
-        return bytes_in(block for home in self._homes.values() if home.is_free for block in home.blocks)
+        """Return the size of the blocks that are kept for the next gradients."""
+        return bytes_in(block for place in self._places.values() if place.is_free for block in place.blocks)
 
     def after_gradient(self, param: Tensor) -> None:
         self.passes.note(param)
@@ -115,7 +125,7 @@ class Gradients:
         self.passes.end_iteration()
         if self.leave_early:
             self._arrived.clear()  # The step downloads those itself.
-            sent = [storage for home in self._homes.values() if home.tenant and (storage := home.tenant())]
+            sent = [storage for place in self._places.values() if place.user and (storage := place.user())]
             back_bytes = sum(storage.nbytes for storage in sent if storage.has_our_memory)
             have_returned = 2 * back_bytes > sum(storage.nbytes for storage in sent)
             self._returns = self._returns + 1 if have_returned else 0
@@ -135,38 +145,46 @@ class Gradients:
         self._lasting.keep_for([])
 
     def note(self, param: Tensor | None) -> None:
-        """Autograd still holds an alias of the gradient it has just made, so that one leaves a turn later."""
+        """Offload the gradients that were finished earlier, and queue this parameter's, if one is given.
+
+        Autograd still holds an alias of the gradient that it has just made, so that one cannot leave yet.
+        """
         self._offload_arrived()
-        if param is not None and id(param) in self._homes:
+        if param is not None and id(param) in self._places:
             self._arrived[id(param)] = param
 
     def _offload_arrived(self) -> None:
         with self._store.paging():
             for key, param in list(self._arrived.items()):
-                storage, home = self._inventory.gradient_storage(param), self._homes.get(key)
-                if storage is None or home is None or storage.blocks or not self._takes(home, storage, param):
+                storage, place = self._inventory.gradient_storage(param), self._places.get(key)
+                if (
+                    storage is None
+                    or place is None
+                    or storage.blocks
+                    or not self._takes(place, storage, param)
+                ):
                     del self._arrived[key]
                 elif start_guarding(storage):
                     del self._arrived[key]
                     self._follow_norms(storage, key)
                     # It stays on a full disk, and the step finds it a place or raises before it begins.
                     with suppress(CapacityError):
-                        self._store.pager.offload(storage, self._blocks(home, storage))
+                        self._store.pager.offload(storage, self._blocks(place, storage))
             self._store.scheduler.poll()
 
-    def _takes(self, home: _Home, storage: ManagedStorage, param: Tensor) -> bool:
-        """No plan has promised RAM to one that leaves early."""
-        needs_ram = self.leave_early and not home.is_free
+    def _takes(self, place: _Place, storage: ManagedStorage, param: Tensor) -> bool:
+        """Whether the gradient can go to this place. No plan has promised RAM to one that leaves early."""
+        needs_ram = self.leave_early and not place.is_free
         has_room = not needs_ram or storage.nbytes <= self._store.headroom.read(HOST).spare_bytes
-        return has_room and home.suits(storage, param)
+        return has_room and place.suits(storage, param)
 
-    def _blocks(self, home: _Home, storage: ManagedStorage) -> list[Block]:
-        mover, split = self._store.mover, home.split_for(storage)
+    def _blocks(self, place: _Place, storage: ManagedStorage) -> list[Block]:
+        mover, split = self._store.mover, place.split_for(storage)
         if (
-            not home.is_free
-            or split_of_blocks(home.blocks) != split
-            or any(map(mover.is_misplaced, home.blocks))
+            not place.is_free
+            or split_of_blocks(place.blocks) != split
+            or any(map(mover.is_misplaced, place.blocks))
         ):
-            home.blocks = list(mover.blocks_for(storage, split))
-        home.tenant = weakref.ref(storage)
-        return home.blocks
+            place.blocks = list(mover.blocks_for(storage, split))
+        place.user = weakref.ref(storage)
+        return place.blocks

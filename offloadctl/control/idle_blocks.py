@@ -1,4 +1,4 @@
-"""Decides how long the blocks that activations have come back from are kept for the next ones."""
+"""Decides how long the empty blocks that held activations are kept for the next ones."""
 
 from offloadctl.control.planner import Plan
 from offloadctl.policy.placement import PLACED, TIERS
@@ -11,7 +11,7 @@ _IDLE_ITERATIONS = 64
 
 
 class IdleBlocks:
-    """Its methods need `Store.lock`."""
+    """Frees the idle blocks of a `BlockPool` when their room is needed. Its methods need `Store.lock`."""
 
     def __init__(self, store: Store, pool: BlockPool) -> None:
         self._store = store
@@ -22,13 +22,13 @@ class IdleBlocks:
         return self._pool.idle_bytes("cpu")
 
     def give_up_ram(self, nbytes: int) -> bool:
-        """Free those in RAM, unless these bytes fit beside them. Says if it did."""
+        """Free the idle blocks in RAM, unless these bytes fit beside them. Returns whether it freed them."""
         if is_due := self.ram_bytes > 0 and self._store.headroom.read(HOST).spare_bytes < nbytes:
             self._pool.free("cpu")
         return is_due
 
     def make_way(self, ram_bytes: int) -> None:
-        """For moves that may take this much RAM, and any amount of the disk."""
+        """Free what is in the way of moves that may take this much RAM, and any amount of the disk."""
         self._pool.free("nvme")
         self.give_up_ram(ram_bytes)
 

@@ -21,7 +21,7 @@ from offloadctl.tiers.gpu_pool import lasting
 
 @untraced
 def _moved(weight: "weakref.ref[Tensor]", gradient: Tensor | None) -> Tensor | None:
-    """A copy that autograd can keep as the weight's first gradient."""
+    """Copy a weight's first gradient into the pool for lasting memory. Autograd then keeps that copy."""
     param = weight()
     if torch.compiler.is_compiling() or param is None or gradient is None or param.grad is not None:
         return None
@@ -40,14 +40,14 @@ def _remove(hooks: dict[int, RemovableHandle]) -> None:
 class LastingGradients:
     def __init__(self) -> None:
         self._hooks: dict[int, RemovableHandle] = {}
-        """By the id of each weight."""
+        """The gradient hooks, by the id of each weight."""
         weakref.finalize(self, _remove, self._hooks).atexit = False
 
     def __bool__(self) -> bool:
         return bool(self._hooks)
 
     def keep_for(self, weights: Iterable[Tensor]) -> None:
-        """From the next pass on, and for no others."""
+        """Give the gradients of these weights, and of no others, their own segments from the next pass on."""
         wanted = {id(weight): weight for weight in weights}
         if wanted.keys() != self._hooks.keys():
             _remove(self._hooks)

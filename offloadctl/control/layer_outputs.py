@@ -8,12 +8,15 @@ from torch.nn.modules.conv import _ConvNd
 
 
 def output_bytes(module: nn.Module, first_input: Tensor) -> int:
-    """Return the size of a linear, convolutional or recurrent layer's output, and 0 for other modules.
+    """Return the size to expect of a module's output, or 0 if there is no need to know.
 
-    Only these can put out far more than they take in. The size is in fp32, to which losses convert.
+    Linear, convolutional and recurrent layers can put out far more than they take in. Their size is in fp32,
+    to which losses convert. Other modules are taken to keep the size of their input. That matters only in
+    evaluation, since in training the tensors that autograd saves show it.
     """
     if not (widths := _widths(module)):
-        return 0
+        is_needed = first_input.is_floating_point() and not torch.is_grad_enabled()
+        return int(first_input.numel()) * first_input.element_size() * is_needed
     elements = int(first_input.numel()) // widths[0] * widths[1]
     if isinstance(module, _ConvNd):
         stride = math.prod(module.stride)
@@ -24,9 +27,10 @@ def output_bytes(module: nn.Module, first_input: Tensor) -> int:
     return elements * torch.float32.itemsize
 
 
-def layer_name(module: nn.Module) -> str:
-    """Name a layer that has an `output_bytes` for an error message, as in `Linear(16, 32768)`."""
-    return f"{type(module).__name__}{_widths(module)}"
+def describe_output(module: nn.Module) -> str:
+    """Say for an error what `output_bytes` is the size of, as in "the output of Linear(16, 32768)"."""
+    name, widths = type(module).__name__, _widths(module)
+    return f"the output of {name}{widths}" if widths else f"the input of {name}"
 
 
 def _widths(module: nn.Module) -> tuple[int, int] | None:

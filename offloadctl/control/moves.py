@@ -17,7 +17,7 @@ Traffic = Counter[tuple[Tier, Tier]]
 def explained(
     traffic: Traffic, when: str, reason: str | None, gauges: Mapping[torch.device, Gauge]
 ) -> Iterator[dict[str, object]]:
-    """Net moves, so that a stopover in a lower tier is none. Without a `reason`, room is the reason."""
+    """Yield a log entry for each net move between two tiers. Without a `reason`, it names the limit."""
     for source, target in permutations(TIERS, 2):
         if (nbytes := traffic[source, target] - traffic[target, source]) > 0:
             upper = min(source, target, key=TIERS.index)

@@ -13,7 +13,7 @@ from offloadctl.tensors.shards import sharded_among
 
 
 def _layouts(weights: Sequence[Tensor]) -> list[tuple[Size, int]]:
-    """The shape and the size of an element, of those on the CPU. ZeRO-3 empties a weight between its uses."""
+    """Return the shape and element size of each weight on the CPU. ZeRO-3 keeps the shape in `ds_shape`."""
     on_cpu = (weight for weight in weights if weight.is_cpu and not is_lazy(weight))
     return [(Size(vars(weight).get("ds_shape", weight.shape)), weight.itemsize) for weight in on_cpu]
 
@@ -23,27 +23,28 @@ class OwnModules:
         self.widest = 0
         """The most features that any layer on the CPU can put out."""
         self.weight_bytes = 0
-        """Of all that the modules hold on the CPU."""
+        """The size of all weights that the modules hold on the CPU."""
         self.are_replaced = False
-        """Whether their weights have been found not to be the wrapper's."""
+        """Whether a module was seen with other tensors than the wrapper's as its weights."""
         self._present_ids: set[int] = set()
         self._lasting_ids: set[int] = set()
-        """Of weights, and of the modules whose weights come and go."""
+        """The ids of all weights ever added, and of the modules whose weights come and go."""
         self._are_sharded = False
         self.add(weights)
 
     def add(self, weights: Sequence[Tensor]) -> None:
-        """Those that the modules hold, whatever the optimizer is given later."""
+        """Count the modules of these weights as ours for good, whatever the optimizer is given later."""
         self._lasting_ids.update(map(id, weights))
         self.measure(weights)
         self.weight_bytes = sum(shape.numel() * itemsize for shape, itemsize in _layouts(weights))
 
     def follow(self, weights: Sequence[Tensor]) -> None:
-        """Those that the wrapper has now."""
+        """Record the weights that the wrapper has now."""
         self._present_ids = set(map(id, weights))
         self._are_sharded = bool(sharded_among(weights))
 
     def measure(self, weights: Sequence[Tensor]) -> None:
+        """Raise `widest` to the largest dimension of these weights."""
         widths = (max(shape) if len(shape) > 1 else 1 for shape, _ in _layouts(weights))  # Masters are flat.
         self.widest = max([self.widest, *widths])
 
@@ -52,7 +53,7 @@ class OwnModules:
         return not self._present_ids.isdisjoint(map(id, weights))
 
     def includes(self, module: nn.Module, weights: Iterable[Tensor | None]) -> bool:
-        """At its call. One without weights does not count."""
+        """Whether a module that is being called has weights, and belongs to the trained model."""
         if self._are_sharded and id(module) not in self._lasting_ids and hasattr(module, "unshard"):
             # FSDP2 gathers only after the global hooks.
             self._lasting_ids.update(map(id, module.modules() if self.has_any(module.parameters()) else ()))

@@ -8,11 +8,11 @@ from offloadctl.tensors.aliases import is_in_backward
 
 
 class Passes:
-    """By each weight's gradients, since a reentrant checkpoint runs a backward pass within another."""
+    """Counts each weight's gradients, since a reentrant checkpoint runs one backward pass within another."""
 
     def __init__(self) -> None:
         self._counts: Counter[int] = Counter()
-        """By the id of each weight."""
+        """The number of gradients in this iteration, by the id of each weight."""
         self._last_count = 0
 
     def note(self, param: Tensor) -> None:
@@ -33,5 +33,5 @@ class Passes:
         return self._last_count > 1
 
     def is_last(self, param: Tensor) -> bool:
-        """Whether the gradient that it has just got is final, if this iteration is like the last."""
+        """Whether the gradient that this weight has just got is final, if this iteration is like the last."""
         return self._counts[id(param)] == self._last_count

@@ -27,33 +27,36 @@ class Situation(NamedTuple):
     extra_bytes: int = 0
     """What someone else is about to allocate."""
     paged_kinds: Collection[Kind] = ()
-    """Those that were paged while the peak was measured, so that it includes their fetching."""
+    """The kinds that were paged while the peak was measured, so that it includes their fetching."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Where each tensor's bytes belong, and the totals that follow from that."""
+
     items: Sequence[Item] = ()
     splits: Sequence[Split] = ()
     """For each item, its bytes in each tier."""
     totals: Counter[torch.device] = field(default_factory=Counter)
+    """The bytes that stay on each device."""
     gradient_totals: Counter[torch.device] = field(default_factory=Counter)
-    """The bytes that it leaves on each device: all, and those of gradients."""
+    """The part of those that is gradients."""
     managed: Counter[torch.device] = field(default_factory=Counter)
     """All bytes, by the device that computes with them."""
     streaming: set[torch.device] = field(default_factory=set)
     """The devices that something passes through on its way to a lower tier."""
     paging: dict[torch.device, set[Kind]] = field(default_factory=lambda: defaultdict(set))
-    """The devices that parameters or gradients leave."""
+    """For each device that parameters or gradients leave, which of the two do."""
     largest_paged: Counter[torch.device] = field(default_factory=Counter)
-    """The size of the largest weight that leaves each."""
+    """The size of the largest weight that leaves each device."""
     exhausted: set[torch.device] = field(default_factory=set)
     """The devices that no other plan could relieve further."""
     missing_bytes: dict[torch.device, int] = field(default_factory=dict)
-    """By how much it breaks a device's limit."""
+    """For each device whose limit the plan breaks, by how much."""
     disk_bytes: int = 0
     disk_room_bytes: int = UNLIMITED
     targets: dict[str, Budget] | None = None
-    """What decided the splits, unless shares did."""
+    """The budgets that decided the splits, by device name, or None under fixed shares."""
 
     @property
     def overfills_disk(self) -> bool:
@@ -65,17 +68,17 @@ class Plan:
 
 
 def fetch_bytes(largest_bytes: int, geometry: Geometry, reserve_bytes: int) -> int:
-    """What paging tensors of up to this size takes: one in use, and a window in each direction."""
+    """Return the memory that paging tensors of up to this size takes: one in use, and two windows."""
     return largest_bytes + 2 * window_bytes(geometry, reserve_bytes)
 
 
 def margin_bytes(largest_bytes: int, reserve_bytes: int) -> int:
-    """What activations leave free beyond the reserve, for an operator on the largest of them."""
+    """Return what to keep free beyond the reserve for an operator on an activation of this size."""
     return max(LIVE_COPIES * largest_bytes - reserve_bytes // 2, 0)
 
 
 def _paging_bytes(of_model: Sequence[Item], situation: Situation, geometry: Geometry, room_bytes: int) -> int:
-    """What paging these weights and gradients would add to the peak that was measured."""
+    """Return what paging these weights and gradients would add to the peak that was measured."""
     if not of_model or (situation.room.is_measured and Kind.PARAMETER in situation.paged_kinds):
         return 0
     largest_bytes = max(item.nbytes for item in of_model)
@@ -92,7 +95,7 @@ def _paging_bytes(of_model: Sequence[Item], situation: Situation, geometry: Geom
 def _budgets(
     device: torch.device, situation: Situation, geometry: Geometry, of_model: Sequence[Item]
 ) -> Budgets:
-    """What may stay on the device, so that the pass, the step and this moment each have their room."""
+    """Return what may stay on the device, so that there is room now, in the passes and in the step."""
     room, workspace, ring_bytes = situation.room, situation.workspace, geometry.ring_bytes(device)
     step_bytes = room.step_bytes - workspace.temporary_bytes
     now_bytes, peak_bytes = room.now_bytes - situation.extra_bytes, room.peak_bytes
@@ -105,7 +108,7 @@ def _budgets(
         peak_bytes - (ring_bytes if device == HOST else 0),
         min(step_bytes - workspace.fetched_bytes, now_bytes) - ring_bytes,
     )
-    # Only state makes way for that.
+    # A step that ends under the next pass needs room too, but the model is not paged for that.
     ending_bytes = max(step_bytes - room.after_step_bytes - ring_bytes, model_bytes)
     streaming_bytes = min(streaming_bytes, ending_bytes) if room.after_step_bytes else streaming_bytes
     # Trimming is slower than having state on disk, but much faster than paging.
@@ -135,8 +138,14 @@ def _all_budgets(
     }
 
 
+def _at_most(budget: Budget, nbytes: int) -> Budget:
+    return Budget(
+        min(budget.resident_bytes, nbytes), min(budget.streaming_bytes, nbytes), budget.paging_bytes
+    )
+
+
 def still_holds(plan: Plan, situations: Mapping[torch.device, Situation], geometry: Geometry) -> bool:
-    """A quick test, for a plan that pages nothing, that `make_plan` would repeat it. It fails if in doubt."""
+    """Whether `make_plan` is sure to repeat a plan that pages nothing. It is quick, and False if in doubt."""
     by_name = _all_budgets(plan.items, situations, geometry)
     return plan.targets in (None, {name: budgets.target for name, budgets in by_name.items()}) and all(
         plan.totals[device] <= by_name[str(device)].ceiling.of(device in plan.streaming)
@@ -152,11 +161,9 @@ def make_plan(
     shares: tuple[Shares, Collection[Kind]] | None = None,
     has_unified_memory: bool = False,
 ) -> Plan:
-    """Only what does not fit leaves, unless there are fixed `shares` of the kinds that may move."""
-    devices, by_name = (
-        {str(device): device for device in situations},
-        _all_budgets(items, situations, geometry),
-    )
+    """Place the items. Only what does not fit leaves, unless there are fixed `shares` of some kinds."""
+    devices = {str(device): device for device in situations}
+    by_name = _all_budgets(items, situations, geometry)
     if shares:
         free = [item for item in items if item.kind in shares[1]]
         shared = iter(place_by_shares(free, shares[0].gpu, shares[0].cpu, geometry.extent_bytes))
@@ -164,9 +171,9 @@ def make_plan(
     else:
         # With unified memory, RAM is the GPU's own, so only the disk relieves it.
         most = sum(item.nbytes for item in items if item.home == "cpu") if has_unified_memory else UNLIMITED
-        ram = Budgets(*(Budget(min(b[0], most), min(b[1], most), b[2]) for b in by_name["cpu"]))
+        ram = Budgets(*(_at_most(budget, most) for budget in by_name["cpu"]))
         splits = place(items, by_name | {"cpu": ram}, disk_room_bytes, geometry.extent_bytes)
-    # One that had to stretch a budget depends on more than its targets.
+    # A plan that the disk's room has shaped depends on more than its targets.
     targets = {name: budgets.target for name, budgets in by_name.items() if disk_room_bytes == UNLIMITED}
     plan = Plan(
         items,

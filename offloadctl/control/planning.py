@@ -1,4 +1,4 @@
-"""Puts the policy, a survey and the forecast to the planner. It moves nothing."""
+"""Gathers the planner's inputs from the policy, a survey and the forecast. It moves nothing."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -28,14 +28,14 @@ _NO_WORKSPACE = Workspace()
 class Planning:
     def __init__(self, inventory: Inventory, store: Store, gradients: Gradients) -> None:
         self.paged_in_peak: Mapping[torch.device, set[Kind]] = {}
-        """What was paged throughout the last iteration."""
+        """The kinds that were paged throughout the last iteration, whose peak includes their fetching."""
         self._inventory = inventory
         self._store = store
         self._gradients = gradients
         self._headroom, self._ledger, self._forecast = store.headroom, store.ledger, store.forecast
         self._geometry = store.tiers.geometry
         self._unplaced_bytes: Bytes = Counter()
-        """In the ledger and in no survey, such as the old state in a state dict that the user has kept."""
+        """What is in the ledger but in no survey, such as old state in a state dict that the user kept."""
 
     def configure(self, policy: Policy) -> None:
         """Check the policy against this machine and model, and only then adopt it."""
@@ -83,7 +83,7 @@ class Planning:
         )
 
     def read_disk(self, items: Sequence[Item]) -> DiskGauge:
-        """Also tells the disk tier how to share the room out among its folders."""
+        """Return the disks' room, and tell the disk tier how much each folder may take."""
         state_bytes = sum(item.nbytes for item in items if item.kind == Kind.OPTIMIZER)
         checkpoint_bytes = bytes_by_device(self._inventory.all_params()).total() + state_bytes
         disk = self.disk_budget.read(self._store.tiers.disk.bytes_by_folder(), checkpoint_bytes)
@@ -91,6 +91,7 @@ class Planning:
         return disk
 
     def make(self, survey: Survey, workspaces: Workspaces, extra: Bytes, disk_is_full: bool = False) -> Plan:
+        """Return a plan, which may not fit. With `disk_is_full`, it adds nothing to the disk."""
         held = Counter({device: self._ledger.held_bytes(device, PLACED) for device in self._headroom.devices})
         self._unplaced_bytes = held - bytes_on(list(self._store.storages)) - self._gradients.idle_bytes()
         situations = self._situations(workspaces, extra)
@@ -114,7 +115,10 @@ class Planning:
         return plan
 
     def lets_gradients_leave_early(self, plan: Plan) -> bool:
-        """See Note [Gradients leave early for the CPU]. DDP and the engines rewrite them after backward."""
+        """Whether Note [Gradients leave early for the CPU] applies under this plan.
+
+        It does not under DDP or an engine, which rewrite gradients after backward.
+        """
         inventory, budget = self._inventory, (plan.targets or {}).get("cpu")
         may_leave = self.policy.update_on == "cpu" and Kind.GRADIENT in inventory.movable_kinds
         are_rewritten = (
@@ -126,6 +130,7 @@ class Planning:
         return 0 < on_gpus_bytes <= budget.streaming_bytes - plan.totals[HOST]
 
     def refusal(self, plan: Plan, extra: Bytes) -> CapacityError:
+        """Return the error for a plan that does not fit."""
         for device, missing_bytes in plan.missing_bytes.items():
             return self.lack_of_memory(device, missing_bytes, plan.totals[device], extra[device])
         return shortfall.of_disk(plan, self.read_disk(plan.items), self.policy, self._headroom.read(HOST))
@@ -133,12 +138,13 @@ class Planning:
     def lack_of_memory(
         self, device: torch.device, missing_bytes: int, held_bytes: int, extra_bytes: int = 0
     ) -> CapacityError:
+        """Return the error for a device that lacks `missing_bytes`, or more if its latest peak says so."""
         usage = shortfall.Usage(device, self._inventory, self._store)
-        missing_bytes = max(missing_bytes, held_bytes - self._forecast.worst_lately(device).hard_room_bytes)
+        missing_bytes = max(missing_bytes, held_bytes - self._forecast.latest_peak(device).hard_room_bytes)
         return shortfall.of_memory(usage, missing_bytes, held_bytes, extra_bytes, self.policy)
 
     def check(self, survey: Survey, workspaces: Workspaces | None = None, extra: Bytes | None = None) -> Plan:
-        """A plan that fits, or a CapacityError. Moves nothing."""
+        """Return a plan that fits, or raise `CapacityError`."""
         workspaces, extra = workspaces or {}, extra or Counter()
         if not (plan := self.make(survey, workspaces, extra)).fits:
             self._headroom.release_caches()  # Memory that is only cached must not end a run.
@@ -147,7 +153,7 @@ class Planning:
         return plan
 
     def would_repeat(self, plan: Plan, workspaces: Workspaces) -> bool:
-        """Whether today's room gives the same answer for the same tensors."""
+        """Whether planning the same tensors with the present room would give the same plan."""
         situations = self._situations(workspaces, Counter())
         for device, situation in situations.items():
             # The gradients are among the items, and until a survey finds them, in the readings too.
@@ -161,7 +167,7 @@ class Planning:
         return is_same
 
     def all_fits(self, plan: Plan, workspaces: Workspaces, with_own_step: bool = False) -> bool:
-        """Whether nothing needs to be offloaded, in a time that does not grow with the model."""
+        """Whether nothing needs to be offloaded. The time this takes does not grow with the model."""
         for device, gauge in self._headroom.latest.items():
             room, space = self._forecast.room(device, gauge), workspaces.get(device, _NO_WORKSPACE)
             held_bytes = max(

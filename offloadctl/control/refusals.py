@@ -1,4 +1,4 @@
-"""Refuses a pass that would cross a limit on resident RAM, which no allocator does."""
+"""Refuses a pass or an operator that would cross a limit on resident RAM, which no allocator enforces."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ import torch
 from offloadctl.control import shortfall
 from offloadctl.control.controller import Controller
 from offloadctl.control.crossings import Crossings
-from offloadctl.control.lookout import MOST_COPIES
+from offloadctl.control.input_watch import MOST_COPIES
 from offloadctl.control.watch import Watch
 from offloadctl.errors import CapacityError
 from offloadctl.memory.headroom import DEFAULT_RESERVE, NEAR_LIMIT_BYTES, Gauge
@@ -29,6 +29,7 @@ _CODE_BYTES, _MOST_PANEL_BYTES = 8 * MiB, 16 * MiB
 
 
 def code_bytes(gauge: Gauge) -> int:
+    """Return the RAM to allow for an operator's code, which is paged in at its first call."""
     return min(_CODE_BYTES, gauge.reserve_bytes // 4)
 
 
@@ -37,7 +38,7 @@ def _operator_bytes(result_bytes: int, gauge: Gauge, is_product: bool) -> int:
 
 
 class Refusals:
-    """Its methods are called once room has been made, or are given the means to make it."""
+    """Raises `CapacityError` for what cannot fit. Callers make room first, or pass the means to make it."""
 
     def __init__(self, inventory: Inventory, store: Store, controller: Controller, watch: Watch) -> None:
         self.crossings = Crossings(store.headroom)
@@ -48,12 +49,12 @@ class Refusals:
         self._watch = watch
         self._checks_every_operator = False
         self._unhooked_bytes = 0
-        """What watched operators have taken since the last hook."""
+        """The bytes that watched operators have taken since the last hook."""
         self._has_stopped_backward = False
 
     @contextmanager
     def raising(self) -> Iterator[None]:
-        """The next pass may be smaller, and is not to be judged by one that was refused."""
+        """Log errors, and after a refusal forget what this pass took, since the next may be smaller."""
         try:
             with self._store.logging_errors():
                 yield
@@ -61,12 +62,15 @@ class Refusals:
             self._forecast.forget_swings()
             self._forecast.forget_peak()
             self.crossings.forget()
-            self._watch.lookout.forget_inputs()
+            self._watch.input_watch.forget_inputs()
             self._has_stopped_backward |= is_in_backward()
             raise
 
     def release_refused_graph(self) -> None:
-        """Autograd's queue keeps what a failed backward had yet to run, until the thread's next backward."""
+        """Free the graph of a backward pass that was refused, by running a trivial one.
+
+        Autograd's queue keeps what a failed pass had yet to run, until the thread's next backward pass.
+        """
         if self._has_stopped_backward and not is_in_backward():
             self._has_stopped_backward = False
             # `torch.func` may forbid it.
@@ -75,7 +79,11 @@ class Refusals:
                 torch.autograd.grad(leaf.neg(), leaf)
 
     def before_pass(self, swing_bytes: int | None, spike_bytes: int) -> None:
-        """Recent ones took `swing_bytes` more than is used now, and `spike_bytes` between two hooks."""
+        """Refuse a pass that is expected not to fit, and watch the operators of one that barely does.
+
+        Recent passes took `swing_bytes` more than is used now, which is None if there were none. Gradients
+        take up to `spike_bytes` between two hooks.
+        """
         controller, gauge = self._controller, self._headroom.latest[HOST]
         if not gauge.is_resident_size:
             return
@@ -115,10 +123,12 @@ class Refusals:
         return nbytes
 
     def before_unwatched_pass(self) -> None:
+        """Start looking for a crossing in a pass that has no hooks."""
         if not (self._store.status.is_forked or self._store.is_in_own_work):
             self.crossings.begin_iteration()
 
     def before_module(self) -> None:
+        """Report a crossing, and start watching compiled code and operators if they may not fit."""
         self.after_hook()
         if torch.is_grad_enabled():
             self.crossings.begin_iteration()
@@ -134,21 +144,28 @@ class Refusals:
             self._watch_unforeseen_backward()
 
     def _watch_unforeseen_backward(self) -> None:
-        """Only a model shows ties, and an engine has buffers of its own. The first pass will tell."""
+        """Watch the operators of a first pass whose backward cannot be predicted.
+
+        Without a model, tied weights are unknown, and an engine has buffers of its own.
+        """
         if not self._forecast.is_measured:
             self.watch_operators_unless_fit((TIED_GRADIENTS + 1) * self._watch.own.weight_bytes)
 
     def watch_operators_unless_fit(self, most_bytes: int) -> None:
+        """Check every large operator until the next step, unless these bytes are free."""
         gauge = self._headroom.latest[HOST]
         if gauge.is_resident_size and most_bytes > max(gauge.hard_bytes, 0):
             self._checks_every_operator = True
             self._watch.watch_operators()
 
     def before_operator(self, name: str, nbytes: int) -> None:
-        """No room can be made here, since a kernel that has called this one may hold bare addresses."""
+        """Refuse an operator whose result of `nbytes` would not fit.
+
+        Nothing can be evicted here, since a kernel that has called this operator may hold bare addresses.
+        """
         self._unhooked_bytes += nbytes
-        is_past_the_hooks = self._unhooked_bytes > self._headroom.latest[HOST].reserve_bytes // 4
-        if (self._checks_every_operator or is_past_the_hooks) and self._is_the_programs_turn:
+        is_far_from_a_hook = self._unhooked_bytes > self._headroom.latest[HOST].reserve_bytes // 4
+        if (self._checks_every_operator or is_far_from_a_hook) and self._is_in_user_code:
             with self.raising(), self._store.lock:
                 if nbytes > self._inventory.largest_activation[0]:
                     self._inventory.largest_activation = nbytes, f"the result of {name}"
@@ -157,9 +174,12 @@ class Refusals:
                 self._controller.require_room(HOST, _operator_bytes(nbytes, gauge, is_product))
 
     def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None:
-        """No kernel is running, so state can make way. Operands stay, and weights, for later graphs."""
+        """Make room for a buffer that compiled code is about to allocate, or refuse it.
+
+        No kernel is running, so state can leave. The operands stay, and so do the weights, for later graphs.
+        """
         store, gauge = self._store, self._headroom.latest[HOST]
-        if not self._is_the_programs_turn or store.status.damage:
+        if not self._is_in_user_code or store.status.damage:
             return
         with self.raising(), store.lock:
             # Any buffer may be for a product.
@@ -185,7 +205,8 @@ class Refusals:
                 self._controller.invalidate()  # Later hooks may move what this plan could not.
 
     @property
-    def _is_the_programs_turn(self) -> bool:
+    def _is_in_user_code(self) -> bool:
+        """Whether an allocation on this thread is the program's, and not offloadctl's own."""
         store = self._store
         return not (store.is_busy or store.lock._is_owned() or store.status.is_forked)  # type: ignore[attr-defined]
 
@@ -194,12 +215,13 @@ class Refusals:
         self.crossings.end_iteration()
 
     def after_hook(self) -> None:
+        """Report a crossing since the last hook, unless that would interrupt a step."""
         self._unhooked_bytes = 0
         if not self._store.status.is_in_closure:
             self._report_crossing()
 
     def before_undivided_closure(self) -> None:
-        """An error inside would leave the step half made, so the next step reports a crossing."""
+        """Report the last step's crossing now, since an error in a closure would leave a step half made."""
         if self.crossings.excess_bytes:
             self._headroom.release_caches(HOST)  # Or malloc's holes would fail a smaller pass too.
             with self.raising():

@@ -20,7 +20,7 @@ from offloadctl.tiers.tiers import HOST
 
 
 def _random_restorers(devices: Iterable[torch.device]) -> Iterator[Callable[[], object]]:
-    """Each puts one generator back to its present state."""
+    """Yield a function for each random generator, which puts it back to its present state."""
     yield partial(torch.set_rng_state, torch.get_rng_state())
     yield partial(random.setstate, random.getstate())
     if numpy_random := sys.modules.get("numpy.random"):
@@ -31,7 +31,10 @@ def _random_restorers(devices: Iterable[torch.device]) -> Iterator[Callable[[], 
 
 
 class AllModules:
-    """A pass may run any module, also compiled or past its hooks, and train another optimizer's weights."""
+    """Keeps a weak set of every module in the process.
+
+    A pass may run any of them, also compiled or past its hooks, and train another optimizer's weights.
+    """
 
     def __init__(self) -> None:
         self.found = found = weakref.WeakSet(o for o in gc.get_objects() if issubclass(type(o), nn.Module))
@@ -43,12 +46,14 @@ class AllModules:
 
 
 def _is_packed(buffer: Tensor) -> bool:
-    """Quantised weights and masks. A copy for each pass could double the model's memory."""
+    """Whether a buffer holds quantised weights or a mask. Copying those could double the model's memory."""
     is_narrow = buffer.element_size() == 1 or buffer.dtype in (torch.int16, torch.int32)
     return is_narrow and buffer.numel() > 1 << 16 and not buffer.is_inference()
 
 
 class _Buffers:
+    """A snapshot of modules' buffers. Of packed ones, only the version is kept."""
+
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._saved = [
             (module, name, buffer, buffer if _is_packed(buffer) else buffer.detach().clone())
@@ -71,6 +76,8 @@ class _Buffers:
 
 
 class Replay:
+    """A snapshot of the gradients, buffers and random state before a pass."""
+
     def __init__(
         self,
         params: Iterable[Tensor],
@@ -98,6 +105,7 @@ class Replay:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Notice whether the pass in this block adds to the gradients of earlier passes."""
         with ExitStack() as hooks:
             for param in self._params:
                 if id(param) in self._sums:
@@ -117,7 +125,7 @@ class Replay:
         self._has_added_to_a_sum |= self._is_sum(param)
 
     def obstacle(self) -> str | None:
-        """Why the pass cannot be run again."""
+        """Return why the pass cannot be run again, or None if it can."""
         grads = [(param, param.grad) for param in self._params if param.grad is not None]
         if self._has_added_to_a_sum:
             return "it had begun to add to the gradients of earlier passes"
@@ -132,6 +140,7 @@ class Replay:
         return None
 
     def rewind(self) -> None:
+        """Undo what the failed pass has changed."""
         for param in self._params:
             is_sum = self._is_sum(param)
             zeros = self._zeros[id(param)]() if id(param) in self._zeros else None

@@ -18,7 +18,7 @@ from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory
 
 T = TypeVar("T")
-# Of the state still on the device. Each attempt costs a pass, so a few large cuts beat many small ones.
+# Shares of what is still on the device. Each attempt costs a pass, so a few large cuts beat many small ones.
 _SHARES_TO_FREE = (1 / 4, 1 / 2, 1)
 _SHARES_OF_ACTIVATIONS = (1 / 2, 1)
 _NONE_LEFT, _FIXED = "Nothing more can leave.", "Fixed shares let nothing leave."
@@ -67,6 +67,7 @@ class Rescuer:
         return gpus if gpus and _is_of_a_gpu(error) else [HOST]
 
     def explain(self, error: BaseException, outcome: str) -> OutOfMemoryError:
+        """Turn an out-of-memory error into one that says what fills the device, followed by `outcome`."""
         with self._store.lock:
             self._store.headroom.read_all()
             devices = self._exhausted_devices(error)
@@ -77,6 +78,7 @@ class Rescuer:
 
     @contextmanager
     def explaining(self, outcome: str, unless: Callable[[], bool] = bool) -> Iterator[None]:
+        """Raise `explain`'s error for running out of memory in this block, unless `unless()` is true."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
@@ -85,7 +87,7 @@ class Rescuer:
             raise
 
     def incomplete_step(self, error: BaseException) -> IncompleteStepError:
-        """What to raise in place of an error that invites a retry, once the step has changed something."""
+        """Return the error to raise in place of one that invites a retry, once the step has begun."""
         if not self._store.status.damage:
             self._store.status.stop_halfway(error)
         reason = str(error).removesuffix(HALFWAY_ADVICE).rstrip() or "Out of memory."
@@ -97,6 +99,7 @@ class Rescuer:
     def run(
         self, function: Callable[[], T], model: torch.nn.Module | None, count_steps: Callable[[], int]
     ) -> T:
+        """Call the function, and whenever it runs out of memory, undo it, offload more and call it again."""
         self._modules = self._modules or AllModules()
         replay = Replay(self._inventory.trainable(), self.zeroed, model, self._modules.found)
         shares, steps = iter(_SHARES_TO_FREE), count_steps()
@@ -129,7 +132,7 @@ class Rescuer:
                 cuts = (Counter({d: int(n * share) for d, n in held.items()}) for share in activation_shares)
                 has_spared = any(held.values()) and any(map(activations.spare, cuts))
                 if not (has_spared or any(self._controller.shed(devices, share) for share in shares)):
-                    activations.spare_nothing()
+                    activations.reset_spared()
                     raise failure
             self.retries += 1
 

@@ -21,7 +21,7 @@ from offloadctl.update.inventory import Inventory
 
 
 class Sender:
-    """Its methods need `Store.paging()`."""
+    """Chooses the activations that leave, and their tier. Its methods need `Store.paging()`."""
 
     def __init__(
         self, inventory: Inventory, store: Store, planning: Planning, pager: ActivationPager
@@ -34,13 +34,16 @@ class Sender:
         self.most_bytes: dict[Tier, Bytes] = defaultdict(Counter)
         """The most that each tier has had in this iteration, by the device that it came from."""
         self._margin: Bytes = Counter()
-        """The pager's, when room was last made."""
+        """The pager's margin when room was last made."""
         self._shared_out: Counter[Tier] = Counter()
         """Under fixed shares, the bytes that each tier was given."""
         self._disk_room_bytes: int | None = None
 
     def make_room(self, headroom: Headroom, device: torch.device, nbytes: int) -> None:
-        """Send the oldest away until these bytes fit. A window more starts, and ends behind the pass."""
+        """Offload the oldest activations until these bytes fit.
+
+        One window more is started, and is written while the pass goes on.
+        """
         self._pager.poll()
         self._empty_cache_after_logits(device)
         missing_bytes = self._missing_bytes(headroom, device, nbytes)
@@ -52,7 +55,7 @@ class Sender:
                 return
 
     def _free(self, device: torch.device, nbytes: int) -> bool:
-        """Says if any have left."""
+        """Offload this many bytes, and wait for them. Returns whether any have left."""
         soon_bytes, freed_bytes = nbytes + self._ahead_bytes, self._pager.freed_bytes
         self._pager.count_movable_if_due()
         self._send_away(device, soon_bytes)
@@ -63,7 +66,10 @@ class Sender:
         return self._pager.freed_bytes > freed_bytes
 
     def _empty_cache_after_logits(self, device: torch.device) -> None:
-        """Or activations and gradients would settle in their segments, and leave fragments of gigabytes."""
+        """Empty a GPU's cache once backward has passed the logits.
+
+        Activations and gradients would otherwise settle in their segments, and leave fragments of gigabytes.
+        """
         fall_bytes = self._margin[device] - self._pager.margin[device]
         self._margin[device] = self._pager.margin[device]
         is_crowded = device != HOST and any(most[device] for most in self.most_bytes.values())
@@ -71,7 +77,10 @@ class Sender:
             self._store.headroom.release_caches(device)
 
     def _missing_bytes(self, headroom: Headroom, device: torch.device, nbytes: int) -> int | None:
-        """None while a window more would fit as well. It trims, so that later readings show the room."""
+        """Return how much more has to be free, which may be negative, or None if a window more fits too.
+
+        It trims the heap if need be, so that the reading shows what has left.
+        """
         spare_bytes = headroom.read(device).spare_bytes
         if (
             device == HOST
@@ -84,11 +93,12 @@ class Sender:
 
     @property
     def _ahead_bytes(self) -> int:
-        """In backward, a wide window would send away what was just prefetched."""
+        """How much to offload ahead of need. In backward, too much would evict what was just prefetched."""
         is_in_forward = self._pager.last_sequence is None
         return self._pager.window_bytes if is_in_forward else self._store.pager.window_bytes
 
     def share_out(self, device: torch.device) -> None:
+        """Under fixed shares, send each new activation to the tier that is furthest below its share."""
         if (shares := self._planning.policy.placement) == "adaptive":
             return
         for storage in self._pager.take_movable(device):
@@ -104,7 +114,7 @@ class Sender:
             self._trim()
 
     def _trim(self) -> None:
-        """What has left is still in malloc's heap."""
+        """Trim malloc's heap, which still holds the memory of what has left."""
         self._store.headroom.release_caches(HOST)
         self._pager.freed_bytes = 0
 
@@ -112,7 +122,7 @@ class Sender:
         return sum(storage.nbytes for storage in self._pager.leaving(device))
 
     def _send_away(self, device: torch.device, nbytes: int) -> None:
-        """Until this many bytes are on their way."""
+        """Start offloading the oldest activations, until this many bytes are on their way."""
         nbytes -= self._leaving_bytes(device)
         for storage in self._pager.take_movable(device) if nbytes > 0 else ():
             nbytes -= storage.nbytes * self._offload(storage, ["nvme"] if device == HOST else ["cpu", "nvme"])
@@ -120,7 +130,7 @@ class Sender:
                 break
 
     def _wait(self, device: torch.device, nbytes: int) -> None:
-        """Until this many bytes have left."""
+        """Wait until this many bytes have left."""
         for storage in self._pager.leaving(device):
             if nbytes > 0:
                 nbytes -= storage.nbytes
@@ -139,7 +149,7 @@ class Sender:
         return True
 
     def _spare_ram_bytes(self) -> int:
-        """A new block is not resident until its copy has its turn."""
+        """Return the spare RAM, less new blocks that are not resident until their copies run."""
         leaving = self._store.scheduler.queued(State.LEAVING)
         unseen_bytes = sum(storage.nbytes for storage in leaving if storage.blocks[0].tier == "cpu")
         return self._store.headroom.read(HOST).spare_bytes - unseen_bytes
@@ -155,7 +165,7 @@ class Sender:
         return free_bytes >= nbytes
 
     def _widen_slots(self, storage: SavedStorage) -> None:
-        """They were sized for the model, which may be tiny beside its activations."""
+        """Enlarge the staging slots for this activation. They were sized for the model, which may be tiny."""
         store, geometry = self._store, self._store.tiers.geometry
         reserve_bytes = min(gauge.reserve_bytes for gauge in store.headroom.latest.values())
         suited = Geometry.for_activations(home_tier(storage.device), storage.nbytes, reserve_bytes)
@@ -165,7 +175,7 @@ class Sender:
             store.pager.fit_window(reserve_bytes)
 
     def _offload(self, storage: SavedStorage, tiers: list[Tier]) -> bool:
-        """To the first of the tiers that has room. Returns whether it is on its way."""
+        """Send a storage to the first of the tiers that has room. Returns whether it is on its way."""
         for tier in tiers:
             with suppress(CapacityError, DiskRefused):
                 self._widen_slots(storage)
@@ -178,7 +188,7 @@ class Sender:
         return False
 
     def follow(self, plan: Plan) -> None:
-        """Activations have what it leaves of the disk."""
+        """Adopt a new plan. Activations get the disk space that it leaves."""
         self._plan, self._disk_room_bytes = plan, None
 
     def end_iteration(self) -> None:

@@ -3,7 +3,7 @@
 import torch
 
 from offloadctl.control.planner import Plan
-from offloadctl.control.strangers import unmanaged_models
+from offloadctl.control.unmanaged import unmanaged_models
 from offloadctl.errors import CapacityError
 from offloadctl.memory.disk_budget import DiskGauge
 from offloadctl.memory.headroom import Gauge
@@ -39,7 +39,7 @@ class Usage:
         self.held_bytes = store.ledger.held_bytes(device, [Kind.OPTIMIZER, "staging"])
         known_bytes = self.model_bytes + self.held_bytes + self.unmanaged_bytes
         self.untouched_bytes = 0
-        """Libraries map buffers and stacks as they are imported, and may never use them."""
+        """What an rlimit counts but is not resident, such as libraries' unused buffers and stacks."""
         if self.gauge.binding.counts_address_space:
             resident_bytes = read_process_memory("/proc/self").resident_bytes
             self.untouched_bytes = max(self.gauge.binding.used_bytes - max(resident_bytes, known_bytes), 0)
@@ -47,6 +47,7 @@ class Usage:
         self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
         self.outside_bytes = store.headroom.others_bytes(device)
         self.moves_the_model = inventory.has_model and Kind.PARAMETER in inventory.movable_kinds
+        self.is_in_undivided_step = store.status.is_in_closure
         self.activations_are_stuck = False
         self.in_one_operator, self.for_activations = "", "use a smaller batch or activation checkpointing"
         nbytes, what = inventory.largest_activation
@@ -83,6 +84,7 @@ class Usage:
 
 
 def raise_the_limit(gauge: Gauge) -> str:
+    """Return the advice for the limit that binds, such as "raise cpu.limit"."""
     source = gauge.binding.source.removesuffix(divided("", gauge.binding.ranks))
     return "free other memory" if source.startswith(("system memory", "GPU memory")) else f"raise {source}"
 
@@ -90,7 +92,10 @@ def raise_the_limit(gauge: Gauge) -> str:
 def of_memory(
     usage: Usage, missing_bytes: int, state_bytes: int, gradient_bytes: int, policy: Policy
 ) -> CapacityError:
-    """`state_bytes` would stay on the device, and `gradient_bytes` are yet to be created."""
+    """Return the error for RAM or a GPU that lacks `missing_bytes`.
+
+    `state_bytes` would stay on the device, and `gradient_bytes` are yet to be created.
+    """
     binding, wanted_bytes = usage.gauge.binding, missing_bytes + usage.gauge.reserve_bytes
     needed, allowed = format_bytes(binding.limit_bytes + missing_bytes), format_bytes(binding.limit_bytes)
     if needed == allowed:
@@ -110,8 +115,12 @@ def of_memory(
         lines.append(f"The first backward pass adds {format_bytes(gradient_bytes)} of gradients.")
         remedies.append("freeze parameters that need no gradient")
     if state_bytes >= missing_bytes:
-        lines.append(f"{format_bytes(state_bytes)} that could be offloaded cannot leave.")
-        remedies.append(_free_the_state(policy))
+        if usage.is_in_undivided_step:
+            lines.append(f"{format_bytes(state_bytes)} must stay during a step that cannot be divided.")
+            remedies.append("use an optimizer that keeps less state, or one that can be divided")
+        else:
+            lines.append(f"{format_bytes(state_bytes)} that could be offloaded cannot leave.")
+            remedies.append(_free_the_state(policy))
     elif usage.unmanaged_bytes < missing_bytes and not usage.activations_are_stuck:
         what = "more" if usage.moves_the_model else "optimizer state"
         lines.append(f"Offloading {what} cannot make up the difference.")
@@ -128,6 +137,7 @@ def of_memory(
 
 
 def of_crossing(usage: Usage, excess_bytes: int) -> CapacityError:
+    """Return the error for a pass that has already gone over `cpu.limit`."""
     return CapacityError(
         f"cpu: a pass went {format_bytes(excess_bytes)} over cpu.limit between two of offloadctl's hooks. "
         f"{usage} To fit: raise cpu.limit by at least {format_bytes(excess_bytes)}; or allocate less at "
@@ -136,6 +146,7 @@ def of_crossing(usage: Usage, excess_bytes: int) -> CapacityError:
 
 
 def out_of_memory(usage: Usage) -> str:
+    """Describe a failed allocation: what fills the device, and the remedy for its largest part."""
     binding = usage.gauge.binding
     not_activations = "Activations are not the main cause, but"
     for_weights = "use 16-bit weights" if usage.moves_the_model else "pass model=, so that they can move"
@@ -179,6 +190,7 @@ def _for_more_disk(disk: DiskGauge, policy: Policy) -> list[str]:
 
 
 def of_sleep(coming_bytes: int, missing_bytes: int, disk: DiskGauge, policy: Policy) -> CapacityError:
+    """Return the error for a `sleep()` that the disk has no room for."""
     remedies = [
         *_for_more_disk(disk, policy),
         f"free {format_bytes(missing_bytes)} less, with sleep(free=...)",
@@ -191,6 +203,7 @@ def of_sleep(coming_bytes: int, missing_bytes: int, disk: DiskGauge, policy: Pol
 
 
 def of_disk(plan: Plan, disk: DiskGauge, policy: Policy, ram: Gauge) -> CapacityError:
+    """Return the error for a plan that puts more on disk than fits."""
     reserve = f" after a reserve of {format_bytes(disk.reserve_bytes)}" if disk.reserve_bytes else ""
     remedies = _for_more_disk(disk, policy)
     if policy.is_adaptive:

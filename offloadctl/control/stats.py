@@ -1,4 +1,4 @@
-"""What `stats()` returns, and the policy's log of it."""
+"""Gathers what `stats()` returns, and writes the policy's log."""
 
 import json
 import logging
@@ -53,14 +53,14 @@ class Stats:
     """The share of them that is off the device that the model computes on."""
     staging_bytes: int
     held_in_place_bytes: int
-    """What cannot move while a view, an array or an address of it is about."""
+    """What cannot move, because a view, an array or its address is in use."""
     activation_bytes: dict[str, int]
     """The most that "cpu" and "nvme" held of offloaded activations in the last iteration."""
     limits: dict[str, DeviceStats]
     """By device: "cpu", "cuda:0" and so on."""
     steps: int
     step_seconds: float
-    """Of the last step, without its closure and hooks. An engine's calls in one iteration add up."""
+    """The last step's time, without its closure and hooks. An engine's calls in one iteration add up."""
     step_phases: dict[str, float]
     """Those seconds, split into "planning", "moving", "waiting" for the disk and "computing"."""
     moved_bytes: int
@@ -73,7 +73,7 @@ class Stats:
     """The disk engine, while one is running."""
 
     def scalars(self, prefix: str = "offload/") -> dict[str, float]:
-        """Every number under a flat name, such as `offload/bytes/nvme`, for TensorBoard or W&B."""
+        """Return every number under a flat name, such as `offload/bytes/nvme`, for TensorBoard or W&B."""
         fields: list[Any] = tree_leaves_with_path(asdict(self))
         numbers = {
             "/".join(k.key for k in path): float(n) for path, n in fields if isinstance(n, int | float)
@@ -86,7 +86,7 @@ class Stats:
 
 @dataclass
 class Totals:
-    """A run up to its last step. It refers to nothing, so it can be read after the wrapper has gone."""
+    """The totals of a run up to its last step. They can be read after the wrapper has gone."""
 
     steps: int = 0
     retries: int = 0
@@ -97,7 +97,7 @@ class Totals:
     disk_read_bytes: int = 0
     disk_written_bytes: int = 0
     stalled_seconds: float = 0.0
-    """Spent moving tensors and waiting for the disk."""
+    """The time spent moving tensors and waiting for the disk."""
 
 
 def _added(first: dict[str, float], second: dict[str, float]) -> dict[str, float]:
@@ -120,9 +120,9 @@ class Reporter:
         self._started = time.time()
         self._traffic: Traffic = Counter()
         self._moves: list[dict[str, object]] = []
-        """Those since the last record."""
+        """The moves since the last record."""
         self._policy = controller.policy
-        """As of the last step."""
+        """The policy as of the last step."""
         store.error_log = weakref.WeakMethod(self._record_error)
 
     def stats(self) -> Stats:
@@ -182,7 +182,7 @@ class Reporter:
         self.note_moves("between steps" if self._stepper.steps else "when wrapping")
 
     def _lap(self) -> dict[str, float]:
-        """The seconds in each phase since the last call, and the rest as "other"."""
+        """Return the seconds in each phase since the last call, and the rest as "other"."""
         before, self._seconds = self._seconds, dict(self._store.tiers.stopwatch.seconds.items())
         self._seconds["other"] = time.perf_counter() - sum(self._seconds.values())
         return {phase: max(total - before.get(phase, 0), 0.0) for phase, total in self._seconds.items()}
@@ -240,6 +240,7 @@ class Reporter:
         return None
 
     def note_moves(self, when: str, reason: str | None = None) -> None:
+        """Attribute the moves since the last call to this moment and reason, for the next record."""
         if self._log is None:
             return
         with self._store.lock:

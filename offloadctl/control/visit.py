@@ -1,4 +1,4 @@
-"""Has some offloaded state on its GPU from the last backward pass of an iteration to the first of the next.
+"""Prefetches optimizer state to its GPU in an iteration's last backward pass, and evicts it in the next one.
 
 The link bounds a step, and is idle under both of those passes. With accumulation there is room meanwhile:
 the last pass has freed its logits, and the first makes its own before any gradient. The state is fetched,
@@ -30,25 +30,27 @@ from offloadctl.update.state_tensors import leaves
 
 
 class StateVisit:
-    """Its methods need `Store.lock`."""
+    """Decides which state comes and when it leaves. Its methods need `Store.lock`."""
 
     def __init__(self, inventory: Inventory, store: Store, passes: Passes) -> None:
         self._inventory = inventory
         self._store = store
         self._passes = passes
-        self._visitors: deque[weakref.ref[ManagedStorage]] = deque()
-        """Those that have come, and not been told to leave."""
+        self._prefetched: deque[weakref.ref[ManagedStorage]] = deque()
+        """The storages that have come, and have not been told to leave."""
         self._leases = ExitStack()
         self._allowed_bytes = Bytes()
+        """How much may come to each GPU in this iteration."""
         self._flushes: dict[torch.device, int] = {}
-        """Of torch's cache, as of the last visit."""
+        """How often torch's allocator had flushed its cache on each GPU, as of the last visit."""
         self._brought_bytes: Bytes | None = None
-        """From the last pass's first gradient until the next iteration's, while the room is measured."""
+        """How much has come to each GPU, from the last pass until the next iteration's first gradient."""
         self._is_wanted = self._has_stepped = False
         self._may_be_here = False
-        """Whether some of it may be on a GPU, or still leaving."""
+        """Whether some prefetched state may be on a GPU, or still leaving."""
 
     def after_gradient(self, param: Tensor) -> None:
+        """Prefetch this weight's state in the last pass, and evict some in the first."""
         if self._has_stepped:
             self._learn_room()
         if self._is_wanted and self._passes.are_accumulated and self._passes.is_last(param):
@@ -57,30 +59,32 @@ class StateVisit:
             self._send_one_away()
 
     def before_module(self) -> None:
-        """From the second forward pass on, the gradients have the room."""
+        """Evict all prefetched state at the second forward pass, since the gradients need its room."""
         is_due = self._may_be_here and self._passes.have_begun and not is_in_backward()
         if is_due and not is_capturing(self._store.headroom.devices):
             self._may_be_here = False
-            self._visitors.clear()
+            self._prefetched.clear()
             with self._store.paging():
                 self._store.pager.drain()
 
     @contextmanager
     def held(self, is_adaptive: bool) -> Iterator[None]:
-        """Around a step, which sends away all else that is fetched."""
+        """Keep the prefetched state resident through a step, which evicts all else that is fetched."""
         self._is_wanted, self._has_stepped = is_adaptive, True
         with self._leases:
-            here = [s for visitor in self._visitors if (s := visitor()) and s.state is not State.OFFLOADED]
+            here = [
+                s for reference in self._prefetched if (s := reference()) and s.state is not State.OFFLOADED
+            ]
             self._leases.enter_context(leased(here))
             yield
 
     def let_go(self) -> None:
-        """Within `held`, before a new plan. That can move only what is in its place."""
+        """Release the state within `held`, before a new plan, which can move only what is not fetched."""
         self._leases.close()
         self.call_off()  # Some steps need one every time.
 
     def call_off(self) -> None:
-        """Nothing more comes until a step has run by its plan, which a sleep or a new policy ends."""
+        """Prefetch nothing more until a step has run without a new plan."""
         self._is_wanted = False
 
     def _learn_room(self) -> None:
@@ -88,7 +92,11 @@ class StateVisit:
         self._allowed_bytes = Bytes({gpu: self._room_on(gpu, n) for gpu, n in (brought or {}).items()})
 
     def _room_on(self, gpu: torch.device, brought_bytes: int) -> int:
-        """Between visits torch keeps the memory cached. A GPU that is too full for that would be stopped."""
+        """Return how much may come next time, from the room that was left this time.
+
+        Torch keeps that memory cached between visits. If it had to flush its cache, which stalls the GPU, the
+        amount is halved.
+        """
         spare_bytes = self._store.forecast.take_least_spare_bytes(gpu)
         gauge, cache = self._store.headroom.latest[gpu], cache_state(gpu)
         if cache is None:
@@ -119,7 +127,7 @@ class StateVisit:
             with store.paging(), suppress(CapacityError):
                 for storage in storages:
                     store.pager.stage(storage)
-                    self._visitors.append(weakref.ref(storage))
+                    self._prefetched.append(weakref.ref(storage))
                 store.scheduler.poll()
 
     def _can_come(self, storage: ManagedStorage) -> bool:
@@ -128,9 +136,9 @@ class StateVisit:
         return is_ours and is_in_ram and storage.device != HOST
 
     def _send_one_away(self) -> None:
-        """All at once, they would fill the pager's window, and the pass would wait for the link."""
+        """Start evicting one storage. All at once would fill the pager's window, and stall the pass."""
         with self._store.paging():
-            storage = self._visitors.popleft()() if self._visitors else None
+            storage = self._prefetched.popleft()() if self._prefetched else None
             if storage and storage.state is State.FETCHED and (_alive := storage.owners()):
                 self._store.pager.release(storage)
             self._store.scheduler.poll()

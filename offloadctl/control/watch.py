@@ -1,4 +1,4 @@
-"""Watches headroom between steps: a thread that samples it, and hooks that act on the training thread."""
+"""Installs and removes what watches memory between steps: the monitor thread, and the hooks."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from offloadctl.control.lookout import Lookout
+from offloadctl.control.input_watch import InputWatch
 from offloadctl.control.own_modules import OwnModules
 from offloadctl.errors import OffloadError
 from offloadctl.memory.ledger import Bytes
@@ -26,6 +26,8 @@ _logger = logging.getLogger("offloadctl")
 
 
 class Refusing(Protocol):
+    """What `Watch` calls of `Refusals`, which imports this module."""
+
     def before_operator(self, name: str, nbytes: int) -> None: ...
 
     def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None: ...
@@ -34,6 +36,8 @@ class Refusing(Protocol):
 
 
 class Watched(Protocol):
+    """What `Watch` calls of `Pressure`, which imports this module."""
+
     @property
     def refusals(self) -> Refusing: ...
 
@@ -52,7 +56,10 @@ class Watched(Protocol):
 
 
 class Watch:
-    """Holds its subject weakly. Hooks exist only while memory is near a limit, as they slow every module."""
+    """Forwards samples and hook calls to its subject, which it holds weakly.
+
+    Hooks exist only while memory is near a limit, since they slow every module down.
+    """
 
     def __init__(self, subject: Watched, on_drop: weakref.WeakMethod[Callable[[], None]]) -> None:
         """The monitor calls `on_drop` if the subject goes without being stopped. A destructor could not."""
@@ -62,8 +69,8 @@ class Watch:
         self._training_thread = threading.get_ident()
         self._backward_hooks: dict[int, RemovableHandle] = {}
         self.own = OwnModules(subject.weights())
-        self.lookout = Lookout(
-            self.own, self._before_unwatched_pass, self._before_record, self._before_large_input
+        self.input_watch = InputWatch(
+            self.own, self._before_unwatched_pass, self._before_largest_input, self._arm_for_input
         )
         self._is_in_unwatched_pass = False
         self._hooks_lock = threading.Lock()
@@ -88,25 +95,25 @@ class Watch:
             on_drop()
 
     def arm(self) -> None:
-        """Safe from any thread. Backward hooks follow at the next forward pass."""
+        """Install the forward hook, from any thread. Backward hooks follow at the next forward pass."""
         with self._hooks_lock:
             if not self._stopped.is_set():
                 global_hook.add(self._before_module)
                 if self._is_in_unwatched_pass:  # If it is compiled whole, no hook will follow.
                     self.watch_compiled_code()
 
-    def look_after(self, weights: Sequence[Tensor] | None) -> None:
-        """Far from a limit too. With None, only the monitor looks there."""
+    def track_weights(self, weights: Sequence[Tensor] | None) -> None:
+        """Have the inputs of these weights' modules watched far from a limit too. None turns that off."""
         if weights is not None:
             self.own.follow(weights)
-        self.lookout.look_after(weights)
+        self.input_watch.track_weights(weights)
 
     def watch_operators(self) -> None:
-        """This thread's, until the next step."""
+        """Report this thread's large operators to `Refusals`, until the next step."""
         operator_hook.add(self._before_operator)
 
     def watch_compiled_code(self) -> None:
-        """Until the next step."""
+        """Report the buffers of compiled code to `Refusals`, until the next step."""
         compiled_buffers.add(self._before_compiled_buffer, self._training_thread)
 
     def _stop_watching_allocations(self) -> None:
@@ -116,15 +123,16 @@ class Watch:
             compiled_buffers.remove(self._before_compiled_buffer)
 
     def after_step(self, is_near_limit: bool) -> None:
+        """Install the full hooks for the next iteration if a limit is near, and else only the light one."""
         self._training_thread = threading.get_ident()
         self._stop_watching_allocations()
         if is_near_limit:
-            self.lookout.stop()
+            self.input_watch.stop()
             self.arm()
             self._hook_backward()
         else:
             self._disarm()
-            self.lookout.start()
+            self.input_watch.start()
 
     def _hook_backward(self) -> None:
         if (subject := self._subject()) is not None:
@@ -150,7 +158,7 @@ class Watch:
         # On a GPU, a checkpoint is recomputed on autograd's own thread.
         if threading.get_ident() != self._training_thread and not is_in_backward():
             return
-        self.lookout.note_input(module, inputs, weights)
+        self.input_watch.note_input(module, inputs, weights)
         if not self._backward_hooks:
             self._hook_backward()
         if (subject := self._subject()) is not None:
@@ -164,14 +172,14 @@ class Watch:
             self._is_in_unwatched_pass = True
             subject.refusals.before_unwatched_pass()
 
-    def _before_record(self) -> None:
+    def _before_largest_input(self) -> None:
         if threading.get_ident() == self._training_thread:
             self.watch_operators()
 
-    def _before_large_input(
+    def _arm_for_input(
         self, module: torch.nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
     ) -> None:
-        self.lookout.stop()
+        self.input_watch.stop()
         self.arm()
         self._before_module(module, inputs, weights)
 
@@ -193,7 +201,7 @@ class Watch:
             return  # The monitor may have held a lock at the fork, which nobody here would release.
         self._stopped.set()
         self._disarm()
-        self.lookout.look_after(None)
+        self.input_watch.track_weights(None)
         self._stop_watching_allocations()
         operator_hook.uninstall_if_idle()
         if wait:

@@ -1,4 +1,4 @@
-"""Which folders a policy swaps to, and how much they may take."""
+"""Finds the folders that a policy swaps to, and how much they may take."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -13,17 +13,20 @@ from offloadctl.sensors.board import nameless_file_bytes
 
 @dataclass(frozen=True)
 class DiskGauge:
+    """The disks' readings, reduced to the limit that leaves the least room."""
+
     room_bytes: int
     """The most that swap files may hold, counting what they hold now."""
     source: str
     reserve_bytes: int
     allowance: dict[Path, int]
+    """The most that each folder may hold."""
     ranks: int = 1
-    """Between which the source is divided."""
+    """The number of ranks that share this limit."""
 
 
 def _free_bytes(folder: Path) -> int:
-    """A disk that does not answer, such as a stale NFS mount, takes no more."""
+    """Return the folder's free space, or 0 if its disk does not answer, as a stale NFS mount does not."""
     try:
         return disk.free_bytes(folder)
     except OSError:
@@ -54,6 +57,7 @@ class DiskBudget:
             self._node.want_disk(self._systems, nbytes if self.folders else 0)
 
     def read(self, used: dict[Path, int], checkpoint_bytes: int) -> DiskGauge:
+        """Return the room, given what each folder holds now. By default a checkpoint's size is kept free."""
         if not self.folders:
             source = "no local disk was found" if self._policy.enabled else "nvme is switched off"
             return DiskGauge(0, source, 0, {})
@@ -98,7 +102,7 @@ class DiskBudget:
         return DiskGauge(max(limit_bytes - kept_free, 0), source, kept_free, free.allowance)
 
     def _free_space(self, taken: dict[int, int], checkpoint_bytes: int) -> DiskGauge:
-        """`taken` is what swap files hold now, by device id."""
+        """Return the room that the file systems leave. `taken` is what swap files hold, by device id."""
         reserve, limits = self._policy.reserve, filter(None, (self._policy.limit, self._policy.node_limit))
         most_kept = [reserve.of(limit.of(self._capacity_bytes)) for limit in limits if reserve]
         room_bytes, reserve_bytes = 0, 0

@@ -32,42 +32,48 @@ _LARGEST_KILL_MARGIN_BYTES = 256 * MiB
 
 @dataclass(frozen=True, slots=True)
 class Gauge:
-    """One device's readings, reduced to the limit that binds."""
+    """One device's readings, reduced to the limit that leaves the least free."""
 
     binding: Reading
+    """The reading of that limit."""
     reserve_bytes: int
     spare_bytes: int
-    """Free beyond the reserve."""
+    """What is free beyond the reserve."""
     hard_bytes: int
-    """Free before something breaks."""
+    """What is free before any limit is reached, reserve included."""
     used_bytes: int
-    """By this process, whichever limit binds, and without a GPU's fragments."""
+    """What this process uses, whichever limit binds, without a GPU's fragments."""
     missed_bytes: int
     """How much less was spare at some moment since the previous reading."""
     is_resident_size: bool
     """Whether the limit is on resident RAM. No allocator enforces that, and its missed peaks are exact."""
     fragment_bytes: int = 0
-    """A GPU's, which are not spare."""
+    """Free parts of the segments that torch's GPU allocator has in use. They do not count as spare."""
     taken_at: float = field(default_factory=time.monotonic, compare=False)
 
     def seconds_until_near(self, coming_bytes: int) -> float:
-        """At the least, once these bytes are taken too. Only resident RAM fills at a bounded rate."""
+        """Return the least time until the limit is near, if `coming_bytes` are allocated too.
+
+        Only resident RAM fills at a bounded rate, so the answer is zero for all other limits.
+        """
         far_bytes = (self.spare_bytes - coming_bytes - NEAR_LIMIT_BYTES) * self.is_resident_size
         return min(far_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_UNREAD_SECONDS)
 
 
 class Headroom:
+    """Reads the sensors of RAM and of each watched GPU, and applies the policy's limits and reserves."""
+
     def __init__(self, policy: Policy) -> None:
         self.latest: dict[torch.device, Gauge] = {}
         self.least_free_bytes: dict[torch.device, int] = {}
-        """Under the limit that binds, since the log last cleared it."""
+        """The least that was free under the binding limit, since the log last cleared this."""
         self.observer: weakref.WeakMethod[Callable[[torch.device, Gauge], None]] | None = None
-        """Sees every reading, because a sensor reports each missed peak only once."""
-        self.has_met_rlimit = False
+        """Is given every reading, because a sensor reports each missed peak only once."""
+        self.is_under_rlimit = False
         self.excess_bytes = 0
         """The most that the process has gone over `cpu.limit`, since this was last cleared."""
         self._was_within_limit = False
-        """Under this policy. A limit that is set too low has not been crossed."""
+        """Whether any reading under this policy was within `cpu.limit`. Only then can it be crossed."""
         self.lock = threading.RLock()
         self.node = Node()
         self.heap = Heap()
@@ -86,10 +92,11 @@ class Headroom:
 
     @property
     def has_own_ram_limit(self) -> bool:
-        """Whether the policy sets one. Nothing but offloadctl keeps to that."""
+        """Whether the policy sets a limit on RAM, which nothing but offloadctl enforces."""
         return bool(self._policy.cpu.limit or self._policy.cpu.node_limit)
 
     def watch(self, device: torch.device) -> None:
+        """Start reading a GPU, unless it is read already."""
         if device != HOST and device not in self._gpus:
             open_driver(device).close()  # Its first use may be halfway through a step, hours from now.
             with self.lock:
@@ -110,7 +117,7 @@ class Headroom:
             self._policy, self._policy_limits, self._was_within_limit = policy, {}, False
 
     def _readings(self, device: torch.device) -> list[Reading]:
-        """The sensor's, and one for each limit in the policy."""
+        """Return the sensor's readings, and one more for each limit in the policy."""
         sensor = self._gpus.get(device, self._host)
         if device == HOST and self.node.look_if_due():
             self._host.expire()
@@ -152,9 +159,10 @@ class Headroom:
         )
 
     def read(self, device: torch.device) -> Gauge:
+        """Take a new reading, keep it in `latest`, and show it to the observer."""
         with self.lock:
             gauge = self.latest[device] = self._gauge(device)
-            self.has_met_rlimit |= gauge.binding.counts_address_space
+            self.is_under_rlimit |= gauge.binding.counts_address_space
             free_bytes = gauge.binding.free_bytes - gauge.missed_bytes
             self.least_free_bytes[device] = min(self.least_free_bytes.get(device, free_bytes), free_bytes)
             if self.observer and (observe := self.observer()):
@@ -167,20 +175,23 @@ class Headroom:
     def release_caches(self, *devices: torch.device) -> None:
         """Hand back freed memory that malloc and torch's GPU allocator keep, by default on all devices."""
         for device in devices or self.devices:
-            self.heap.trim() if device == HOST else torch.get_device_module(device).empty_cache()
+            if device == HOST:
+                self.heap.trim()
+            else:
+                torch.get_device_module(device).empty_cache()
 
     def trim_holes(self, least_bytes: int) -> None:
-        """Keep the holes in malloc's heap small, and out of the reserve."""
+        """Trim malloc's heap if its holes have grown too large, or reach into the reserve."""
         gauge = self.latest[HOST]
         self.heap.trim_holes(least_bytes, gauge.binding.used_bytes + gauge.spare_bytes)
 
     def trim_for(self, nbytes: int) -> None:
-        """Before an allocation of RAM. A large one fills no hole, so it would lift them into the reserve."""
+        """Trim the heap before a large allocation that would touch the reserve, since it fills no hole."""
         if nbytes >= OWN_MAPPING_BYTES and nbytes > self.read(HOST).spare_bytes:
             self.heap.trim()
 
     def others_bytes(self, device: torch.device) -> int:
-        """What other processes and CUDA contexts take of a GPU."""
+        """Return what other processes and CUDA contexts take of a GPU."""
         return self._gpus[device].others_bytes() if device in self._gpus else 0
 
     def close(self) -> None:

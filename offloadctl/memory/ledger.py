@@ -1,4 +1,4 @@
-"""Every byte of RAM and GPU memory that offloadctl holds or has promised.
+"""Counts every byte of RAM and GPU memory that offloadctl holds or has promised.
 
 Note [Reservations]
     Memory is entered before it is allocated, and the entry lives exactly as long as the block or storage
@@ -14,7 +14,7 @@ from collections.abc import Iterable
 import torch
 
 from offloadctl.errors import CapacityError
-from offloadctl.memory.headroom import Headroom
+from offloadctl.memory.headroom import Gauge, Headroom
 from offloadctl.policy.placement import PLACED, Kind, Tier, Use
 from offloadctl.tensors.storage import ManagedStorage, State
 from offloadctl.tiers.tiers import HOST
@@ -34,14 +34,18 @@ NAMES: dict[Use, str] = {
 
 
 def home_tier(device: torch.device) -> Tier:
+    """Return the tier that a device's resident tensors are in."""
     return "cpu" if device == HOST else "gpu"
 
 
 def in_use(contents: dict[str, int]) -> str:
+    """Format what fills a tier as a sentence for an error."""
     return "In use: " + ", ".join(f"{name} {format_bytes(n)}" for name, n in contents.items() if n > 0) + "."
 
 
 class Reservation:
+    """An entry in the ledger, which ends when this object is freed."""
+
     __slots__ = ("_changes", "_undoing")
 
     def __init__(self, changes: deque[_Change], device: torch.device, use: Use | Tier, nbytes: int) -> None:
@@ -56,7 +60,7 @@ class Reservation:
 class Ledger:
     def __init__(self, headroom: Headroom) -> None:
         self.gradient_quota: Bytes = Counter()
-        """What the plan keeps for gradients, which backward allocates without asking."""
+        """The room that the plan keeps for gradients, which backward allocates without asking."""
         self._headroom = headroom
         self._totals: Counter[tuple[torch.device, Use | Tier]] = Counter()
         self._changes: deque[_Change] = deque()
@@ -64,10 +68,14 @@ class Ledger:
         self._lock = threading.RLock()
 
     def reserve(self, device: torch.device, use: Use | Tier, nbytes: int) -> Reservation:
-        """See Note [Reservations]. A tier counts activations that have left the device for it."""
+        """Enter bytes until the result is freed. See Note [Reservations].
+
+        With a tier as `use`, they are activations that have left the device for that tier.
+        """
         return Reservation(self._changes, device, use, nbytes)
 
     def tallied_bytes(self, tier: Tier) -> Bytes:
+        """Return the activations that this tier holds, by the device that they came from."""
         self._update()
         return Counter({device: self._totals[device, tier] for device in self._headroom.devices})
 
@@ -94,39 +102,49 @@ class Ledger:
 
     @property
     def generation(self) -> int:
-        """Changes whenever parameters or optimizer state appear, move or go."""
+        """A number that changes whenever parameters or optimizer state appear, move or go."""
         self._update()
         return self._generation
 
     def held_bytes(self, device: torch.device, uses: Iterable[Use] = _HELD) -> int:
-        """By default without activations and fetched tensors, which come and go as part of a pass's peak."""
+        """Return what offloadctl holds on the device for these uses.
+
+        The default leaves out activations and fetched tensors, which count as a part of a pass's peak.
+        """
         self._update()
         return sum([self._totals[device, use] for use in uses])
 
     def promised_bytes(self, device: torch.device) -> int:
-        """The part of the gradients' quota that no entered gradient takes."""
+        """Return the part of the gradients' quota that no entered gradient takes yet."""
         return max(self.gradient_quota[device] - self.held_bytes(device, [Kind.GRADIENT]), 0)
 
     def committed_bytes(self, device: torch.device, uses: Iterable[Use] = _HELD) -> int:
+        """Return what is held and what is promised together."""
         return self.held_bytes(device, uses) + self.promised_bytes(device)
 
+    def program_bytes(self, device: torch.device, gauge: Gauge) -> int:
+        """Return what the rest of the program used at this reading."""
+        return gauge.used_bytes - self.held_bytes(device)
+
     def has_room(self, device: torch.device, nbytes: int) -> bool:
-        """Whether an allocation may dip into the reserve for a moment, and leave half of it."""
+        """Whether an allocation leaves at least half of the reserve free."""
         gauge = self._headroom.read(device)
         return nbytes <= gauge.spare_bytes + gauge.reserve_bytes // 2
 
     def missing_bytes(self, device: torch.device, nbytes: int) -> int:
-        """By how much an allocation would break a limit, once caches have made way for it."""
+        """Return by how much an allocation would break a limit, after releasing caches if need be."""
         if self._headroom.read(device).hard_bytes >= nbytes:
             return 0
         self._headroom.release_caches(device)
         return max(nbytes - self._headroom.read(device).hard_bytes, 0)
 
     def require_room(self, device: torch.device, nbytes: int, purpose: str, remedy: str) -> None:
+        """Raise `refusal` if an allocation would break a limit."""
         if self.missing_bytes(device, nbytes):
             raise self.refusal(device, nbytes, purpose, remedy)
 
     def refusal(self, device: torch.device, nbytes: int, purpose: str, remedy: str) -> CapacityError:
+        """Return the error for an allocation of offloadctl's own that does not fit."""
         gauge = self._headroom.read(device)
         contents = {name: self.held_bytes(device, [use]) for use, name in NAMES.items()}
         contents["the rest of the program"] = gauge.binding.used_bytes - sum(contents.values())

@@ -1,4 +1,4 @@
-"""This rank's part of the RAM and the disks that it shares with the node's other ranks."""
+"""Works out this rank's part of the RAM and the disks that it shares with the node's other ranks."""
 
 import os
 import threading
@@ -19,14 +19,16 @@ NODE_LIMIT = "cpu.node_limit"
 
 @dataclass
 class Needs:
-    """What one optimizer posts, or the sum of those in one process."""
+    """What one optimizer posts for the other ranks, or the sum over the optimizers of one process."""
 
     limits: list[str] = field(default_factory=list)
     """The sources of the limits on RAM that it is under, and may share."""
     held_bytes: int = 0
     floor_bytes: int = 0
+    """The peak of the rest of the program, which cannot be offloaded."""
     wanted_bytes: int = 0
     is_settled: bool = False
+    """Whether enough iterations have run for `floor_bytes` to be known."""
     disks: list[int] = field(default_factory=list)
     """The device ids of its swap folders."""
     disk_wanted_bytes: int = 0
@@ -58,7 +60,7 @@ class Peer:
 
 
 class Node:
-    """A rank that the launcher started and that has posted nothing is taken to be like this one."""
+    """Posts this rank's needs and reads the others'. A rank that has not posted counts as one like this."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -68,7 +70,7 @@ class Node:
         self._board: Board | None = None
         self._peers: list[Peer] = []
         self._own_process: list[Needs] = []
-        """Those of its other optimizers."""
+        """The needs of this process's other optimizers."""
         self._resident_bytes = 0
         self._look_due = float("-inf")
 
@@ -77,7 +79,7 @@ class Node:
         return self._job is not None
 
     def look_if_due(self) -> bool:
-        """Returns whether it has new figures of other ranks, which older readings of RAM do not match."""
+        """Read the other ranks' needs if they are stale. Returns whether RAM must then be read again too."""
         if self._clock() < self._look_due:
             return False
         self._look()
@@ -104,18 +106,21 @@ class Node:
             self._board.post(self._job.name, vars(self._needs))
 
     def _unseen_ranks(self, sharing: Sequence[Peer]) -> int:
-        """If a rank is outside the limit, as with a cgroup for each task, so are those not yet seen."""
+        """Return the number of ranks that have not posted yet, and are taken to share a limit.
+
+        If any rank is outside the limit, as with a cgroup for each task, they are taken to be outside too.
+        """
         if self._job is None or len(sharing) < len(self._peers):
             return 0
         return max(self._job.local_ranks - 1 - len(sharing), 0)
 
     def note(self, held_bytes: int, coming_bytes: int, is_settled: bool) -> None:
-        """offloadctl's part of the resident size that `divide_ram` saw, and how far the rest may rise."""
+        """Record offloadctl's part of the RAM that `divide_ram` saw, and how far the rest may rise."""
         self._needs.held_bytes, self._needs.is_settled = held_bytes, is_settled
         self._needs.floor_bytes = self._resident_bytes - held_bytes + coming_bytes
 
     def want_ram(self, nbytes: int) -> bool:
-        """Returns whether it asks other ranks for more than before, and so must read its part again."""
+        """Record the RAM that this rank wants. Returns whether that grew, so its part must be read again."""
         with self._lock:
             has_grown, self._needs.wanted_bytes = nbytes > self._needs.wanted_bytes, nbytes
             if has_grown and self._job:
@@ -124,7 +129,7 @@ class Node:
             return has_grown and self.is_shared
 
     def divide_ram(self, readings: Sequence[Reading], reserve: Amount) -> list[tuple[Reading, int]]:
-        """This rank's part of each limit on the node's resident memory, and of that limit's reserve."""
+        """Return this rank's part of each limit on the node's RAM, and of that limit's reserve."""
         with self._lock:
             self._resident_bytes = readings[0].used_bytes
             if self._needs.limits != (limits := [reading.source for reading in readings]):
@@ -172,7 +177,7 @@ class Node:
             self._post()
 
     def disk_users(self) -> tuple[list[Peer], list[Peer], int]:
-        """As of now: all other ranks, those on this one's disks, and the number of those not seen."""
+        """Return all other ranks, those that use this rank's disks, and the number that have not posted."""
         with self._lock:
             self._look()
             self._look_due = float("-inf")
@@ -180,6 +185,7 @@ class Node:
             return self._peers, sharing, self._unseen_ranks(self._peers)
 
     def disk_part(self, pool_bytes: int, sharing: Sequence[Peer], unseen: int) -> int:
+        """Return this rank's part of the disk space that it shares with these ranks."""
         wanted = (1 + unseen) * [self._needs.disk_wanted_bytes]
         return divide(pool_bytes, wanted + [peer.needs.disk_wanted_bytes for peer in sharing])[0]
 

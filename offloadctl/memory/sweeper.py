@@ -1,4 +1,4 @@
-"""Takes the pages that have been read of mapped files out of the resident size again."""
+"""Drops the pages of mapped files that have been read, so that they leave the resident size."""
 
 import mmap
 import threading
@@ -18,7 +18,7 @@ _WORTH_A_SWEEP_BYTES = 256 * KiB
 
 
 class Sweeper:
-    """It has a thread for as long as it has a mapping. A private mapping loses any change with its page."""
+    """Runs a thread while it has any mapping. Unsaved changes to a private mapping would be lost."""
 
     def __init__(self) -> None:
         self._mappings: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
@@ -29,7 +29,7 @@ class Sweeper:
         return bool(self._mappings)
 
     def add(self, mapping: UntypedStorage) -> None:
-        """For as long as it lives."""
+        """Keep dropping this mapping's pages for as long as it lives."""
         with self._lock:
             self._mappings.add(mapping)
             if not (self._is_running or is_exiting()):
@@ -39,7 +39,7 @@ class Sweeper:
                     self._is_running = True
 
     def clear(self) -> None:
-        """No page is dropped after this returns."""
+        """Forget all mappings. No page is dropped after this returns."""
         with self._lock:
             self._mappings.clear()
 
@@ -51,7 +51,7 @@ class Sweeper:
                 self._is_running = bool(self._mappings)
                 if not self._is_running:
                     return
-                # There may be thousands, and none is read until the last has been made.
+                # Sweep only once pages have come in: there may be thousands of mappings, all unread.
                 least_bytes = min(least_bytes, resident_bytes := own_resident_bytes())
                 if resident_bytes >= least_bytes + _WORTH_A_SWEEP_BYTES:
                     self._sweep()

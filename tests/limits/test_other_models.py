@@ -1,13 +1,15 @@
-"""`cpu.limit` holds for convolutional, recurrent and attention layers, and when weights are unfrozen."""
+"""`cpu.limit` holds for convolutional, recurrent and attention layers, in evaluation and after unfreezing."""
+
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from offloadctl import AdaptiveOffload
+from offloadctl import AdaptiveOffload, OffloadError, _native
 from offloadctl.control.layer_outputs import output_bytes
-from tests.children import MiB
-from tests.limits.processes import limit_above_warm, peak_bytes
+from tests.children import MiB, status_bytes
+from tests.limits.processes import ballast, limit_above_warm, peak_bytes
 
 
 def wrap(model, limit, optimizer=torch.optim.AdamW):
@@ -34,7 +36,7 @@ def test_an_output_is_predicted_from_the_input(layer, shape):
 
 
 @pytest.mark.parametrize("layer", [nn.LazyLinear(4), nn.LazyConv1d(4, 1), nn.ReLU()])
-def test_nothing_is_predicted_of_other_modules(layer):
+def test_nothing_is_predicted_of_other_modules_in_training(layer):
     assert output_bytes(layer, torch.ones(2, 4, 4)) == 0
 
 
@@ -48,6 +50,22 @@ def evaluate_a_large_batch_of_images():
     assert opt.stats().offload_fraction == 0
     with torch.inference_mode():
         model(torch.ones(64, 3, 128, 128))
+    return limit - peak_bytes()
+
+
+class Polynomial(nn.Module):
+    def forward(self, values):
+        return (values * 2 + values.square() * values.sin()).sum()
+
+
+def evaluate_a_function_of_a_large_input():
+    limit = limit_above_warm(320 * MiB)
+    opt = wrap(model := nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(14))), limit)
+    for _ in range(2):
+        iterate(opt, model(torch.ones(4, 1024)))
+    assert opt.stats().offload_fraction == 0
+    with torch.no_grad():
+        Polynomial()(torch.ones(36 * MiB // 4))
     return limit - peak_bytes()
 
 
@@ -84,6 +102,7 @@ def unfreeze_between_steps():
     "job",
     [
         evaluate_a_large_batch_of_images,
+        evaluate_a_function_of_a_large_input,
         train_on_a_longer_sequence,
         attend_with_little_to_spare,
         unfreeze_between_steps,
@@ -91,3 +110,28 @@ def unfreeze_between_steps():
 )
 def test_the_job_runs_within_the_limit(run_forked, job):
     assert run_forked(job) > 0
+
+
+def refusal_in_a_closure():
+    limit = limit_above_warm(200 * MiB)
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3)))
+    opt, batch, others = wrap(model, limit, partial(torch.optim.LBFGS, max_iter=1)), torch.ones(4, 1024), []
+
+    def closure():
+        if opt.stats().steps:
+            _native.trim_heap()
+            others.append(ballast(limit - status_bytes("VmRSS") + 4 * MiB))
+        opt.zero_grad()
+        (loss := model(batch).square().sum()).backward()
+        return loss
+
+    opt.step(closure)
+    with pytest.raises(OffloadError) as refusal:
+        opt.step(closure)
+    return str(refusal.value)
+
+
+def test_a_refusal_in_an_undivided_step_does_not_ask_for_more_disk(run_forked):
+    message = run_forked(refusal_in_a_closure)
+    assert "must stay during a step that cannot be divided" in message
+    assert "give nvme more space" not in message

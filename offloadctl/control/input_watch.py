@@ -1,7 +1,8 @@
-"""Looks at the size of each pass's input, under a limit on RAM that the policy sets.
+"""Watches the size of each module's input, so that a large batch is seen before it allocates anything.
 
-Far from it, the monitor sees memory grow in time to start the hooks. But one operator can take all that is
-left at once, and so can code that calls no module.
+It is used only under `cpu.limit` or `cpu.node_limit`. Far from those, the monitor normally sees memory grow
+in time to start the hooks. But one operator can take all that is left at once, and so can code that calls no
+module.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -19,7 +20,7 @@ from offloadctl.tensors.predicates import is_dense_and_real
 from offloadctl.update.inventory import LIVE_COPIES
 
 MOST_COPIES = 2 * LIVE_COPIES
-"""Of the logits, that a loss is expected to hold at once. Smoothing and distillation add some."""
+"""How many copies of the logits a loss may hold at once. Smoothing and distillation add some."""
 
 
 def _count_elements(inputs: Iterable[object]) -> int:
@@ -32,24 +33,32 @@ def _count_elements(inputs: Iterable[object]) -> int:
     return count
 
 
-class Lookout:
+class InputWatch:
+    """A light global hook, which calls one of three functions.
+
+    `on_largest_input` is called for an input larger than any before, `on_near_limit` for one that could bring
+    RAM near its limit at once, and `on_pass` for any other module of a training pass.
+    """
+
     def __init__(
         self,
         own: OwnModules,
         on_pass: Callable[[], None],
-        on_record: Callable[[], None],
-        on_large_input: Listener,
+        on_largest_input: Callable[[], None],
+        on_near_limit: Listener,
     ) -> None:
         self._own = own
-        self._on_pass, self._on_record, self._on_large_input = on_pass, on_record, on_large_input
+        self._on_pass = on_pass
+        self._on_largest_input = on_largest_input
+        self._on_near_limit = on_near_limit
         self._has_weights = False
         self._most_elements: dict[type, int] = {}
-        """In the positional inputs of any of the model's modules of each class."""
+        """For each class of the model's modules, the most elements that its positional inputs have had."""
         self._other_ids: set[int] = set()
-        """Of modules that have no weights, or another model's."""
+        """The ids of modules that have no weights, or another model's."""
 
-    def look_after(self, weights: Sequence[Tensor] | None) -> None:
-        """In place of any earlier ones. With None, it leaves no trace."""
+    def track_weights(self, weights: Sequence[Tensor] | None) -> None:
+        """Watch the modules of these weights from now on. With None, watch none."""
         self.stop()
         self._other_ids.clear()
         self._own.measure(weights or ())
@@ -65,7 +74,7 @@ class Lookout:
     def note_input(
         self, module: nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]
     ) -> None:
-        """Nothing is known of a pass on more than ever before, not even that hooks will come in time."""
+        """Call `on_largest_input` if this input is the largest so far, since no peak is known for it."""
         if not (self._has_weights and torch.is_grad_enabled()) or id(module) in self._other_ids:
             return
         count, most = _count_elements(inputs), self._most_elements
@@ -73,12 +82,12 @@ class Lookout:
         if count > most.get(type(module), 0) or not (count or any(most.values())):
             if self._own.includes(module, weights) or self._own.has_any(module.parameters()):
                 most[type(module)] = count
-                self._on_record()
+                self._on_largest_input()
             else:
                 self._other_ids.add(id(module))
 
     def forget_inputs(self) -> None:
-        """After a refusal, which may have been of the largest."""
+        """Forget the sizes after a refusal, which may have been of the largest input."""
         self._most_elements.clear()
 
     def _look(self, module: nn.Module, inputs: tuple[object, ...], weights: Iterable[Tensor | None]) -> None:
@@ -91,6 +100,6 @@ class Lookout:
         )
         logit_bytes = rows * self._own.widest * torch.float32.itemsize
         if MOST_COPIES * max(logit_bytes, output_bytes(module, first)) > NEAR_LIMIT_BYTES:
-            self._on_large_input(module, inputs, weights)
+            self._on_near_limit(module, inputs, weights)
         elif torch.is_grad_enabled() and not is_in_backward():
             self._on_pass()

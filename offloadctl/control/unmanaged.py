@@ -17,6 +17,7 @@ _REMEMBERED_SECONDS = 10
 
 @lru_cache(maxsize=1)
 def _outermost_modules(_asker: object, _period: int) -> "list[weakref.ref[nn.Module]]":
+    """Return the process's modules that are no other's child. The arguments are only the cache's key."""
     found = [each for each in gc.get_objects() if issubclass(type(each), nn.Module)]
     modules = [module for module in found if "_modules" in vars(module)]
     inner = {id(child) for module in modules for child in module._modules.values()}
@@ -24,7 +25,7 @@ def _outermost_modules(_asker: object, _period: int) -> "list[weakref.ref[nn.Mod
 
 
 def unmanaged_models(inventory: Inventory, device: torch.device) -> list[tuple[int, str]]:
-    """The resident bytes and the class of each, the largest first."""
+    """Return the resident bytes and the class name of each such model, the largest first."""
     known, models = {*map(id, inventory.all_params()), *map(id, inventory.other_params())}, []
     references = _outermost_modules(weakref.ref(inventory), int(time.monotonic() / _REMEMBERED_SECONDS))
     for model in (reference() for reference in references):

@@ -1,19 +1,19 @@
 """What passes have really taken replaces the guess of what their logits need."""
 
-from offloadctl.memory.leaps import Leaps
+from offloadctl.memory.margin_estimate import MarginEstimate
 
 GUESS, LEVEL = 1000, 5000
 
 
 def after(*iterations):
-    """Each has a guess, and the leap that followed it."""
-    leaps = Leaps()
-    for guess, leap in iterations:
-        leaps.note(LEVEL, 0, is_programs=True)
-        leaps.expect(guess)
-        leaps.note(LEVEL + 10, leap - 10, is_programs=True)
-        leaps.end_iteration()
-    return leaps
+    """Each has a guess, and the growth that followed it."""
+    margin = MarginEstimate()
+    for guess, growth in iterations:
+        margin.note(LEVEL, 0, is_programs=True)
+        margin.expect(guess)
+        margin.note(LEVEL + 10, growth - 10, is_programs=True)
+        margin.end_iteration()
+    return margin
 
 
 def test_the_guess_holds_until_several_passes_have_tested_it():
@@ -31,9 +31,9 @@ def test_far_smaller_passes_say_nothing():
 
 
 def test_what_a_step_or_a_move_takes_is_no_leap():
-    leaps = after(*[(GUESS, 500)] * 2)
-    leaps.expect(GUESS)
-    leaps.note(2 * LEVEL, 0, is_programs=False)
-    leaps.note(2 * LEVEL, 600, is_programs=True)
-    leaps.end_iteration()
-    assert leaps.expect(GUESS) == 600
+    margin = after(*[(GUESS, 500)] * 2)
+    margin.expect(GUESS)
+    margin.note(2 * LEVEL, 0, is_programs=False)
+    margin.note(2 * LEVEL, 600, is_programs=True)
+    margin.end_iteration()
+    assert margin.expect(GUESS) == 600
