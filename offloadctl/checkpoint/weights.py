@@ -35,6 +35,16 @@ def entries(model: nn.Module, inventory: Inventory) -> dict[str, Any]:
     return state_dict | outside
 
 
+def _without_compilers_names(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != "_orig_mod")
+
+
+def _under_own_keys(saved: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """`torch.compile(module)` adds to the keys, and only one of the two programs may have called it yet."""
+    own_keys = {_without_compilers_names(key): key for key in own}
+    return {own_keys.get(_without_compilers_names(key), key): value for key, value in saved.items()}
+
+
 class Weights:
     """Matches saved entries with a model's, or raises."""
 
@@ -49,6 +59,7 @@ class Weights:
         own = entries(model, inventory)
         if own.keys() == (unprefixed := {k.removeprefix("module."): v for k, v in saved.items()}).keys():
             saved = unprefixed  # Version 1 kept DDP's prefix.
+        saved = _under_own_keys(saved, own)
         if differing := [key for key in (*own, *saved) if key not in own or key not in saved]:
             side = "the checkpoint" if differing[0] in own else "this model"
             raise _wrong_model(f"{side} has no {differing[0]:.200}")

@@ -57,6 +57,16 @@ def test_the_whole_model_is_covered_and_loaded_in_place(policy, folder):
     assert torch.equal(stock["model.first.weight"], saved.first.weight)
 
 
+@pytest.mark.parametrize("compiled", [0, 1], ids=["saver", "loader"])
+def test_a_model_loads_whether_or_not_its_blocks_are_compiled(compiled, folder):
+    (saved, _, saver), (model, _, loader) = tied_run(0, ON_DISK), tied_run(1, ON_DISK)
+    wrapped = (saved, model)[compiled]
+    wrapped.second, wrapped.norm = (torch.compile(m, backend="eager") for m in (wrapped.second, wrapped.norm))
+    saver.save(folder)
+    loader.load(folder)
+    assert_identical(*(list(each.state_dict().values()) for each in (model, saved)))
+
+
 def test_weights_are_left_out_only_on_request(folder, caplog):
     (_, _, with_model), (model, _, without) = tied_run(0, ON_DISK), tied_run(1, ON_DISK, pages=False)
     with_model.save(folder)
