@@ -23,6 +23,7 @@ from offloadctl.tensors import aliases, guarded_class, module_hooks, operator_ho
 from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.compiler import surround_compiled_code
 from offloadctl.tensors.global_hook import global_hook
+from offloadctl.tensors.names import names_used
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import ManagedStorage
@@ -51,21 +52,34 @@ def require_guard() -> None:
         )
 
 
-def _modules_of(function: Any, arguments: Sequence[object]) -> list[nn.Module]:
-    """The module that is compiled. For another function, the submodules of its arguments that it names."""
+def _reach(function: Any, arguments: Sequence[object]) -> tuple[list[nn.Module], list[Tensor | None]]:
+    """The module that is compiled. For another function, the parts of its arguments that it names."""
     # Torch puts a function of its own around what it would not trace.
     function = inspect.unwrap(
         function, stop=lambda each: inspect.ismethod(each) or isinstance(each, nn.Module)
     )
     if isinstance(function, nn.Module):
-        return [function]
+        return [function], []
     given = [
         each for each in (getattr(function, "__self__", None), *arguments) if isinstance(each, nn.Module)
     ]
     if not given or getattr(function, "__name__", None) in _MODULE_CALLS:
-        return given
-    names = getattr(getattr(inspect.unwrap(function), "__code__", None), "co_names", ())
-    return [child for module in given for name, child in module.named_children() if name in names]
+        return given, []
+    names = names_used(function, given)
+    return (
+        [child for module in given for name, child in module.named_children() if name in names],
+        [weight for module in given for name, weight in module._parameters.items() if name in names],
+    )
+
+
+def _unpacked(values: Iterable[object], seen: set[int]) -> Iterator[object]:
+    """`seen` has the ids of the containers so far, since one may hold itself."""
+    for value in values:
+        if not isinstance(value, dict | list | tuple):
+            yield value
+        elif id(value) not in seen:
+            seen.add(id(value))
+            yield from _unpacked(value.values() if isinstance(value, dict) else value, seen)
 
 
 def _is_a_module_call(function: Any) -> bool:
@@ -75,9 +89,9 @@ def _is_a_module_call(function: Any) -> bool:
 
 @contextmanager
 def _around_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Iterator[None]:
-    roots = _modules_of(function, arguments)
+    roots, weights = _reach(function, arguments)
     modules = [module for root in roots for module in root.modules()]
-    weights = [weight for module in modules for weight in module._parameters.values()]
+    weights += [weight for module in modules for weight in module._parameters.values()]
     if not _is_a_module_call(function):
         finish_all()  # It may reach any weight.
     if roots:
@@ -86,7 +100,7 @@ def _around_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> It
         global_hook.hidden(),
         module_hooks.hidden(modules),
         operator_hook.hidden(),
-        _lent(_guarded((*weights, *arguments))),
+        _lent(_guarded((*weights, *_unpacked(arguments, set())))),
     ):
         yield
 

@@ -182,8 +182,42 @@ class WithACompiledMethod(Block):
         return self.mlp(self.scale(hidden))
 
 
+class WithHelpers(Block):
+    def __init__(self, width, inner):
+        super().__init__(width, inner)
+        self.gain = nn.Parameter(torch.rand(width))
+
+    @property
+    def doubled_gain(self):
+        return 2 * self.gain
+
+    def expand(self, hidden):
+        return sum(self.up(part) for part in (hidden, hidden.relu()))
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def mlp(self, hidden):
+        return self.down(self.expand(hidden)) * self.doubled_gain
+
+    def forward(self, hidden):
+        return self.mlp(self.scale(hidden))
+
+
+class WithWeightsInADict(Block):
+    @staticmethod
+    @torch.compile(backend="eager", fullgraph=True)
+    def project(hidden, weights):
+        return nn.functional.linear(hidden, weights["weight"], weights["bias"])
+
+    def forward(self, hidden):
+        return self.down(self.project(self.scale(hidden), dict(self.up.named_parameters())))
+
+
 @pytest.mark.parametrize(
-    ("block", "compile_"), [(BrokenBlock, blocks.in_place), (WithACompiledMethod, lambda *_, **__: None)]
+    ("block", "compile_"),
+    [
+        (BrokenBlock, blocks.in_place),
+        *((block, lambda *_, **__: None) for block in (WithACompiledMethod, WithHelpers, WithWeightsInADict)),
+    ],
 )
 def test_parts_of_blocks(block, compile_):
     twins = compiled_twins(compile_, Stack(block=block), ALL_ON_DISK, fullgraph=False, backend="eager")
