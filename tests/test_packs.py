@@ -203,11 +203,12 @@ def test_pauses_that_overlap_on_two_threads_leave_the_collector_on(monkeypatch):
     "make",
     [optim.AdamW, optim.Adadelta, optim.Adagrad, optim.Adamax, optim.NAdam, optim.RAdam, optim.RMSprop],
 )
-def test_small_tensors_take_one_thread_and_get_the_same_bits(monkeypatch, make):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_small_tensors_take_one_thread_and_get_the_same_bits(monkeypatch, make, dtype):
     counts, step, threads = [], Calls.step, torch.get_num_threads()
     monkeypatch.setattr(Calls, "step", lambda *args: (counts.append(torch.get_num_threads()), step(*args))[1])
     # Large enough for torch to share out a square root, in halves that end within a vector.
-    weights = nn.ParameterList(torch.randn(5003) for _ in range(3))
+    weights = nn.ParameterList(torch.randn(5003, dtype=dtype) for _ in range(3))
     torch.set_num_threads(2)
     try:
         twins = Twins(make, ON_DISK, weights, lambda model, _: sum(p.sin().sum() for p in model)).step(8)

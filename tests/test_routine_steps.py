@@ -2,14 +2,16 @@
 
 import copy
 import sys
+from functools import partial
 
 import pytest
 import torch
 from torch import nn, optim
 
-from offloadctl import AdaptiveOffload
+from offloadctl import AdaptiveOffload, register_optimizer
 from offloadctl.tiers.tiers import HOST
 from offloadctl.update.calls import Calls
+from offloadctl.update.inventory import Inventory
 from offloadctl.update.slices import SlicedParam
 from tests.faults.simulated_sensors import Machine
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
@@ -125,8 +127,9 @@ def test_many_steps_with_nothing_moving_are_identical(make, device):
 
 @pytest.mark.parametrize("layer", [2, 4], ids=["large", "small"])
 @pytest.mark.parametrize("keeps_the_old", [False, True])
-def test_state_that_the_user_replaces_or_resets_is_stepped_and_placed_again(layer, keeps_the_old):
-    twins = Twins(policy=ON_DISK if layer == 2 else HALF_ON_DISK).step(3)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["sliced", "whole"])
+def test_state_that_the_user_replaces_or_resets_is_stepped_and_placed_again(layer, keeps_the_old, dtype):
+    twins = Twins(policy=ON_DISK if layer == 2 else HALF_ON_DISK, model=mlp(dtype=dtype)).step(3)
     placed = twins.opt.stats().bytes
     old = []
     for model, opt in twins.runs:
@@ -206,4 +209,79 @@ def test_experts_that_take_turns_are_stepped_in_packs_under_one_plan(make, devic
     twins.step(6)
     assert len(calls) <= 2 * 6
     monkeypatch.undo()
+    twins.assert_identical()
+
+
+class Noisy(optim.Optimizer):
+    """It draws random numbers, so its parameters' order shows. From `average_from` on it has more state."""
+
+    def __init__(self, params, average_from=None):
+        super().__init__(params, {"average_from": average_from})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        if closure:
+            with torch.enable_grad():
+                closure()
+        for group in self.param_groups:
+            for param in (param for param in group["params"] if param.grad is not None):
+                state = self.state[param]
+                state["step"] = state.get("step", 0) + 1
+                noise = torch.rand(param.shape).to(param.device)
+                param.sub_(state.setdefault("sum", torch.zeros_like(param)).add_(param.grad * noise))
+                if state["step"] == group["average_from"]:
+                    state["average"] = param.clone()
+
+
+register_optimizer(Noisy, "parameter")
+
+
+def seeded_loss(model, step):
+    torch.manual_seed(step)
+    return mlp_loss(model, step)
+
+
+@pytest.fixture
+def surveys(monkeypatch):
+    calls, survey = [], Inventory.survey
+    monkeypatch.setattr(
+        Inventory, "survey", lambda *args, **kwargs: calls.append(1) or survey(*args, **kwargs)
+    )
+    return calls
+
+
+@pytest.mark.parametrize("policy", [ON_DISK, HALF_ON_DISK], ids=["on disk", "half"])
+@pytest.mark.parametrize(
+    ("make", "dtype"),
+    [(optim.AdamW, torch.bfloat16), (optim.Adafactor, torch.float32), (Noisy, torch.float32)],
+)
+def test_whole_parameters_are_stepped_under_one_plan(make, dtype, policy, device, surveys):
+    twins = Twins(make, policy, mlp(device, dtype), seeded_loss).step(2)
+    placed = twins.opt.stats().bytes
+    surveys.clear()
+    twins.step(5)
+    assert not surveys
+    assert twins.opt.stats().bytes == placed
+    twins.assert_identical()
+
+
+def test_state_that_an_optimizer_adds_after_many_steps_is_placed_at_once():
+    twins = Twins(partial(Noisy, average_from=6), ON_DISK, loss=seeded_loss).step(5)
+    before = twins.opt.stats().bytes
+    assert twins.step().opt.stats().bytes == before | {"nvme": 2 * before["nvme"]}
+    twins.step(2).assert_identical()
+
+
+def test_room_is_planned_for_a_whole_parameter_that_was_idle(surveys):
+    def loss(model, step):
+        torch.manual_seed(step)
+        return sum(param.sin().sum() for param in (model if step in (1, 5) else model[:1]))
+
+    weights = nn.ParameterList([torch.randn(9), torch.randn(600, 600)])
+    twins = Twins(Noisy, ON_DISK, weights, loss).step(3)
+    surveys.clear()
+    twins.step()
+    assert not surveys
+    twins.step()
+    assert surveys
     twins.assert_identical()

@@ -229,6 +229,11 @@ class Controller:
             return False
         return self.planning.would_repeat(self.plan, workspaces)
 
+    def note_round_trip(self, generation: int) -> None:
+        """Every storage that has moved since this generation of the ledger is back where it was."""
+        if self._carried_out_at == generation:
+            self._carried_out_at = self._ledger.generation
+
     def begin_step(self, continues_iteration: bool) -> None:
         """Learn from the iteration that has ended, unless this is an engine's further call in one step."""
         if continues_iteration:

@@ -9,11 +9,13 @@ import logging
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from torch.optim import LBFGS
 
+from offloadctl.collector import collector_paused
 from offloadctl.control.captures import Captures
 from offloadctl.control.controller import Controller, Reason
 from offloadctl.control.deferral import Deferral
@@ -35,7 +37,7 @@ from offloadctl.update.inner import replaced
 from offloadctl.update.inventory import Inventory, Placed, Survey
 from offloadctl.update.parts import step_undivided
 from offloadctl.update.plan import StepCache, UpdatePlan
-from offloadctl.update.units import has_patched_step, may_communicate
+from offloadctl.update.units import has_patched_step, is_torchs, may_communicate
 from offloadctl.update.whole import require_untied_proxies, step_everything
 
 _logger = logging.getLogger("offloadctl")
@@ -75,7 +77,9 @@ class Stepper:
                 result = self._undivided(own)
         else:
             visit, is_adaptive = self._controller.visit, self._controller.policy.is_adaptive
-            with self._store.lock, visit.held(is_adaptive), self._store.exclusive():
+            # Another library's step may leave tensors in cycles.
+            pause = collector_paused() if is_torchs(self._inventory.optimizer) else nullcontext()
+            with self._store.lock, pause, visit.held(is_adaptive), self._store.exclusive():
                 self._controller.begin_step(self.continues_iteration)
                 result = self._step_divisible(own, cache, kwargs)
                 self._controller.end_step()
@@ -113,11 +117,17 @@ class Stepper:
                 cache.fitted_at = time.monotonic()
                 return self._undivided(own)
             self._clear_the_way()
-            if not (update := UpdatePlan(self._inventory, self._store, (), kwargs, cache)).needs_a_survey:
-                return self._stream(update, {}, cache.workspaces)
+            update = UpdatePlan(self._inventory, self._store, (), kwargs, cache)
+            if not update.needs_a_survey(cache.workspaces):
+                if self._stream(update, {}, cache.workspaces):
+                    self._place_new_state(cache.workspaces)
+                return None
+        return self._plan_and_step(own, kwargs)
+
+    def _plan_and_step(self, own: Callable[[], Any], kwargs: dict[str, Any]) -> Any:
         survey = self._survey(kwargs)
         update = UpdatePlan(self._inventory, self._store, survey.planned_state, kwargs)
-        plan = controller.replan(Reason.ALLOCATING, survey, workspaces := update.workspaces())
+        plan = self._controller.replan(Reason.ALLOCATING, survey, workspaces := update.workspaces())
         survey.tensors.clear()  # State that the optimizer replaces must be free to go.
         # With paging no plan holds, so nothing that this step could find out would be used.
         cache = (
@@ -125,12 +135,13 @@ class Stepper:
             if plan.paging
             else update.to_cache(workspaces, bool(plan.streaming))
         )
-        if is_own := self._own_step_fits(cache):
+        result, has_new_state = None, bool(survey.planned_state)
+        if self._own_step_fits(cache):
             self._store.tiers.overlap.expect([])
-        result = (
-            self._undivided(own) if is_own else self._stream(update, survey.splits(plan.splits), workspaces)
-        )
-        if survey.planned_state or (update.steps_whole_parameters and not is_own):
+            result = self._undivided(own)
+        else:
+            has_new_state |= self._stream(update, survey.splits(plan.splits), workspaces)
+        if has_new_state:
             self._place_new_state(workspaces)
         else:
             self._caches[0][self._key()] = cache
@@ -183,18 +194,26 @@ class Stepper:
                 self._inventory.survey()  # State that it has replaced must not pass for the program's memory.
         return result
 
-    def _stream(self, update: UpdatePlan, splits: Mapping[Placed, Split], workspaces: Workspaces) -> Any:
+    def _stream(self, update: UpdatePlan, splits: Mapping[Placed, Split], workspaces: Workspaces) -> bool:
+        """Returns whether the optimizer has left tensors that no plan has placed."""
         tiers, gpus = self._store.tiers, self._controller.plan.streaming & update.devices_of_slices - {HOST}
         self.last_path = "streamed"
         if cuda_graphs.is_capturing(gpus):
             raise cuda_graphs.refusal()
         for gpu in gpus:
             tiers.prepare_ring(gpu)
+        placement, generation = update.placement(), self._store.ledger.generation
         with tiers.stopwatch.timing("computing"):
             update.run(splits, self.deferral.order(workspaces))
         self._store.status.has_step_begun = True
         if not self.continues_iteration:
             tiers.overlap.expect(update.first_layouts)
+        if not update.steps_whole_parameters:
+            return False
+        self._store.end_loans()
+        if is_unchanged := update.placement() == placement:
+            self._controller.note_round_trip(generation)
+        return not is_unchanged
 
     def _place_new_state(self, workspaces: Workspaces) -> None:
         """The step is made, and an error would have the user make it again."""

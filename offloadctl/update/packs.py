@@ -163,9 +163,10 @@ class Packs:
 
 
 def _is_for_one_thread(pack: list[_Small]) -> bool:
-    """A fused kernel shares out all of a tensor's work, which pays."""
+    """A fused kernel shares out all of a tensor's work, which pays. Complex elements count twice."""
     is_plain = pack[0].known.device == HOST and not pack[0].group.get("fused")
-    return is_plain and all(small.param.numel() <= GRAIN_ELEMENTS for small in pack)
+    params = (small.param for small in pack)
+    return is_plain and all(param.numel() <= GRAIN_ELEMENTS and not param.is_complex() for param in params)
 
 
 def _kind(small: _Small) -> tuple[int, torch.device]:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby
@@ -12,8 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from offloadctl.collector import collector_paused
-from offloadctl.policy.placement import Split
+from offloadctl.policy.placement import PLACED, Split
 from offloadctl.tensors.predicates import is_ordinary
 from offloadctl.tensors.registry import leased, managed_storage
 from offloadctl.tensors.shards import local
@@ -22,7 +21,7 @@ from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.jobs import batched
 from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import at_home
+from offloadctl.transfer.mover import at_home, split_of
 from offloadctl.transfer.store import Store
 from offloadctl.transfer.unfinished import Rest
 from offloadctl.update.calls import Calls
@@ -56,6 +55,9 @@ class Workspace:
     """State that has to be resident at once."""
     least_temporary_bytes: int = 0
     """Temporaries without which the divided step would certainly fail."""
+
+    def covers(self, other: "Workspace") -> bool:
+        return self.temporary_bytes >= other.temporary_bytes and self.fetched_bytes >= other.fetched_bytes
 
 
 @dataclass
@@ -93,6 +95,7 @@ class UpdatePlan:
         self._store = store
         self._geometry = store.tiers.geometry
         self._kwargs = kwargs
+        self._is_torchs_elementwise = is_torchs(self._optimizer) and unit_of(self._optimizer) == "slice"
         self._ties = ties_of(inventory, stepping, kwargs)
         trim = partial(_trim_after_call, store, creates_state=bool(planned))
         self._calls = Calls(
@@ -111,7 +114,8 @@ class UpdatePlan:
     def to_cache(self, workspaces: dict[torch.device, Workspace], is_streaming: bool) -> StepCache:
         """For a plan that was made without one, once its tensors are placed."""
         plain, native = set(), set()
-        for item in self._items:
+        # Another library's whole parameters keep their order, since its step may draw random numbers.
+        for item in (item for item in self._items if item.is_sliced or self._is_torchs_elementwise):
             state = (tensor for _, tensor in leaves(self._optimizer.state.get(item.param)))
             if item.repeats == 1 and not any(map(is_paged, state)):
                 is_small = _batch_bytes(item) <= self._geometry.slot_bytes
@@ -132,7 +136,7 @@ class UpdatePlan:
         config, state = self._config, self._optimizer.state.get(param)
         is_plain = is_ordinary(param) and not (config.on_cpu or config.needs_proxy(param))
         is_small = sum(tensor.nbytes for _, tensor in leaves(state)) < least_deferred_bytes(self._geometry)
-        return is_plain and is_small and is_torchs(self._optimizer) and unit_of(self._optimizer) == "slice"
+        return is_plain and is_small and self._is_torchs_elementwise
 
     def _idle(self) -> list[tuple[Group, Tensor]]:
         """Those with state and no gradient, as experts that got no token. A cache has to suit them too."""
@@ -143,11 +147,24 @@ class UpdatePlan:
     def steps_whole_parameters(self) -> bool:
         return not all(item.is_sliced for item in self._items)
 
-    @property
-    def needs_a_survey(self) -> bool:
-        """Whether it would meet tensors that no plan has placed, as when the user has replaced some."""
-        is_new = (self._inventory.foresee(item.group, item.param, self._kwargs) for item in self._items)
-        return self.steps_whole_parameters or any(is_new)
+    def _state_of_whole_parameters(self) -> list[ManagedStorage | None]:
+        states = (self._optimizer.state.get(item.param) for item in self._items if not item.is_sliced)
+        return [managed_storage(tensor) for state in states for _, tensor in leaves(state)]
+
+    def placement(self) -> object:
+        """What can change in a step of whole parameters, whose optimizer may make or drop tensors."""
+        places = [storage and (storage, split_of(storage)) for storage in self._state_of_whole_parameters()]
+        return places, [self._store.ledger.held_bytes(d, PLACED) for d in self._store.headroom.devices]
+
+    def needs_a_survey(self, planned_for: Mapping[torch.device, Workspace]) -> bool:
+        """Whether it needs tensors or room that the last plan lacks, as when the user has replaced state."""
+        if any(self._inventory.foresee(item.group, item.param, self._kwargs) for item in self._items):
+            return True
+        if not self.steps_whole_parameters:
+            return False
+        if not all(storage in self._store.storages for storage in self._state_of_whole_parameters()):
+            return True
+        return not all(planned_for.get(d, Workspace()).covers(own) for d, own in self.workspaces().items())
 
     @property
     def devices_of_slices(self) -> set[torch.device]:
@@ -219,8 +236,7 @@ class UpdatePlan:
             }
             if store.tiers.disk.bytes_by_folder():
                 store.tiers.disk.start_engine()
-            # Another library's step may leave tensors in cycles.
-            with self._all_or_refused(), collector_paused() if is_torchs(self._optimizer) else nullcontext():
+            with self._all_or_refused():
                 last: list[WorkItem] = []
                 for (is_sliced, fetched), run in groupby(self._items, _kind_of_run):
                     if is_sliced and not fetched:
