@@ -88,10 +88,12 @@ def main() -> None:
     parser.add_argument("--inner", type=int, default=128, help="an expert's width")
     parser.add_argument("--rounds", type=int, default=5, help="turns for each model")
     parser.add_argument("--fused", action="store_true", help="AdamW as Trainer makes it")
+    parser.add_argument("--bf16", action="store_true", help="weights and state, without masters")
     args = parser.parse_args()
     if min(args.layers, args.experts, args.width, args.inner, args.rounds) < 1:
         parser.error("every number must be at least 1")
     torch.manual_seed(0)
+    torch.set_default_dtype(torch.bfloat16 if args.bf16 else torch.float32)
     tokens, layers = torch.randn(TOKENS_PER_EXPERT * args.experts, args.width), range(args.layers)
     sparse_layers = nn.ModuleList(Mixture(args.width, args.inner, args.experts) for _ in layers)
     dense_layers = nn.ModuleList(FeedForward(args.width, args.inner * args.experts) for _ in layers)

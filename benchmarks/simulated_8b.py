@@ -43,6 +43,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--no-clipping", action="store_true")
     parser.add_argument("--no-checkpointing", action="store_true", help="with --model, activations move")
     parser.add_argument("--foreach", action="store_true", help="AdamW's default kernels")
+    parser.add_argument("--whole", action="store_true", help="step whole parameters, as for 8-bit optimizers")
     parser.add_argument("--ram-gib", type=int, default=256, help="with less, the disk takes part")
     parser.add_argument("--python-factor", type=float, default=1, help="0 leaves Python's time out")
     parser.add_argument("--warm-ups", type=int, default=6, help="placement takes about this many to settle")
@@ -68,6 +69,7 @@ def plain_job(args: argparse.Namespace, gpu: str, tokens: str) -> Job:
         clips=not args.no_clipping,
         style=replace(job.style, checkpointing=not args.no_checkpointing),
         is_fused=not args.foreach,
+        is_sliced=not args.whole,
     )
 
 

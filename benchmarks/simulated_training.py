@@ -16,7 +16,7 @@ from torch.optim import AdamW
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from offloadctl import AdaptiveOffload
+from offloadctl import AdaptiveOffload, register_optimizer
 from offloadctl.analysis.decoder import Decoder, Shape, Style
 from offloadctl.units import GiB, MiB
 from tests.simulated_gpu import clock, hollow_host, rates
@@ -41,6 +41,7 @@ class Job:
     names_model: bool = False
     clips: bool = True
     is_fused: bool = True
+    is_sliced: bool = True
     shape: Shape = LLAMA_3_8B
     style: Style = LLAMA_3
 
@@ -102,6 +103,13 @@ class Measurement:
         return self.busy_seconds(Lane.KERNELS, Lane.UPLOAD, Lane.DOWNLOAD) - self.busy_seconds(Lane.KERNELS)
 
 
+class _WholeAdamW(AdamW):
+    """Stands for the optimizers that need whole parameters, such as 8-bit ones and Muon."""
+
+
+register_optimizer(_WholeAdamW, "parameter")
+
+
 class _PlainMasters:
     """What mixed precision takes without offloadctl."""
 
@@ -122,7 +130,7 @@ class _PlainMasters:
 
 @contextmanager
 def _optimizer(job: Job, model: Decoder) -> Iterator[AdaptiveOffload | _PlainMasters]:
-    make = partial(AdamW, lr=1e-4, fused=job.is_fused or None)
+    make = partial(AdamW if job.is_sliced else _WholeAdamW, lr=1e-4, fused=job.is_fused or None)
     if job.policy is None:
         yield _PlainMasters(model, make)
         return

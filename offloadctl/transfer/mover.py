@@ -21,6 +21,7 @@ from offloadctl.tiers.tiers import HOST, Tiers
 from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.transfer.segments import SharedSegments
 
+Homes = Mapping[ManagedStorage, Iterable[Block]]
 BlocksFor = Callable[[ManagedStorage, Split], Iterable[Block]]
 """Gives the blocks of a storage that leaves whole. They are asked for as its turn comes."""
 
@@ -118,22 +119,19 @@ class Mover:
         """Overwrite offloaded storages with flat bytes."""
         self._copy(copy for storage, data in sources.items() for copy in _copies_into(data, storage.blocks))
 
-    def evict(
-        self,
-        homes: Mapping[ManagedStorage, Iterable[Block]],
-        may_use_ram: bool = False,
-        dropped: DroppedMemory | None = None,
-    ) -> None:
-        """With `dropped`, their RAM goes back to the system while the disk works, and not only to malloc."""
-
+    def _copies_out(self, homes: Homes, dropped: DroppedMemory | None = None) -> Iterator[ExtentCopy]:
         def copies(storage: ManagedStorage, blocks: list[Block]) -> list[ExtentCopy]:
             outbound = _copies_into(storage.bytes(), blocks)
             outbound[-1].done = lambda last: vacate(storage, [*blocks[:-1], last], dropped)
             return outbound
 
         leaving = (copies(s, list(blocks)) for s, blocks in homes.items() if start_guarding(s))
+        return chain.from_iterable(leaving)
+
+    def evict(self, homes: Homes, may_use_ram: bool = False, dropped: DroppedMemory | None = None) -> None:
+        """With `dropped`, their RAM goes back to the system while the disk works, and not only to malloc."""
         try:
-            self._copy(chain.from_iterable(leaving), may_use_ram)
+            self._copy(self._copies_out(homes, dropped), may_use_ram)
         finally:
             if dropped:
                 dropped.clear()
@@ -155,6 +153,10 @@ class Mover:
 
     def fetch(self, storages: Iterable[ManagedStorage]) -> None:
         """Bring evicted storages home."""
+        self.exchange(storages, {})
+
+    def exchange(self, storages: Iterable[ManagedStorage], leaving: Homes) -> None:
+        """Fetch the storages while others are evicted. What no disk takes of those stays in RAM."""
         begun: list[ManagedStorage] = []
 
         def copies(storage: ManagedStorage) -> list[ExtentCopy]:
@@ -165,7 +167,8 @@ class Mover:
             return inbound
 
         try:
-            self._copy(copy for storage in storages for copy in copies(storage))
+            inbound = (copy for storage in storages for copy in copies(storage))
+            self._copy(inbound, may_use_ram=True, meanwhile=self._copies_out(leaving))
         finally:
             for storage in begun:
                 if storage.evicted:

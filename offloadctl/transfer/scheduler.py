@@ -6,6 +6,7 @@ when a caller polls or waits. So a seed replays a run exactly.
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain, zip_longest
 from sys import maxsize
 from typing import NamedTuple
 
@@ -87,12 +88,14 @@ class Scheduler:
         may_use_ram: bool = False,
         show: _Show | None = None,
         shown_on: torch.device = HOST,
+        meanwhile: Iterable[ExtentCopy] = (),
     ) -> None:
         """Now, and in order. `show` is given each slot's copies, with their bytes on that device.
 
-        With `may_use_ram`, bytes that no disk takes stay in RAM.
+        With `may_use_ram`, bytes that no disk takes stay in RAM. The copies `meanwhile` take turns with them.
         """
-        jobs = self._jobs(copies, show, shown_on)
+        turns = zip_longest(self._jobs(copies, show, shown_on), self._jobs(meanwhile))
+        jobs = filter(None, chain.from_iterable(turns))
         transfer = Transfer(jobs, self._tiers, self._ram_has_room if may_use_ram else lambda _: False)
         with unobserved():
             transfer.run_in_order(HOST_SLOTS if self.has_ring() else 1, leaves_writes=False)

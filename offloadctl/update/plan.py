@@ -17,7 +17,6 @@ from offloadctl.tensors.predicates import is_ordinary
 from offloadctl.tensors.registry import leased, managed_storage
 from offloadctl.tensors.shards import local
 from offloadctl.tensors.storage import ManagedStorage
-from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.jobs import batched
 from offloadctl.tiers.overlap import Layout
 from offloadctl.tiers.tiers import HOST
@@ -35,7 +34,8 @@ from offloadctl.update.slices import SlicedJobs, SlicedParam
 from offloadctl.update.state_tensors import leaves
 from offloadctl.update.ties import ties_of
 from offloadctl.update.units import is_torchs, unit_of
-from offloadctl.update.whole import ProxyParam, state_resident
+from offloadctl.update.whole import ProxyParam
+from offloadctl.update.whole_state import Places, WholeState
 from offloadctl.update.work_items import WorkItem, work_items
 
 # In sizes of the tensors stepped. The probe misses small and kernel-internal temporaries, and malloc's waste.
@@ -226,7 +226,7 @@ class UpdatePlan:
                 for item in self._items
                 if item.planned and item.is_sliced
             }
-            reserved: dict[tuple[int, Hashable], list[Block]] = {
+            reserved: Places = {
                 (id(t.param), t.key): list(
                     store.mover.new_blocks(t.device, splits[t], t.like.itemsize, t.kind)
                 )
@@ -297,12 +297,12 @@ class UpdatePlan:
         self.first_layouts += update.transfer.first_layouts
         return None
 
-    def _stream_whole(
-        self, items: Iterable[WorkItem], reserved: dict[tuple[int, Hashable], list[Block]]
-    ) -> None:
+    def _stream_whole(self, items: Iterable[WorkItem], reserved: Places) -> None:
+        state = WholeState(self._inventory, self._store, reserved)
         for batch in batched(items, _weight_in_a_batch, self._geometry.slot_bytes, self._kind_of_batch):
-            with state_resident([item.param for item in batch], reserved, self._inventory, self._store.mover):
-                self._step_whole(batch)
+            state.turn_to([item.param for item in batch])
+            self._step_whole(batch)
+        state.turn_to([])
 
     def _kind_of_batch(self, item: WorkItem) -> Hashable:
         """Tied parameters go in one call, as `foreach` interleaves them. Their proxies are not tied."""

@@ -1,67 +1,19 @@
-"""Steps whole parameters: their state is fetched for the step, and goes back to where it was."""
+"""Steps whole parameters, on copies where the policy asks for masters or for the CPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from offloadctl.errors import CapacityError, PolicyError
-from offloadctl.policy.placement import Split
+from offloadctl.errors import PolicyError
 from offloadctl.tensors.aliases import storage_id
-from offloadctl.tensors.storage import ManagedStorage
-from offloadctl.tiers.blocks import Block
-from offloadctl.tiers.disk import DiskRefused
-from offloadctl.transfer.mover import Mover, at_home, split_of_blocks
 from offloadctl.update.config import MASTER, UpdateConfig, give_gradient, proxy, refresh_master, standing_for
 from offloadctl.update.inner import Group, State, own_step, replace_contents, replaced
 from offloadctl.update.inventory import Inventory
-from offloadctl.update.state_tensors import Path, key_of, leaves
 from offloadctl.update.ties import find_ties
-
-
-@contextmanager
-def state_resident(
-    params: Sequence[Tensor],
-    reserved: dict[tuple[int, Hashable], list[Block]],
-    inventory: Inventory,
-    mover: Mover,
-) -> Iterator[None]:
-    """`reserved` has the places of state that the step will create, by parameter id and key."""
-
-    def storages() -> Iterator[tuple[Tensor, Path, ManagedStorage]]:
-        for param in params:
-            for path, tensor in leaves(inventory.optimizer.state.get(param)):
-                yield param, path, inventory.storage(tensor)
-
-    # The blocks stay reserved meanwhile, so that the way back cannot find the disk full.
-    homes = {(id(param), *path): storage.blocks for param, path, storage in storages() if storage.evicted}
-    mover.fetch(dict.fromkeys(storage for _, _, storage in storages() if storage.evicted))
-    yield
-    leaving = {}
-    for param, path, storage in storages():
-        blocks = homes.pop((id(param), *path), None) or reserved.pop((id(param), key_of(path)), [])
-        if not blocks or storage in leaving or storage.blocks or not storage.can_move():
-            continue
-        is_foreseen = storage.device == inventory.config.device(param)
-        if is_foreseen and sum(block.nbytes for block in blocks) == storage.nbytes:
-            leaving[storage] = blocks
-        elif others := _blocks_as_far_down(storage, blocks, mover):
-            leaving[storage] = others
-    # Tensors that shared a storage may have parted, and only one of them can have its blocks.
-    mover.evict(dict({id(blocks): (s, blocks) for s, blocks in leaving.items()}.values()), may_use_ram=True)
-
-
-def _blocks_as_far_down(storage: ManagedStorage, planned: list[Block], mover: Mover) -> list[Block]:
-    """For state that is not as foreseen. Left in place, that of all parameters would pile up."""
-    is_on_disk = split_of_blocks(planned).nvme
-    split = Split(0, 0, storage.nbytes) if is_on_disk else Split(0, storage.nbytes, 0)
-    if split != at_home(storage.device, storage.nbytes):
-        with suppress(CapacityError, DiskRefused):  # The plan after the step finds it a place.
-            return list(mover.blocks_for(storage, split))
-    return []
 
 
 class ProxyParam:
