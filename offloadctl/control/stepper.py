@@ -8,8 +8,8 @@
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,7 @@ from offloadctl.control.shortfall import raise_the_limit
 from offloadctl.errors import CapacityError, OffloadError, StorageError
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Split
-from offloadctl.tensors import cuda_graphs
+from offloadctl.tensors import cuda_graphs, operator_hook
 from offloadctl.tensors.eviction import stop_guarding
 from offloadctl.tensors.registry import managed_storages
 from offloadctl.tensors.shards import local
@@ -77,15 +77,21 @@ class Stepper:
                 result = self._undivided(own)
         else:
             visit, is_adaptive = self._controller.visit, self._controller.policy.is_adaptive
-            # Another library's step may leave tensors in cycles.
-            pause = collector_paused() if is_torchs(self._inventory.optimizer) else nullcontext()
-            with self._store.lock, pause, visit.held(is_adaptive), self._store.exclusive():
+            with self._store.lock, self._undisturbed(), visit.held(is_adaptive), self._store.exclusive():
                 self._controller.begin_step(self.continues_iteration)
                 result = self._step_divisible(own, cache, kwargs)
                 self._controller.end_step()
         self.deferral.end_step()
         self.steps += not self.continues_iteration
         return result
+
+    @contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        """By the checks of operators, since a plan has granted the step's memory, and by the collector."""
+        # Another library's step may leave tensors in cycles.
+        pause = collector_paused if is_torchs(self._inventory.optimizer) else nullcontext
+        with operator_hook.hidden(), pause():
+            yield
 
     def _key(self) -> Hashable:
         """The same for calls that step the same parameters in the same way, under the same plan."""

@@ -160,7 +160,7 @@ def _switch(is_on: bool) -> None:
 
 
 def hidden() -> Any:
-    """For compiled code, which would be compiled again as the key comes and goes."""
+    """A context without the kernels. Compiled code would be compiled again as the key comes and goes."""
     return aliases.without_keys(_torch.DispatchKeySet(_KEY)) if _HAS_OWN_KEY else nullcontext()
 
 

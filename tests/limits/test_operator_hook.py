@@ -17,7 +17,7 @@ from offloadctl import AdaptiveOffload
 from offloadctl.control import compiled
 from offloadctl.tensors import operator_hook
 from tests.limits.losses import LOSSES
-from tests.training import assert_identical
+from tests.training import ON_DISK, assert_identical
 
 
 class Functions(TorchFunctionMode):
@@ -83,10 +83,10 @@ def test_results_are_the_same_and_sizes_are_told(run_forked):
     assert {("addmm", logit_bytes), ("addmm", logit_bytes // 2), ("nll_loss_backward", logit_bytes)} <= told
 
 
-def meets_a_kernel():
+def meets_a_kernel(work=lambda: torch.ones(3).exp()):
     functions = []
     sys.setprofile(lambda frame, *_: functions.append(frame.f_code))
-    torch.ones(3).exp()
+    work()
     sys.setprofile(None)
     return operator_hook._kernel.__code__ in functions
 
@@ -107,6 +107,18 @@ def who_meets_kernels():
 @pytest.mark.skipif(not operator_hook._HAS_OWN_KEY, reason="this torch has no dispatch key to spare")
 def test_only_a_thread_that_listens_meets_the_kernels(run_forked):
     assert run_forked(who_meets_kernels) == ["listener"]
+
+
+def pass_and_step_meet_kernels():
+    model = nn.Linear(8, 8)
+    opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), ON_DISK)
+    operator_hook.add(print)
+    return meets_a_kernel(lambda: model(torch.ones(2, 8)).sum().backward()), meets_a_kernel(opt.step)
+
+
+@pytest.mark.skipif(not operator_hook._HAS_OWN_KEY, reason="this torch has no dispatch key to spare")
+def test_a_step_does_not_pay_for_them(run_forked):
+    assert run_forked(pass_and_step_meet_kernels) == (True, False)
 
 
 def count_compilations():
