@@ -44,13 +44,13 @@ class InnerHooks:
                         "This optimizer is already wrapped. Change its policy with set_policy()."
                     )
 
-    def load_state_dict(self, optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, optimizer: Optimizer, state_dict: dict[str, Any], **options: Any) -> None:
         if self._library.skips_load_hooks:
-            optimizer.load_state_dict(self._before_load(optimizer, state_dict) or state_dict)
+            optimizer.load_state_dict(self._before_load(optimizer, state_dict) or state_dict, **options)
             self._after_load(optimizer)
         else:
             self.surround_torchs_loader()
-            optimizer.load_state_dict(state_dict)
+            optimizer.load_state_dict(state_dict, **options)
 
     def surround_torchs_loader(self) -> None:
         """The user's hooks must see the state dict that they passed, and the state as it ends up."""

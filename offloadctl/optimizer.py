@@ -214,9 +214,9 @@ class AdaptiveOffload(Optimizer):
             drop_abandoned_state(self.optimizer)
             return self.optimizer.state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], **options: Any) -> None:
         self._session.status.require_open()
-        self._hooks.load_state_dict(self.optimizer, state_dict)
+        self._hooks.load_state_dict(self.optimizer, state_dict, **options)
 
     def save(self, folder: str | os.PathLike[str], weights: bool = True) -> None:
         """Stream the state, and any model given when wrapping, to a folder. The save is atomic.

@@ -124,3 +124,12 @@ def test_weights_that_no_step_rewrites_leave_first_and_small_ones_last():
     assert opt.stats().disk_written_bytes == written
     assert [is_paged(layer.weight) for layer in (trained, frozen, reference)] == [False, True, True]
     assert not any(is_paged(layer.bias) for layer in (trained, frozen, reference))
+
+
+def test_a_model_that_was_built_on_disk_joins_a_wrapper_without_one():
+    with offloaded_init(ON_DISK):
+        reference = mlp()
+    opt = AdaptiveOffload(torch.optim.SGD(mlp().parameters()), {"nvme": "off"})
+    opt.manage(reference)
+    assert opt.stats().bytes == {"gpu": 0, "cpu": sum(p.nbytes for p in reference.parameters()), "nvme": 0}
+    assert_identical(list(reference.parameters()), list(mlp().parameters()))

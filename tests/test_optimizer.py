@@ -430,3 +430,14 @@ def test_a_compiled_training_step():
     twins = Twins()
     twins.opt.step = torch.compile(twins.opt.step, backend="eager")
     twins.step(3).assert_identical()
+
+
+def test_options_of_an_optimizers_own_loader_reach_it():
+    class WithOptions(torch.optim.SGD):
+        def load_state_dict(self, state_dict, move_to_device=True):
+            self.has_moved = move_to_device
+            super().load_state_dict(state_dict)
+
+    opt = AdaptiveOffload(inner := WithOptions(mlp().parameters()))
+    opt.load_state_dict(opt.state_dict(), move_to_device=False)
+    assert inner.has_moved is False

@@ -96,11 +96,15 @@ class Store:
         self.record(storage)
 
     def take_over(self, storage: ManagedStorage) -> None:
-        """Become the store of another store's storage, which stays in its tiers."""
+        """Become the store of another store's storage, which stays in its tiers if this store has them."""
         split = split_of(storage)
         storage.store.release(storage)
         self.adopt(storage)
-        self.mover.demote({storage: split})
+        try:
+            self.mover.demote({storage: split})
+        except (CapacityError, DiskRefused):
+            if not self.ledger.has_room(storage.device, 0):
+                raise
 
     def empty(self, like: Tensor, device: torch.device, split: Split, kind: Kind = Kind.OPTIMIZER) -> Tensor:
         """An unfilled tensor, laid out as `like`, in the place that a plan gave it."""

@@ -206,10 +206,11 @@ def test_a_wrapper_inherits_the_weights_of_the_one_that_it_replaces(device, then
     )
 
 
-def test_weights_that_the_next_wrapper_has_no_disk_for_stay_usable():
+def test_weights_that_the_next_wrapper_has_no_disk_for_come_to_ram():
     twins = Twins(optim.SGD, pages=True).step()
     twins.opt = AdaptiveOffload(optim.SGD(twins.model.parameters()), {"nvme": "off"}, twins.model)
     twins.step(2).assert_identical()
+    assert not any(map(is_paged, twins.model.parameters()))
 
 
 def test_weights_are_read_ahead_and_frozen_ones_written_once():
