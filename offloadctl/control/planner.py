@@ -92,6 +92,15 @@ def _paging_bytes(of_model: Sequence[Item], situation: Situation, geometry: Geom
     return gradient_bytes if weights_stay else one_kind_bytes + min(gradient_bytes, largest_bytes)
 
 
+def _hard_step_bytes(device: torch.device, situation: Situation, geometry: Geometry) -> int:
+    """Return what may stay on the device during a streamed step that uses up the reserve."""
+    workspace = situation.workspace
+    # Short of RAM, jobs run one at a time.
+    staging_bytes = geometry.slot_bytes if device == HOST else geometry.ring_bytes(device)
+    step_bytes = workspace.least_temporary_bytes + workspace.fetched_bytes + staging_bytes
+    return situation.room.hard_now_bytes - situation.extra_bytes - step_bytes
+
+
 def _budgets(
     device: torch.device, situation: Situation, geometry: Geometry, of_model: Sequence[Item]
 ) -> Budgets:
@@ -115,14 +124,15 @@ def _budgets(
     if model_bytes and not situation.extra_bytes:
         streaming_bytes = max(streaming_bytes, min(streaming_bytes + room.hole_bytes, model_bytes))
     paging_bytes = _paging_bytes(of_model, situation, geometry, streaming_bytes)
+    if workspace.whole_bytes:
+        left_bytes = step_bytes - workspace.fetched_bytes - workspace.whole_bytes - ring_bytes
+        paging_bytes = max(paging_bytes, streaming_bytes - left_bytes)
     hard_bytes = room.hard_now_bytes - situation.extra_bytes - workspace.least_temporary_bytes
-    # Short of RAM, jobs run one at a time.
-    least_bytes = workspace.fetched_bytes + (geometry.slot_bytes if device == HOST else ring_bytes)
     return Budgets(
         target=Budget(min(peak_bytes, step_bytes, now_bytes), streaming_bytes, paging_bytes),
         ceiling=Budget(
             min(room.hard_peak_bytes, hard_bytes),
-            min(room.hard_peak_bytes, hard_bytes - least_bytes),
+            min(room.hard_peak_bytes, _hard_step_bytes(device, situation, geometry)),
             max((item.nbytes for item in of_model), default=0),
         ),
     )
@@ -188,7 +198,12 @@ def make_plan(
         if shares or device not in can_give or plan.totals[device] > target.of(is_streaming):
             plan.exhausted.add(device)
         is_unseen = device in plan.paging and not situations[device].room.is_measured
-        if (over := plan.totals[device] + is_unseen * ceiling.paging_bytes - ceiling.of(is_streaming)) > 0:
+        over = plan.totals[device] + is_unseen * ceiling.paging_bytes - ceiling.of(is_streaming)
+        if device in plan.paging and (whole_bytes := situations[device].workspace.whole_bytes):
+            # Each operator of the step fetches the weight or its gradient, beside state and temporaries.
+            step_room_bytes = _hard_step_bytes(device, situations[device], geometry)
+            over = max(over, plan.totals[device] + whole_bytes - step_room_bytes)
+        if over > 0:
             plan.missing_bytes[device] = over
     return plan
 

@@ -4,9 +4,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from functools import partial
 from itertools import chain, groupby
+from operator import ge
 from typing import Any
 
 import torch
@@ -55,9 +56,11 @@ class Workspace:
     """State that has to be resident at once."""
     least_temporary_bytes: int = 0
     """Temporaries without which the divided step would certainly fail."""
+    whole_bytes: int = 0
+    """The size of the largest parameter that is stepped whole. If it is paged, the step fetches all of it."""
 
     def covers(self, other: "Workspace") -> bool:
-        return self.temporary_bytes >= other.temporary_bytes and self.fetched_bytes >= other.fetched_bytes
+        return all(map(ge, astuple(self), astuple(other)))
 
 
 @dataclass
@@ -189,6 +192,8 @@ class UpdatePlan:
             batch_bytes = self._geometry.slot_bytes * nbytes // max(item.state_bytes, nbytes, 1)
             if not item.is_sliced:
                 batch_bytes = max(batch_bytes, nbytes)
+                home = spaces[item.param.device]
+                home.whole_bytes = max(home.whole_bytes, local(item.param).nbytes)
                 state_bytes = max(item.state_bytes, tied_bytes[item.tie], self._geometry.slot_bytes)
                 space.fetched_bytes = max(space.fetched_bytes, state_bytes)
                 least_bytes = int((seen + has_proxy) * nbytes)
