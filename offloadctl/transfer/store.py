@@ -120,7 +120,11 @@ class Store:
         if (controller := self.controller()) and not self.is_busy:
             controller.reserve(needed)
         for device, nbytes in needed.items():
-            if self.headroom.read(device).hard_bytes < nbytes:
+            staging_bytes = 0
+            if device == HOST:  # The bytes come through the ring, which is made again if it was dropped.
+                nbytes += min(self.tiers.geometry.ring_bytes(HOST), nbytes)
+                staging_bytes = self.tiers.staging_bytes(HOST)
+            if self.headroom.read(device).hard_bytes + staging_bytes < nbytes:
                 self.tiers.drop_ring(device)
                 fetched = [storage for storage in self.pager.fetched if storage.device == device]
                 remedy = "To fit: allow more memory; or keep fewer tensors, and copies of them, at once."
