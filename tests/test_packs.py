@@ -174,7 +174,7 @@ def test_a_step_needs_no_collector_and_leaves_it_as_it_was(monkeypatch, collects
         opt.step()
         opt.flush()
         assert gc.isenabled() is collects
-        assert gc.collect() == 0
+        assert gc.collect(1) == 0  # Only the young: other tests' monitors may be ending meanwhile.
     finally:
         gc.enable()
     assert set(seen) == {False}
