@@ -68,18 +68,46 @@ def _of_a_scatter(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> in
     return int(args[0].numel()) * torch.float32.itemsize * is_narrow
 
 
+def _of_a_convolution(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
+    """oneDNN works in a layout of its own, so it copies the input and then the result."""
+    images, weight, _, strides, _, _, is_transposed, _, groups = args
+    stride, channels = math.prod(strides), weight.size(1) * groups if is_transposed else weight.size(0)
+    elements = images.numel() // max(images.size(1), 1) * channels
+    elements = elements * stride if is_transposed else elements // stride
+    return int(elements + max(elements, images.numel()) * images.is_contiguous()) * itemsize
+
+
+def _of_a_convolutions_gradients(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
+    """The input's gradient, and copies of it and of the output's in oneDNN's layout."""
+    return int(args[0].numel() + args[1].numel() * (1 + args[-1][0])) * itemsize
+
+
+def _of_a_recurrent_layer(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
+    """oneDNN keeps the gates and states of every position for backward, in over twice the gates' size."""
+    return int(math.prod(args[0].shape[:-1]) * args[1].size(0)) * itemsize * 2 * bool(args[-1])
+
+
+def _of_a_bags_table(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
+    return int(args[5] * args[0].size(-1) * args[0].itemsize)
+
+
 _RULES: dict[_Rule, str] = {
     _as_the_largest: """
         _to_copy clone add.Tensor sub.Tensor mul.Tensor div.Tensor mul.Scalar div.Scalar pow.Tensor_Scalar
         neg exp log tanh tanh_backward sigmoid sigmoid_backward logsumexp mse_loss mse_loss_backward
         _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
         nll_loss_backward nll_loss2d_backward split_with_sizes_copy.out
+        relu threshold_backward native_batch_norm native_batch_norm_backward
     """,
     _of_a_join: "cat",
     _of_a_reduction: "_chunk_cat.out",
     _of_a_product: " ".join(PRODUCTS),
     _as_given: "new_zeros slice_backward select_backward",
     _of_a_table: "embedding_dense_backward",
+    _of_a_bags_table: "_embedding_bag_dense_backward",
+    _of_a_convolution: "convolution",
+    _of_a_convolutions_gradients: "convolution_backward",
+    _of_a_recurrent_layer: "mkldnn_rnn_layer",
     _of_a_scatter: "scatter_add_",
 }
 _HAS_OWN_KEY = not _torch._dispatch_has_backend_fallback(_torch._dispatch_key_parse("Fake"))
