@@ -87,7 +87,7 @@ class Stepper:
 
     @contextmanager
     def _undisturbed(self) -> Iterator[None]:
-        """By the checks of operators, since a plan has granted the step's memory, and by the collector."""
+        """Pause the cycle collector, and the checks of operators: a plan has granted the step's memory."""
         # Another library's step may leave tensors in cycles.
         pause = collector_paused if is_torchs(self._inventory.optimizer) else nullcontext
         with operator_hook.hidden(), pause():

@@ -163,9 +163,10 @@ class Packs:
 
 
 def _is_for_one_thread(pack: list[_Small]) -> bool:
-    """A fused kernel shares out all of a tensor's work, which pays. Complex elements count twice."""
+    """Whether torch would do most of its work on one thread anyway. A fused kernel uses them all."""
     is_plain = pack[0].known.device == HOST and not pack[0].group.get("fused")
     params = (small.param for small in pack)
+    # Optimizers view a complex tensor as twice as many real elements.
     return is_plain and all(param.numel() <= GRAIN_ELEMENTS and not param.is_complex() for param in params)
 
 

@@ -155,7 +155,7 @@ class UpdatePlan:
         return [managed_storage(tensor) for state in states for _, tensor in leaves(state)]
 
     def placement(self) -> object:
-        """What can change in a step of whole parameters, whose optimizer may make or drop tensors."""
+        """A snapshot to compare, since the step of a whole parameter may make or drop tensors."""
         places = [storage and (storage, split_of(storage)) for storage in self._state_of_whole_parameters()]
         return places, [self._store.ledger.held_bytes(d, PLACED) for d in self._store.headroom.devices]
 
