@@ -67,7 +67,7 @@ class Pager:
         if any(storage.device == HOST for storage in storages):
             self._headroom.trim_holes(self.window_bytes)
             self._headroom.trim_for(self._unallocated(storages)[HOST])
-        if not self.fits(self._unallocated(storages)):
+        if not self.has_room_for(storages):
             self.drain()
             make_room(self._unallocated(storages))
         for storage in storages:
@@ -86,6 +86,10 @@ class Pager:
             if storage.evicted and storage not in self._scheduler:
                 needed[storage.device] += storage.nbytes
         return needed
+
+    def has_room_for(self, storages: Sequence[ManagedStorage]) -> bool:
+        """Whether those that have no memory yet could be fetched without evicting anything."""
+        return self.fits(self._unallocated(storages))
 
     def fits(self, needed: Bytes) -> bool:
         # RAM that is allocated for an arrival is not resident until its bytes come.

@@ -1,13 +1,11 @@
 """Fetches the state of whole parameters for their turn in a step, and sends it back to where it was."""
 
-from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 
 from torch import Tensor
 
 from offloadctl.errors import CapacityError
-from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Split
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
@@ -26,7 +24,7 @@ class WholeState:
     def __init__(self, inventory: Inventory, store: Store, reserved: Places) -> None:
         """`reserved` has the places of state that the step will create."""
         self._inventory = inventory
-        self._ledger, self._mover = store.ledger, store.mover
+        self._pager, self._mover = store.pager, store.mover
         self._places = reserved
         """Also of what is fetched. Those stay reserved, so that the way back cannot find the disk full."""
         self._params: Sequence[Tensor] = ()
@@ -61,10 +59,7 @@ class WholeState:
         return list(dict.fromkeys(evicted.values()))
 
     def _fit_on_gpus(self, storages: list[ManagedStorage]) -> bool:
-        needed: Bytes = Counter()
-        for storage in storages:
-            needed[storage.device] += storage.nbytes
-        return HOST not in needed and all(self._ledger.has_room(*need) for need in needed.items())
+        return all(storage.device != HOST for storage in storages) and self._pager.has_room_for(storages)
 
     def _leaving(self) -> dict[ManagedStorage, list[Block]]:
         leaving = {}
