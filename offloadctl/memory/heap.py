@@ -31,7 +31,7 @@ def _request(key: int, thresholds: Thresholds) -> None:
     if thresholds is _requests.get(key, Thresholds.DEFAULT):
         return
     if thresholds is Thresholds.DEFAULT:
-        del _requests[key]
+        _requests.pop(key, None)  # Another thread may have withdrawn it just now.
     else:
         _requests[key] = thresholds
     requested = [*_requests.values(), Thresholds.DEFAULT]
