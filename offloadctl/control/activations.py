@@ -55,7 +55,7 @@ class Activations:
         self.output_bytes: Bytes = Counter()
         """The predicted output of the module that is about to run, or 0 if it is not known."""
         self.last_largest_ram_bytes = 0
-        """The size of the largest tensor that was taken over on the CPU in the last iteration."""
+        """The largest output or saved tensor of the last iteration, if the CPU's were taken over."""
         self._inventory = inventory
         self._store = store
         self._planning = planning
@@ -237,7 +237,8 @@ class Activations:
         # A plan keeps room for a peak that it has seen, which leaves out what had to be sent away.
         if not self._has_overflowed:
             self._usual_widest_bytes = max(self._usual_widest_bytes, self._widest_bytes)
+        largest_bytes = max(self._pager.largest[0], self._widest_bytes)
+        self.last_largest_ram_bytes = largest_bytes if HOST in self._pager.margin else 0
         self._widest_bytes = self._coming_bytes = self._coming_sequence = 0
         self._inventory.activations_lack_room = False
-        self.last_largest_ram_bytes = self._pager.largest[0] if HOST in self._pager.margin else 0
         self._pager.end_iteration()

@@ -30,7 +30,8 @@ _torch: Any = torch._C
 
 LEAST_BYTES = MiB
 """Smaller results are not told of."""
-PRODUCTS = "mm", "addmm", "bmm"
+PRODUCTS = "mm", "addmm", "bmm", "convolution", "mkldnn_rnn_layer"
+"""Their libraries take buffers of their own."""
 Listener = Callable[[str, int], None]
 """Takes the operator's name, and the least that it will allocate."""
 _Rule = Callable[[Tensor, tuple[Any, ...], int], int]
@@ -55,7 +56,7 @@ def _of_a_product(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int
 
 
 def _as_given(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
-    return int(math.prod(args[1])) * itemsize
+    return int(math.prod(next(each for each in args if not isinstance(each, Tensor)))) * itemsize
 
 
 def _of_a_table(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
@@ -69,22 +70,38 @@ def _of_a_scatter(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> in
 
 
 def _of_a_convolution(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
-    """oneDNN works in a layout of its own, so it copies the input and then the result."""
+    """oneDNN works in a layout of its own, so it copies the weight, the input and then the result."""
     images, weight, _, strides, _, _, is_transposed, _, groups = args
     stride, channels = math.prod(strides), weight.size(1) * groups if is_transposed else weight.size(0)
     elements = images.numel() // max(images.size(1), 1) * channels
     elements = elements * stride if is_transposed else elements // stride
-    return int(elements + max(elements, images.numel()) * images.is_contiguous()) * itemsize
+    copies = max(elements, images.numel()) * images.is_contiguous() + weight.numel()
+    return int(elements * (1 + is_transposed) + copies) * itemsize
 
 
 def _of_a_convolutions_gradients(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
-    """The input's gradient, and copies of it and of the output's in oneDNN's layout."""
-    return int(args[0].numel() + args[1].numel() * (1 + args[-1][0])) * itemsize
+    """The gradients, and copies of them and of the operands in oneDNN's layout."""
+    outputs, inputs, weights = (tensor.numel() for tensor in args[:3])
+    return int(inputs + (inputs + max(inputs, outputs) if args[-1][0] else outputs) + 2 * weights) * itemsize
 
 
 def _of_a_recurrent_layer(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
-    """oneDNN keeps the gates and states of every position for backward, in over twice the gates' size."""
-    return int(math.prod(args[0].shape[:-1]) * args[1].size(0)) * itemsize * 2 * bool(args[-1])
+    """oneDNN copies the weights. For backward, it keeps the four gates and the states of every position."""
+    _, outputs, weights = _lstm_elements(args)
+    return (outputs * (11 if torch.is_grad_enabled() else 2) + weights) * itemsize
+
+
+def _of_a_recurrent_layers_gradients(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
+    """They are always in fp32, and those of the three states are as wide as the wider of input and output."""
+    inputs, outputs, weights = _lstm_elements(args)
+    return (inputs + 5 * outputs + 3 * max(inputs, outputs) + 3 * weights) * torch.float32.itemsize
+
+
+def _lstm_elements(args: tuple[Any, ...]) -> tuple[int, int, int]:
+    """Of one layer's input, its output, and its two weights."""
+    sequence, of_input, of_state = args[:3]
+    outputs = math.prod(sequence.shape[:-1]) * of_state.size(1)
+    return sequence.numel(), outputs, of_input.numel() + of_state.numel()
 
 
 def _of_a_bags_table(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
@@ -98,16 +115,18 @@ _RULES: dict[_Rule, str] = {
         _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
         nll_loss_backward nll_loss2d_backward split_with_sizes_copy.out
         relu threshold_backward native_batch_norm native_batch_norm_backward
+        zeros_like abs sign sqrt rsqrt
     """,
     _of_a_join: "cat",
     _of_a_reduction: "_chunk_cat.out",
-    _of_a_product: " ".join(PRODUCTS),
-    _as_given: "new_zeros slice_backward select_backward",
+    _of_a_product: "mm addmm bmm",
+    _as_given: "zeros new_zeros slice_backward select_backward",
     _of_a_table: "embedding_dense_backward",
     _of_a_bags_table: "_embedding_bag_dense_backward",
     _of_a_convolution: "convolution",
     _of_a_convolutions_gradients: "convolution_backward",
     _of_a_recurrent_layer: "mkldnn_rnn_layer",
+    _of_a_recurrent_layers_gradients: "mkldnn_rnn_layer_backward",
     _of_a_scatter: "scatter_add_",
 }
 _HAS_OWN_KEY = not _torch._dispatch_has_backend_fallback(_torch._dispatch_key_parse("Fake"))
@@ -115,7 +134,8 @@ _HAS_OWN_KEY = not _torch._dispatch_has_backend_fallback(_torch._dispatch_key_pa
 _KEY_NAME = "Fake" if _HAS_OWN_KEY else "BackendSelect"
 _KEY = _torch._dispatch_key_parse(_KEY_NAME)
 _BELOW = _torch._dispatch_keyset_full_after(_KEY)
-_TO_COPY = torch.ops.aten._to_copy.default
+_SELECTING_A_BACKEND = torch.ops.aten._to_copy.default, torch.ops.aten.zeros.default
+_NO_OPERAND = torch.empty(0, dtype=torch.float32, device="cpu")
 
 _libraries: list[Any] = []
 _removed_kernels: list[object] = []
@@ -126,9 +146,9 @@ os.register_at_fork(after_in_child=_listeners.clear)
 
 
 def _result_bytes(rule: _Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    tensors = list(operators.tensors_in(args))
+    tensors = list(operators.tensors_in(args)) or [_NO_OPERAND]
     is_in_ram = all(tensor.is_cpu and is_in_plain_memory(tensor) for tensor in tensors)
-    if not (tensors and is_in_ram) or (kwargs.get("device") or tensors[0].device).type != "cpu":
+    if not is_in_ram or (kwargs.get("device") or tensors[0].device).type != "cpu":
         return 0
     largest = max(tensors, key=Tensor.numel)
     # Integers may become narrower floats.
@@ -137,8 +157,8 @@ def _result_bytes(rule: _Rule, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 
 def _key_of(operator: Any) -> str:
-    """Torch's own kernel of `_to_copy` has the key that every call has."""
-    return "CPU" if operator is _TO_COPY and not _HAS_OWN_KEY else _KEY_NAME
+    """Torch's own kernels of these have the key that every call has."""
+    return "CPU" if operator in _SELECTING_A_BACKEND and not _HAS_OWN_KEY else _KEY_NAME
 
 
 def _go_on(operator: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

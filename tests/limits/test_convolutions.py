@@ -1,5 +1,7 @@
 """A convolution or an LSTM that cannot fit is refused before it crosses `cpu.limit`."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 from torch import nn
@@ -21,3 +23,30 @@ def refusal_of_a_layer(is_recurrent):
 @pytest.mark.parametrize("is_recurrent", [False, True])
 def test_a_layer_that_cannot_fit_is_refused_first(run_forked, is_recurrent):
     assert run_forked(refusal_of_a_layer, is_recurrent=is_recurrent) > 0
+
+
+LAYERS = {
+    "LSTM": lambda: (nn.LSTM(16, 256), torch.randn(128, 64, 16)),
+    "wide LSTM": lambda: (nn.LSTM(1024, 1024), torch.randn(8, 8, 1024)),
+    "wide convolution": lambda: (nn.Conv2d(1024, 1024, 3), torch.randn(2, 1024, 8, 8)),
+}
+
+
+def spare_bytes_after_training(layer, room_bytes):
+    limit = limit_above_warm(room_bytes)
+    model, inputs = LAYERS[layer]()
+    opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), {"cpu": {"limit": limit}}, model=model)
+    with suppress(CapacityError):
+        for _ in range(2):
+            (model(inputs)[0] if "LSTM" in layer else model(inputs)).square().mean().backward()
+            opt.step()
+            opt.zero_grad()
+    return limit - peak_bytes()
+
+
+@pytest.mark.parametrize(
+    ("layer", "room_mib"),
+    [("LSTM", 100), ("LSTM", 135), ("wide LSTM", 100), ("wide LSTM", 130), ("wide convolution", 130)],
+)
+def test_a_kernels_own_workspace_is_counted(run_forked, layer, room_mib):
+    assert run_forked(spare_bytes_after_training, layer=layer, room_bytes=room_mib * MiB) > 0
