@@ -1,5 +1,6 @@
 """Refuses a pass or an operator that would cross a limit on resident RAM, which no allocator enforces."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -26,6 +27,8 @@ from offloadctl.update.inventory import LIVE_COPIES, TIED_GRADIENTS, Inventory
 
 # Beside its result, an operator's code is paged in, and BLAS takes buffers for a product's panels.
 _CODE_BYTES, _MOST_PANEL_BYTES = 8 * MiB, 16 * MiB
+# More than an optimizer makes between two closures, in state and temporaries of twice the weights' precision.
+_MOST_COPIES_IN_A_STEP = 16
 
 
 def code_bytes(gauge: Gauge) -> int:
@@ -150,6 +153,13 @@ class Refusals:
         """
         if not self._forecast.is_measured:
             self.watch_operators_unless_fit((TIED_GRADIENTS + 1) * self._watch.own.weight_bytes)
+
+    def before_unplanned_work(self, weight_bytes: int) -> None:
+        """Watch the operators of an undivided step near the limit, since no plan knows what they take."""
+        most_bytes, gauge = _MOST_COPIES_IN_A_STEP * weight_bytes, self._headroom.latest[HOST]
+        if time.monotonic() - gauge.taken_at > gauge.seconds_until_near(most_bytes):
+            self._headroom.read(HOST)
+        self.watch_operators_unless_fit(most_bytes)
 
     def watch_operators_unless_fit(self, most_bytes: int) -> None:
         """Check every large operator until the next step, unless these bytes are free."""

@@ -96,6 +96,7 @@ class Session:
             self.inventory, self.store, self.controller, self.stepper.deferral, self.reporter.record_eviction
         )
         self._pressure.on_sample = self._sleep.drop_pinned_ram_if_short
+        self.stepper.before_unplanned_work = self._pressure.refusals.before_unplanned_work
         self._hook_model()
         weakref.finalize(self, stop_threads).atexit = False
 

@@ -10,7 +10,8 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 from torch.optim import LBFGS
@@ -31,10 +32,11 @@ from offloadctl.tensors.registry import managed_storages
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.disk_io import DataLost
 from offloadctl.tiers.tiers import HOST
+from offloadctl.transfer.mover import bytes_in, bytes_on
 from offloadctl.transfer.store import Store
 from offloadctl.transfer.unfinished import finish_all
 from offloadctl.update.inner import replaced
-from offloadctl.update.inventory import Inventory, Placed, Survey
+from offloadctl.update.inventory import Inventory, Placed, Survey, bytes_by_device
 from offloadctl.update.parts import step_undivided
 from offloadctl.update.plan import StepCache, UpdatePlan
 from offloadctl.update.units import has_patched_step, is_torchs, may_communicate
@@ -52,6 +54,8 @@ class Stepper:
         self.steps = 0
         self.last_path = "own"
         self.continues_iteration = False
+        self.before_unplanned_work: Callable[[int], None] = lambda _: None
+        """Is told the size of the weights in RAM that an undivided step is about to work on."""
         self._inventory = inventory
         self._store = store
         self._controller = controller
@@ -244,20 +248,23 @@ class Stepper:
             if not is_resident:
                 controller.planning.check(self._survey(kwargs))
                 self.fetch_everything()
-        optimizer = self._inventory.optimizer
+        optimizer, config = self._inventory.optimizer, self._inventory.config
+        in_ram = (p for p in self._inventory.grouped() if p.requires_grad and config.device(p) == HOST)
+        self.before_unplanned_work(weight_bytes := bytes_by_device(in_ram).total())
         # Another optimizer may move the weights before it first calls the closure.
         is_untouched = closure is not None and type(optimizer) is LBFGS and not has_patched_step(optimizer)
 
         def evaluate(*args: Any, **options: Any) -> Any:
             nonlocal is_untouched
             assert closure is not None
-            with replaced(self._store.status, is_in_closure=True):
-                loss = closure(*args, **options)
+            loss = closure(*args, **options)
             is_untouched = False
+            self.before_unplanned_work(weight_bytes)  # LBFGS's history grows with each evaluation.
             return loss
 
         # Without the lock: a closure's backward pass may run on another thread.
-        step = partial(step_everything, self._inventory, None if closure is None else evaluate, kwargs)
+        as_the_programs = replaced(self._store.status, is_in_closure=True)
+        step = partial(step_everything, self._inventory, closure and evaluate, kwargs, as_the_programs)
         result = self._undivided(step, lambda: is_untouched)
         with self._store.exclusive():
             if closure is not None:
@@ -283,15 +290,19 @@ class Stepper:
                 needed[tensor.device] += tensor.like.nbytes
             for param in filter(config.needs_proxy, (param for _, param in stepping)):
                 needed[config.device(param)] += config.stepped_bytes(param)  # its gradient
-            for device, nbytes in needed.items():
+            evicted = [storage for storage in storages if storage.evicted]
+            # A storage's blocks are freed only once it has arrived. Short of RAM, one slot does for the ring.
+            needed += reduce(or_, (bytes_in(storage.blocks) for storage in evicted), Counter())
+            needed[HOST] += store.tiers.geometry.slot_bytes * bool(evicted)
+            for device, nbytes in (needed - bytes_on(storages)).items():
                 store.ledger.require_room(
                     device,
-                    nbytes - store.ledger.held_bytes(device),
+                    nbytes,
                     f"{type(self._inventory.optimizer).__name__} steps with all of its state resident, which",
                     f"To fit: {raise_the_limit(store.headroom.latest[device])}; or, if it treats parameters "
                     "independently, declare that with offloadctl.register_optimizer.",
                 )
             store.require_readable(storages)
-            store.mover.fetch([storage for storage in storages if storage.evicted])
+            store.mover.fetch(evicted)
             for storage in storages:
                 stop_guarding(storage)

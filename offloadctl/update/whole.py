@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -85,8 +85,13 @@ def require_untied_proxies(inventory: Inventory) -> None:
         )
 
 
-def step_everything(inventory: Inventory, closure: Callable[[], Any] | None, kwargs: dict[str, Any]) -> Any:
-    """One call of the optimizer's own step, on proxies where the policy asks for them."""
+def step_everything(
+    inventory: Inventory,
+    closure: Callable[[], Any] | None,
+    kwargs: dict[str, Any],
+    around: AbstractContextManager[object],
+) -> Any:
+    """One call of the optimizer's own step, inside `around`, on proxies where the policy asks for them."""
     optimizer, config = inventory.optimizer, inventory.config
     proxies = {
         id(param): ProxyParam(param, optimizer.state.get(param, {}), config)
@@ -108,7 +113,7 @@ def step_everything(inventory: Inventory, closure: Callable[[], Any] | None, kwa
     for each in proxies.values():
         optimizer.state[each.leaf] = each.state
     try:
-        with _swapped(inventory, {key: each.leaf for key, each in proxies.items()}):
+        with _swapped(inventory, {key: each.leaf for key, each in proxies.items()}), around:
             return own_step(optimizer, *args, **kwargs)
     finally:
         for each in proxies.values():
