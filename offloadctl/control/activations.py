@@ -24,7 +24,7 @@ from offloadctl.control.planning import Planning
 from offloadctl.control.sender import Sender
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Kind
-from offloadctl.tensors.operators import tensors_in
+from offloadctl.tensors.operators import tensors_in_inputs
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.activations import ActivationPager
 from offloadctl.transfer.store import Store
@@ -108,8 +108,7 @@ class Activations:
 
         Returns whether memory has to be read before the module runs, as it has anyway if that `is_due`.
         """
-        inputs = tuple([[*each.values()] if isinstance(each, dict) else each for each in inputs])
-        first, self.output_bytes = next(tensors_in(inputs), None), Counter()
+        first, self.output_bytes = next(tensors_in_inputs(inputs), None), Counter()
         self._inventory.activations_lack_room |= not self.may_move
         if first is None or first.device not in self._store.headroom.devices:
             return is_due
@@ -130,7 +129,7 @@ class Activations:
             self._store.forecast.count_activations_apart()
         if self.are_taken_over:
             with self._store.paging():
-                self._pager.take_over(tensors_in(inputs))
+                self._pager.take_over(tensors_in_inputs(inputs))
                 self._pager.count_movable_if_due()
                 self._set_margin(first.device)
                 self.sender.share_out(first.device)

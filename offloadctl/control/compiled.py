@@ -24,7 +24,7 @@ from offloadctl.tensors.callers import Loan
 from offloadctl.tensors.compiler import surround_compiled_code
 from offloadctl.tensors.global_hook import global_hook
 from offloadctl.tensors.names import names_used
-from offloadctl.tensors.operators import tensors_in
+from offloadctl.tensors.operators import tensors_in_inputs
 from offloadctl.tensors.registry import leased, managed_storages
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.transfer.store import Store
@@ -72,16 +72,6 @@ def _reach(function: Any, arguments: Sequence[object]) -> tuple[list[nn.Module],
     )
 
 
-def _unpacked(values: Iterable[object], seen: set[int]) -> Iterator[object]:
-    """`seen` has the ids of the containers so far, since one may hold itself."""
-    for value in values:
-        if not isinstance(value, dict | list | tuple):
-            yield value
-        elif id(value) not in seen:
-            seen.add(id(value))
-            yield from _unpacked(value.values() if isinstance(value, dict) else value, seen)
-
-
 def _is_a_module_call(function: Any) -> bool:
     is_method = isinstance(getattr(function, "__self__", None), nn.Module)
     return isinstance(function, nn.Module) or (is_method and function.__name__ in _MODULE_CALLS)
@@ -100,7 +90,7 @@ def _around_call(function: Callable[..., Any], arguments: tuple[Any, ...]) -> It
         global_hook.hidden(),
         module_hooks.hidden(modules),
         operator_hook.hidden(),
-        _lent(_guarded((*weights, *_unpacked(arguments, set())))),
+        _lent(_guarded((*weights, *arguments))),
     ):
         yield
 
@@ -110,7 +100,7 @@ def _around_backward(arguments: Sequence[Any]) -> AbstractContextManager[None]:
 
 
 def _guarded(values: Iterable[object]) -> list[Tensor]:
-    return list(filter(aliases.has_guard_key, tensors_in(values)))
+    return list(filter(aliases.has_guard_key, tensors_in_inputs(values)))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from offloadctl.control.own_modules import OwnModules
 from offloadctl.memory.headroom import NEAR_LIMIT_BYTES
 from offloadctl.tensors.aliases import is_in_backward
 from offloadctl.tensors.global_hook import Listener, global_hook
-from offloadctl.tensors.operators import tensors_in
+from offloadctl.tensors.operators import tensors_in, tensors_in_inputs
 from offloadctl.tensors.predicates import is_dense_and_real
 from offloadctl.update.inventory import LIVE_COPIES
 
@@ -29,7 +29,7 @@ def _count_elements(inputs: Iterable[object]) -> int:
         if isinstance(each, Tensor):
             count += each.numel()
         elif isinstance(each, list | tuple | dict):
-            count += sum(map(Tensor.numel, tensors_in(each.values() if isinstance(each, dict) else each)))
+            count += sum(map(Tensor.numel, tensors_in_inputs([each])))
     return count
 
 

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import Any, TypeVar
@@ -83,8 +83,7 @@ class Session:
         try:
             self.reporter.log_to(Reporter.open_log(self.policy.log))
             with self.store.logging_errors(), self.store.exclusive():
-                adopt_orphans(self.store, self.inventory.model_params())
-                self._note_other_stores()
+                self._adopt(self.inventory.model_params())
                 prepare()
                 self._place_at_start()
         except BaseException:
@@ -122,9 +121,11 @@ class Session:
         controller.free_staging()
         self.store.forecast.restart_iteration()
 
-    def _note_other_stores(self) -> None:
+    def _adopt(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Take over those whose store has no wrapper, and note the stores that still have one."""
         stores = {storage.store for storage in managed_storages(self.inventory.model_params())}
         self._other_stores = weakref.WeakSet(s for s in stores if s is not self.store and s.has_controller)
+        adopt_orphans(self.store, tensors)
 
     def _inherit_weights(self) -> None:
         """From a wrapper that has gone since, as the old one does in `opt = AdaptiveOffload(...)`."""
@@ -136,8 +137,7 @@ class Session:
             self.controller.configure(self.policy)
             # The old store goes on serving what finds no room here, and raising for what it has lost.
             with suppress(CapacityError, StorageError):
-                adopt_orphans(self.store, (*self.inventory.model_params(), *gradients))
-        self._note_other_stores()
+                self._adopt((*self.inventory.model_params(), *gradients))
 
     def _hook_model(self) -> None:
         are_needed = self.is_paging and Kind.PARAMETER in self.inventory.movable_kinds
@@ -170,8 +170,7 @@ class Session:
             self._inherit_weights()
             # What was forecast took these weights for the program's own.
             self.controller.configure(self.policy)
-            adopt_orphans(self.store, model.parameters())
-            self._note_other_stores()
+            self._adopt(model.parameters())
             prepare()
         self.place_arrivals()
         self.reporter.note_moves("between steps")

@@ -53,6 +53,17 @@ def tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield from tensors_in(value)
 
 
+def tensors_in_inputs(values: Iterable[object], seen: set[int] | None = None) -> Iterator[Tensor]:
+    """For a module's arguments, which may be dicts too. `seen` has containers, since one may hold itself."""
+    seen = seen or set()
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, dict | list | tuple) and id(value) not in seen:
+            seen.add(id(value))
+            yield from tensors_in_inputs(value.values() if isinstance(value, dict) else value, seen)
+
+
 def _may_write(namespace: str, argument: Any) -> bool:
     if namespace == "aten":
         return bool(argument.is_write or argument.name in _WRITTEN_UNDECLARED)
