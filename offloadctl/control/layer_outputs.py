@@ -10,9 +10,9 @@ from torch.nn.modules.conv import _ConvNd
 def output_bytes(module: nn.Module, first_input: Tensor) -> int:
     """Return the size to expect of a module's output, or 0 if there is no need to know.
 
-    Linear, convolutional and recurrent layers can put out far more than they take in. Their size is in fp32,
-    to which losses convert. Other modules are taken to keep the size of their input. That matters only in
-    evaluation, since in training the tensors that autograd saves show it.
+    Embeddings and linear, convolutional and recurrent layers can put out far more than they take in. Their
+    size is in fp32, to which losses convert. Other modules are taken to keep the size of their input. That
+    matters only in evaluation, since in training the tensors that autograd saves show it.
     """
     if not (widths := _widths(module)):
         is_needed = first_input.is_floating_point() and not torch.is_grad_enabled()
@@ -39,6 +39,8 @@ def _widths(module: nn.Module) -> tuple[int, int] | None:
         ins, outs = module.in_channels, module.out_channels
     elif isinstance(module, nn.RNNBase):
         ins, outs = module.input_size, module.hidden_size
+    elif type(module) is nn.Embedding:  # Subclasses for positions take other inputs than indices.
+        ins, outs = 1, module.embedding_dim
     else:  # Quantised linear layers and adapters have these attributes too, without the class.
         ins, outs = vars(module).get("in_features", 0), vars(module).get("out_features", 0)
     return (ins, outs) if isinstance(ins, int) and isinstance(outs, int) and ins else None

@@ -29,7 +29,7 @@ from offloadctl.units import MiB
 _torch: Any = torch._C
 
 LEAST_BYTES = MiB
-"""Smaller results are not told of."""
+"""Smaller results are told of only as they add up to this, as in the loop of a GRU."""
 PRODUCTS = "mm", "addmm", "bmm", "convolution", "mkldnn_rnn_layer"
 """Their libraries take buffers of their own."""
 Listener = Callable[[str, int], None]
@@ -59,6 +59,14 @@ def _as_given(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
     return int(math.prod(next(each for each in args if not isinstance(each, Tensor)))) * itemsize
 
 
+def _of_a_lookup(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
+    return int(args[1].numel() * args[0].size(-1) * args[0].itemsize)
+
+
+def _of_a_resampling(largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
+    return int(math.prod((*largest.shape[:2], *args[1]))) * itemsize
+
+
 def _of_a_table(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> int:
     return int(args[2] * args[0].size(-1) * args[0].itemsize)
 
@@ -69,20 +77,31 @@ def _of_a_scatter(_largest: Tensor, args: tuple[Any, ...], _itemsize: int) -> in
     return int(args[0].numel()) * torch.float32.itemsize * is_narrow
 
 
+def _in_blocks(elements: int, channels: int, is_padded: bool) -> int:
+    """oneDNN's own layout has whole blocks of 16 channels."""
+    return elements // max(channels, 1) * (channels + -channels % 16 * is_padded)
+
+
 def _of_a_convolution(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
     """oneDNN works in a layout of its own, so it copies the weight, the input and then the result."""
     images, weight, _, strides, _, _, is_transposed, _, groups = args
     stride, channels = math.prod(strides), weight.size(1) * groups if is_transposed else weight.size(0)
     elements = images.numel() // max(images.size(1), 1) * channels
     elements = elements * stride if is_transposed else elements // stride
-    copies = max(elements, images.numel()) * images.is_contiguous() + weight.numel()
-    return int(elements * (1 + is_transposed) + copies) * itemsize
+    if images.is_contiguous():
+        blocked = 2 * elements if is_transposed else _in_blocks(elements, channels, True)
+        elements = blocked + max(elements, images.numel())
+    return int(elements + weight.numel()) * itemsize
 
 
 def _of_a_convolutions_gradients(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
-    """The gradients, and copies of them and of the operands in oneDNN's layout."""
-    outputs, inputs, weights = (tensor.numel() for tensor in args[:3])
-    return int(inputs + (inputs + max(inputs, outputs) if args[-1][0] else outputs) + 2 * weights) * itemsize
+    """The gradients, and copies of them and of the output's in oneDNN's layout."""
+    output, images, weight, _, strides, _, _, is_transposed, *_, (has_gradient, _, _) = args
+    is_padded = images.is_contiguous() and not is_transposed
+    outputs, inputs = (_in_blocks(each.numel(), each.size(1), is_padded) for each in (output, images))
+    if has_gradient:
+        outputs = inputs + (max(inputs, outputs) if math.prod(strides) > 1 else outputs)
+    return int(outputs + images.numel() + 2 * weight.numel()) * itemsize
 
 
 def _of_a_recurrent_layer(_largest: Tensor, args: tuple[Any, ...], itemsize: int) -> int:
@@ -115,12 +134,15 @@ _RULES: dict[_Rule, str] = {
         _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data
         nll_loss_backward nll_loss2d_backward split_with_sizes_copy.out
         relu threshold_backward native_batch_norm native_batch_norm_backward
-        zeros_like abs sign sqrt rsqrt
+        gelu gelu_backward silu silu_backward native_layer_norm native_layer_norm_backward bernoulli_.float
+        native_group_norm native_group_norm_backward zeros_like abs sign sqrt rsqrt
     """,
     _of_a_join: "cat",
     _of_a_reduction: "_chunk_cat.out",
     _of_a_product: "mm addmm bmm",
     _as_given: "zeros new_zeros slice_backward select_backward",
+    _of_a_lookup: "embedding",
+    _of_a_resampling: "upsample_nearest2d upsample_bilinear2d",
     _of_a_table: "embedding_dense_backward",
     _of_a_bags_table: "_embedding_bag_dense_backward",
     _of_a_convolution: "convolution",
@@ -142,6 +164,7 @@ _removed_kernels: list[object] = []
 """Another thread may still be inside one."""
 _listeners: dict[Listener, int] = {}
 """Each with its thread."""
+_untold_bytes = 0
 os.register_at_fork(after_in_child=_listeners.clear)
 
 
@@ -177,12 +200,20 @@ def _own_listeners() -> list[Listener]:
     return [listener for listener, thread in list(_listeners.items()) if thread == threading.get_ident()]
 
 
+def _bytes_to_tell(nbytes: int) -> int:
+    global _untold_bytes
+    if nbytes >= LEAST_BYTES:
+        return nbytes
+    is_due, _untold_bytes = divmod(_untold_bytes + nbytes, LEAST_BYTES)
+    return is_due * LEAST_BYTES
+
+
 @untraced
 def _kernel(operator: Any, rule: _Rule, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _torch.DisableTorchFunction():
         if not (listeners := _own_listeners()):
             _switch(False)  # Another thread has removed the last, or the end of a block has put the key back.
-        elif (nbytes := _result_bytes(rule, args, kwargs)) >= LEAST_BYTES:
+        elif nbytes := _bytes_to_tell(_result_bytes(rule, args, kwargs)):
             for listener in listeners:
                 listener(operator.overloadpacket.__name__, nbytes)
         return _go_on(operator, keys, args, kwargs)

@@ -1,4 +1,4 @@
-"""A convolution or an LSTM that cannot fit is refused before it crosses `cpu.limit`."""
+"""A layer that cannot fit is refused before it crosses `cpu.limit`."""
 
 from contextlib import suppress
 
@@ -29,6 +29,14 @@ LAYERS = {
     "LSTM": lambda: (nn.LSTM(16, 256), torch.randn(128, 64, 16)),
     "wide LSTM": lambda: (nn.LSTM(1024, 1024), torch.randn(8, 8, 1024)),
     "wide convolution": lambda: (nn.Conv2d(1024, 1024, 3), torch.randn(2, 1024, 8, 8)),
+    "narrow convolution": lambda: (nn.Conv2d(1, 1, 3), torch.randn(8, 1, 512, 512)),
+    "GRU": lambda: (nn.GRU(16, 256, 2), torch.randn(256, 64, 16)),
+    "embedding": lambda: (nn.Embedding(1000, 256), torch.randint(1000, (800, 100))),
+    "upsampling": lambda: (
+        nn.Sequential(nn.Linear(64, 64), nn.Upsample(scale_factor=16)),
+        torch.ones(32, 1, 64, 64),
+    ),
+    "GELU": lambda: (nn.Sequential(nn.Linear(64, 2048), nn.GELU()), torch.randn(8000, 64)),
 }
 
 
@@ -38,7 +46,7 @@ def spare_bytes_after_training(layer, room_bytes):
     opt = AdaptiveOffload(torch.optim.AdamW(model.parameters()), {"cpu": {"limit": limit}}, model=model)
     with suppress(CapacityError):
         for _ in range(2):
-            (model(inputs)[0] if "LSTM" in layer else model(inputs)).square().mean().backward()
+            (model(inputs)[0] if isinstance(model, nn.RNNBase) else model(inputs)).square().mean().backward()
             opt.step()
             opt.zero_grad()
     return limit - peak_bytes()
@@ -46,7 +54,18 @@ def spare_bytes_after_training(layer, room_bytes):
 
 @pytest.mark.parametrize(
     ("layer", "room_mib"),
-    [("LSTM", 100), ("LSTM", 135), ("wide LSTM", 100), ("wide LSTM", 130), ("wide convolution", 130)],
+    [
+        ("LSTM", 100),
+        ("LSTM", 135),
+        ("wide LSTM", 100),
+        ("wide LSTM", 130),
+        ("wide convolution", 130),
+        ("narrow convolution", 100),
+        ("GRU", 100),
+        ("embedding", 70),
+        ("upsampling", 100),
+        ("GELU", 120),
+    ],
 )
-def test_a_kernels_own_workspace_is_counted(run_forked, layer, room_mib):
+def test_the_limit_holds_in_forward_and_backward(run_forked, layer, room_mib):
     assert run_forked(spare_bytes_after_training, layer=layer, room_bytes=room_mib * MiB) > 0

@@ -67,6 +67,10 @@ def compute_in_every_way():
         masked = forward_ad.make_dual(torch.tensor([1.0, -torch.inf]), torch.ones(2))
         results.append(forward_ad.unpack_dual(masked.mul_(2).div_(3)).tangent)
     results.append(torch.func.grad(lambda each: (each * 2).add_(1).sum())(inputs))
+    layers = nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.SiLU(), nn.Upsample(scale_factor=2))
+    layers.extend([nn.Dropout(), nn.Flatten(2), nn.LayerNorm(16), nn.GELU(), nn.LSTM(16, 4)])
+    images = nn.functional.embedding(labels.view(4, 2, 4, 4)[..., 0], inputs[:, :4]) + torch.zeros(4)
+    results.append(torch.autograd.grad(layers(images)[0].abs().sqrt().sum(), list(layers.parameters())))
     return results
 
 

@@ -35,6 +35,11 @@ def test_an_output_is_predicted_from_the_input(layer, shape):
     assert output_bytes(layer, torch.ones(shape)) == layer(torch.ones(shape)).nbytes
 
 
+def test_an_embeddings_output_is_predicted_from_the_indices():
+    layer, indices = nn.Embedding(4, 12), torch.ones(3, 5, dtype=torch.int64)
+    assert output_bytes(layer, indices) == layer(indices).nbytes
+
+
 @pytest.mark.parametrize("layer", [nn.LazyLinear(4), nn.LazyConv1d(4, 1), nn.ReLU()])
 def test_nothing_is_predicted_of_other_modules_in_training(layer):
     assert output_bytes(layer, torch.ones(2, 4, 4)) == 0
