@@ -301,7 +301,7 @@ class Controller:
         """
         has_moved, margin = False, +self.activations.margin()
         needed = needed + margin
-        if self._store.status.is_in_closure:  # The step around it needs everything else resident.
+        if self._store.status.is_in_undivided_step:  # The step around it needs everything else resident.
             self.activations.relieve(needed, self._headroom.devices)
             return False
         self.activations.idle_blocks.give_up_ram(needed[HOST])

@@ -173,7 +173,7 @@ class Pressure:
         try:
             with self.refusals.raising() if is_ours else nullcontext(), self._store.between_steps():
                 if self._may_act():
-                    act = self._in_closure if self._store.status.is_in_closure else self._in_forward
+                    act = self._in_closure if self._store.status.is_in_undivided_step else self._in_forward
                     act(module, inputs)
                     if is_ours:
                         self.refusals.before_module()
@@ -186,7 +186,7 @@ class Pressure:
         """Offload a finished gradient if the plan says so, and make room for the next."""
         with self.refusals.raising(), self._store.between_steps():
             if self._may_act():
-                self._in_closure() if self._store.status.is_in_closure else self._in_backward(param)
+                self._in_closure() if self._store.status.is_in_undivided_step else self._in_backward(param)
                 self.refusals.after_hook()
 
     def before_backward(self, device: torch.device, most_bytes: int) -> None:

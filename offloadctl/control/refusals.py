@@ -195,7 +195,7 @@ class Refusals:
             # Any buffer may be for a product.
             if not store.ledger.missing_bytes(HOST, _operator_bytes(nbytes, gauge, is_product=True)):
                 return
-            if store.status.is_in_closure:
+            if store.status.is_in_undivided_step:
                 self._controller.require_room(HOST, nbytes + code_bytes(gauge))
                 return
             # The survey comes first, since it may meet the gradients among the operands for the first time.
@@ -227,7 +227,7 @@ class Refusals:
     def after_hook(self) -> None:
         """Report a crossing since the last hook, unless that would interrupt a step."""
         self._unhooked_bytes = 0
-        if not self._store.status.is_in_closure:
+        if not self._store.status.is_in_undivided_step:
             self._report_crossing()
 
     def before_undivided_closure(self) -> None:

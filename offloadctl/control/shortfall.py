@@ -47,7 +47,7 @@ class Usage:
         self.peak_depth_bytes = store.forecast.peak_depth_bytes(device)
         self.outside_bytes = store.headroom.others_bytes(device)
         self.moves_the_model = inventory.has_model and Kind.PARAMETER in inventory.movable_kinds
-        self.is_in_undivided_step = store.status.is_in_closure
+        self.is_in_undivided_step = store.status.is_in_undivided_step
         self.activations_are_stuck = False
         self.in_one_operator, self.for_activations = "", "use a smaller batch or activation checkpointing"
         nbytes, what = inventory.largest_activation

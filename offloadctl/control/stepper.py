@@ -263,7 +263,7 @@ class Stepper:
             return loss
 
         # Without the lock: a closure's backward pass may run on another thread.
-        as_the_programs = replaced(self._store.status, is_in_closure=True)
+        as_the_programs = replaced(self._store.status, is_in_undivided_step=True)
         step = partial(step_everything, self._inventory, closure and evaluate, kwargs, as_the_programs)
         result = self._undivided(step, lambda: is_untouched)
         with self._store.exclusive():

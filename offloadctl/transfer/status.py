@@ -21,8 +21,8 @@ class Status:
     """Whether the latest step is known to have changed something, so that repeating it would be wrong."""
     is_divided: bool = False
     """Whether the optimizer's groups and state may, just now, be those of one part of a step."""
-    is_in_closure: bool = False
-    """Whether an undivided step has handed control back to the program, for a pass."""
+    is_in_undivided_step: bool = False
+    """Whether the optimizer's own undivided step, or its closure, is running. No plan covers those."""
     pid: int = field(default_factory=os.getpid)
 
     @property

@@ -84,8 +84,8 @@ class Store:
 
     @property
     def is_busy(self) -> bool:
-        """The same, but a closure's pass is the program's."""
-        return self.is_in_own_work and not self.status.is_in_closure
+        """The same, but an undivided step and its closure are the program's."""
+        return self.is_in_own_work and not self.status.is_in_undivided_step
 
     def record(self, storage: ManagedStorage) -> None:
         self.ledger.record(storage)
