@@ -14,6 +14,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd import forward_ad
 
+from offloadctl.tensors import reducers
+
 _torch: Any = torch._C
 
 # See Note [Two keys] in guard.py. Torch reserves both for out-of-tree use, and views inherit them.
@@ -138,9 +140,11 @@ def are_sole_users(tensors: Sequence[Tensor], holders: int) -> bool:
     """
     # DLPack holds the tensor itself and keeps its address. So does a compiled graph that has saved it.
     # Each known view of a base is one more holder, and harmless.
-    views = Counter(id(tensor._base) for tensor in tensors)
+    views = Counter([id(tensor._base) for tensor in tensors]) if len(tensors) > 1 else {}
     for tensor in tensors:
-        unknown = _torch.TensorBase._use_count(tensor) - 1 - holders - views[id(tensor)]
+        unknown = _torch.TensorBase._use_count(tensor) - 1 - holders - views.get(id(tensor), 0)
+        if unknown > 1:
+            unknown -= reducers.references_to(tensor)
         if unknown > 1 or (unknown == 1 and not _has_accumulator(tensor)):
             return False
     return not other_users(tensors)

@@ -21,6 +21,7 @@ from offloadctl.policy.schema import Policy
 from offloadctl.tensors.census import add_view
 from offloadctl.tensors.eviction import manage
 from offloadctl.tensors.predicates import is_dense_and_real, is_manageable
+from offloadctl.tensors.reducers import find_reducers
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import is_sharded, local
 from offloadctl.tensors.storage import ManagedStorage
@@ -123,6 +124,7 @@ class Inventory:
         self._store = store
         self._probe = StateProbe(optimizer)
         self._without_gradients: set[int] = set()
+        find_reducers(self.all_params())
 
     @property
     def has_model(self) -> bool:

@@ -7,6 +7,10 @@ from tests.integrations.launchers import long, torch_ranks
 from tests.integrations.ranks import RankFailed
 
 SAVERS = ["opt.save", "dcp.save"]
+MODES = [{}, {"find_unused_parameters": True}, {"static_graph": True}]
+BUCKET_VIEWS = {"gradient_as_bucket_view": True}
+# With whether the optimizer is wrapped before the model is.
+ORDERS = [*((options, False) for options in MODES), ({}, True)]
 
 
 @pytest.fixture
@@ -29,10 +33,31 @@ def test_two_ranks_checkpoint_loads_on_three_and_without_ddp(folder):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "ddp with bucket views"])
-def test_the_engine_keeps_its_parameters_under_pressure(engine):
-    assert (
-        torch_ranks().run("pressed_in_the_middle_of_passes", engine=engine) == [{"OPTIMIZER", "GRADIENT"}] * 2
-    )
+def test_everything_leaves_under_pressure(engine):
+    kinds = torch_ranks().run("pressed_in_the_middle_of_passes", engine=engine)
+    assert kinds == [{"OPTIMIZER", "GRADIENT", "PARAMETER"}] * 2
+
+
+@pytest.mark.parametrize(("options", "wraps_first"), [*ORDERS, (BUCKET_VIEWS, False)], ids=str)
+def test_weights_are_paged(options, wraps_first):
+    assert torch_ranks().run("pages_weights", options=options, wraps_first=wraps_first) == [[True] * 4] * 2
+
+
+@pytest.mark.parametrize(("options", "wraps_first"), ORDERS, ids=str)
+def test_sleep_frees_the_weights_too(options, wraps_first):
+    assert torch_ranks().run("sleeps", options=options, wraps_first=wraps_first) == [[0] * 4] * 2
+
+
+@pytest.mark.parametrize(("options", "wraps_first"), [*ORDERS, (BUCKET_VIEWS, False)], ids=str)
+def test_a_step_ends_under_the_next_pass_unless_its_gradients_are_a_buckets(options, wraps_first):
+    for deferred in torch_ranks().run("defers_steps", options=options, wraps_first=wraps_first):
+        assert deferred[2:] == [options != BUCKET_VIEWS] * 2
+
+
+@pytest.mark.parametrize("steps", [0, 1, 3])
+@pytest.mark.parametrize("options", MODES, ids=str)
+def test_one_more_reference_than_the_reducers_holds_a_weight_in_place(options, steps):
+    assert torch_ranks().run("exports_a_weight", options=options, steps=steps) == [[False] + [True] * 7] * 2
 
 
 def test_rank_0_may_save_alone(folder):
@@ -57,4 +82,4 @@ def test_activations_move(engine):
 )
 def test_compiled_blocks_beside_a_managed_reference(backend, compile_):
     paged = torch_ranks().run("compiled_blocks_and_a_reference", backend=backend, compile_=compile_)
-    assert paged == [[False, True]] * 2
+    assert paged == [[True, True]] * 2

@@ -68,7 +68,6 @@ def _plain(job: Job, trained: list[Weight], on_gpu: bool, wrapped: bool) -> Foot
     return Footprint(
         {PARAMETERS: weights, GRADIENTS: weights, MASTERS: masters},
         update_of(job, trained, on_gpu),
-        staying=(PARAMETERS, FROZEN, GRADIENTS) if job.ranks > 1 else (),
         bucket_bytes=sum(weights) if job.ranks > 1 else 0,
         widened_bytes=0 if wrapped else sum(masters),
     )

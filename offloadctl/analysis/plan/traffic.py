@@ -60,9 +60,10 @@ def _moves(away: Contents, job: Job) -> list[_Moves]:
     for_backward = weights * (1 + job.checkpointing) + away[ACTIVATIONS]
     updated = sum(away[label] for label in (STATE, MASTERS, PARAMETERS, AVERAGED, WIDENED))
     for_reference = away[FROZEN] * job.reference if job.lora else away[REFERENCE]
+    writes = passes + (job.ranks > 1 and job.engine == Engine.NONE)  # DDP copies the averages into them.
     return [
         _Moves(passes * (weights + for_reference), passes * away[ACTIVATIONS]),
-        _Moves(passes * for_backward + (passes - 1) * gradients, passes * gradients),
+        _Moves(passes * for_backward + (writes - 1) * gradients, writes * gradients),
         _Moves(updated + gradients, updated),
     ]
 
