@@ -65,11 +65,17 @@ def gpt2_sizes(width: int, layers: int) -> list[int]:
     return [50257 * width, 1024 * width, *(matrices + vectors) * layers, width, width]
 
 
+def llama_sizes(width: int, inner: int, layers: int, of_keys: int) -> list[int]:
+    matrices = [width * rows for rows in (width, of_keys, of_keys, width, inner, inner, inner)]
+    return [128256 * width, *[*matrices, width, width] * layers, width]
+
+
 # The elements of each weight. With AdamW's state they take 12 bytes each.
 MODELS = {
     "gpt2": gpt2_sizes(768, 12),
     "gpt2-medium": gpt2_sizes(1024, 24),
     "gpt2-large": gpt2_sizes(1280, 36),
+    "llama-1b": llama_sizes(2048, 8192, 16, 512),
     "32x16MiB": [4 * MiB] * 32,
     "128x16MiB": [4 * MiB] * 128,
     "2x256MiB": [64 * MiB] * 2,

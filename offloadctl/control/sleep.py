@@ -143,7 +143,6 @@ class Sleep:
 
     def _lower(self, survey: Survey, kept_bytes: Bytes, kinds: Collection[Kind]) -> None:
         store, controller = self._store, self._controller
-        find_views(survey.storages)
         targets = self._targets(survey, kept_bytes, self._inventory.movable_kinds.intersection(kinds))
         paged = {storage.device for storage in targets if storage.kind != Kind.OPTIMIZER}
         if paged and not controller.paged_devices:
@@ -160,7 +159,10 @@ class Sleep:
     ) -> Mapping[ManagedStorage, Split]:
         """Of the storages that have to move. Refuses if the lower tiers have no room for them."""
         store, storages = self._store, list(survey.storages)
-        items = [item_of(s, s.kind in kinds and s.can_move() and not store.is_suspect(s)) for s in storages]
+        held = {storage for storage in storages if not storage.can_move()}
+        if find_views(held):
+            held = {storage for storage in held if not storage.can_move()}
+        items = [item_of(s, s.kind in kinds and not (s in held or store.is_suspect(s))) for s in storages]
         before = list(map(split_of, storages))
         ram_room_bytes = 0 if HOST in kept_bytes else self._ram_room_bytes(sum(split.gpu for split in before))
         after = _lowered(items, before, kept_bytes, ram_room_bytes, store.tiers.geometry.extent_bytes)

@@ -26,7 +26,7 @@ import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -175,7 +175,7 @@ class Forecast:
     def _without_passing_fragments(self, gauge: Gauge) -> Gauge:
         if not (gauge.fragment_bytes and self.are_fragments_passing):
             return gauge
-        return replace(gauge, spare_bytes=gauge.spare_bytes + gauge.fragment_bytes, fragment_bytes=0)
+        return gauge._replace(spare_bytes=gauge.spare_bytes + gauge.fragment_bytes, fragment_bytes=0)
 
     def _observe(self, device: torch.device, gauge: Gauge) -> None:
         """Add a reading to this iteration's peaks."""
@@ -187,11 +187,12 @@ class Forecast:
         if not (self._pauses or has_mapped_pages or self._is_ignoring):
             gauge = self._without_passing_fragments(gauge)
             past, sample = self._history(device), self._sample(device, gauge, gauge.missed_bytes)
-            sample = sample._replace(program_bytes=sample.program_bytes + gauge.fragment_bytes)
-            if activation_bytes := self.activation_bytes(device):
+            if gauge.fragment_bytes:
+                sample = sample._replace(program_bytes=sample.program_bytes + gauge.fragment_bytes)
+            others_bytes = self.others_activation_bytes(device)
+            if activation_bytes := self._ledger.held_bytes(device, [Kind.ACTIVATION]) + others_bytes:
                 past.activation_bytes = max(past.activation_bytes or 0, activation_bytes)
             # Another wrapper's backward has no readings, so a missed peak may be of activations since freed.
-            others_bytes = self.others_activation_bytes(device)
             freed_bytes = min(max(past.others_bytes - others_bytes, 0), gauge.missed_bytes)
             past.others_bytes = others_bytes
             past.peak = past.peak.worst(sample.without(activation_bytes + freed_bytes))
@@ -206,14 +207,12 @@ class Forecast:
 
     def _tell_other_ranks(self) -> None:
         """Post how much RAM offloadctl holds here, and how much more the program is expected to take."""
-        past, now = self._history(HOST), self._sample(HOST, self._headroom.latest[HOST])
-        peaks = (peak.program_bytes for peak in (now, past.peak, *past.peaks))
-        coming_bytes = (
-            max(past.baseline_bytes + past.spike_bytes - (past.activation_bytes or 0), *peaks)
-            - now.program_bytes
-        )
+        past, own_bytes = self._history(HOST), self._ledger.committed_bytes(HOST)
+        peaks = [peak.program_bytes for peak in (past.peak, *past.peaks)]
+        peak_bytes = max(past.baseline_bytes + past.spike_bytes - (past.activation_bytes or 0), *peaks)
+        coming_bytes = max(peak_bytes - (self._headroom.latest[HOST].used_bytes - own_bytes), 0)
         # The first step creates the state, and only the iteration after it shows the true peak.
-        self._headroom.node.note(self._ledger.committed_bytes(HOST), coming_bytes, len(past.peaks) > 1)
+        self._headroom.node.note(own_bytes, coming_bytes, len(past.peaks) > 1)
 
     @property
     def is_measured(self) -> bool:

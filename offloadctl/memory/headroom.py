@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 
@@ -30,8 +30,7 @@ _KILL_MARGIN_SHARE = 0.02
 _LARGEST_KILL_MARGIN_BYTES = 256 * MiB
 
 
-@dataclass(frozen=True, slots=True)
-class Gauge:
+class Gauge(NamedTuple):
     """One device's readings, reduced to the limit that leaves the least free."""
 
     binding: Reading
@@ -47,9 +46,9 @@ class Gauge:
     """How much less was spare at some moment since the previous reading."""
     is_resident_size: bool
     """Whether the limit is on resident RAM. No allocator enforces that, and its missed peaks are exact."""
-    fragment_bytes: int = 0
+    fragment_bytes: int
     """Free parts of the segments that torch's GPU allocator has in use. They do not count as spare."""
-    taken_at: float = field(default_factory=time.monotonic, compare=False)
+    taken_at: float
 
     def seconds_until_near(self, coming_bytes: int) -> float:
         """Return the least time until the limit is near, if `coming_bytes` are allocated too.
@@ -125,11 +124,11 @@ class Headroom:
         if device not in self._policy_limits:
             self._policy_limits[device] = _limits(self._policy, device, sensor.capacity_bytes())
         for source, limit_bytes in self._policy_limits[device].items():
-            own = replace(readings[0], source=source, limit_bytes=limit_bytes)
+            own = readings[0]._replace(source=source, limit_bytes=limit_bytes)
             if gpu := self._gpus.get(device):
-                readings.append(replace(own, used_bytes=own.used_bytes + gpu.outside_allocator_bytes()))
+                readings.append(own._replace(used_bytes=own.used_bytes + gpu.outside_allocator_bytes()))
             else:
-                readings.append(replace(own, reclaimable_bytes=0))
+                readings.append(own._replace(reclaimable_bytes=0))
             if source == "cpu.limit":
                 excess_bytes = (own.missed_peak_bytes - own.free_bytes) * self._was_within_limit
                 self.excess_bytes = max(self.excess_bytes, excess_bytes)
@@ -156,6 +155,7 @@ class Headroom:
             spare_bytes - min(r.free_bytes - kept - r.missed_peak_bytes for r, kept in parts),
             is_resident_size=device == HOST and not binding.counts_address_space,
             fragment_bytes=0 if device == HOST else binding.reclaimable_bytes,
+            taken_at=time.monotonic(),
         )
 
     def read(self, device: torch.device) -> Gauge:

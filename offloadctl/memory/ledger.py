@@ -8,7 +8,7 @@ Note [Reservations]
 """
 
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 
 import torch
@@ -23,6 +23,7 @@ from offloadctl.units import format_bytes
 Bytes = Counter[torch.device]
 _Change = tuple[torch.device, Use | Tier, int]
 _HELD: tuple[Use, ...] = (*PLACED, "staging")
+_LASTING = (Kind.PARAMETER, Kind.OPTIMIZER)
 NAMES: dict[Use, str] = {
     Kind.PARAMETER: "parameters",
     Kind.GRADIENT: "gradients",
@@ -62,7 +63,7 @@ class Ledger:
         self.gradient_quota: Bytes = Counter()
         """The room that the plan keeps for gradients, which backward allocates without asking."""
         self._headroom = headroom
-        self._totals: Counter[tuple[torch.device, Use | Tier]] = Counter()
+        self._totals: dict[torch.device, dict[Use | Tier, int]] = defaultdict(lambda: defaultdict(int))
         self._changes: deque[_Change] = deque()
         self._generation = 0
         self._lock = threading.RLock()
@@ -76,8 +77,7 @@ class Ledger:
 
     def tallied_bytes(self, tier: Tier) -> Bytes:
         """Return the activations that this tier holds, by the device that they came from."""
-        self._update()
-        return Counter({device: self._totals[device, tier] for device in self._headroom.devices})
+        return Counter({device: self._totals_of(device)[tier] for device in self._headroom.devices})
 
     def record(self, storage: ManagedStorage, is_staged: bool = False) -> None:
         """Enter the memory that the storage has in its present state. Its blocks have their own entries.
@@ -97,8 +97,12 @@ class Ledger:
         with self._lock:
             while self._changes:
                 device, use, nbytes = self._changes.popleft()
-                self._totals[device, use] += nbytes
-                self._generation += use in (Kind.PARAMETER, Kind.OPTIMIZER)
+                self._totals[device][use] += nbytes
+                self._generation += use in _LASTING
+
+    def _totals_of(self, device: torch.device) -> dict[Use | Tier, int]:
+        self._update()
+        return self._totals[device]
 
     @property
     def generation(self) -> int:
@@ -111,12 +115,11 @@ class Ledger:
 
         The default leaves out activations and fetched tensors, which count as a part of a pass's peak.
         """
-        self._update()
-        return sum([self._totals[device, use] for use in uses])
+        return sum(map(self._totals_of(device).__getitem__, uses))
 
     def promised_bytes(self, device: torch.device) -> int:
         """Return the part of the gradients' quota that no entered gradient takes yet."""
-        return max(self.gradient_quota[device] - self.held_bytes(device, [Kind.GRADIENT]), 0)
+        return max(self.gradient_quota[device] - self._totals_of(device)[Kind.GRADIENT], 0)
 
     def committed_bytes(self, device: torch.device, uses: Iterable[Use] = _HELD) -> int:
         """Return what is held and what is promised together."""

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from offloadctl.policy.division import RamClaim, divide, planned_bytes, utmost_bytes
 from offloadctl.policy.readings import Reading, divided
@@ -157,8 +157,7 @@ class Node:
         untaken_bytes, most_bytes = seen_bytes - others_bytes, utmost_bytes(seen_bytes, claims)
         limit_bytes = max(min(part_bytes, untaken_bytes), 0)
         beyond_bytes = (most_bytes if is_budget else min(most_bytes, untaken_bytes)) - limit_bytes
-        return replace(
-            reading,
+        return reading._replace(
             source=divided(reading.source, ranks),
             ranks=ranks,
             limit_bytes=limit_bytes,

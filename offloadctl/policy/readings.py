@@ -1,10 +1,9 @@
 """What a sensor reports."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
+class Reading(NamedTuple):
     """One limit on one tier, as this process meets it right now."""
 
     source: str

@@ -6,7 +6,7 @@ import mmap
 import operator
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -102,12 +102,8 @@ def has_guard_key(tensor: Tensor) -> bool:
     return bool(_torch._dispatch_keys(tensor).has(_GUARD_KEY))
 
 
-def has_storage(tensor: Tensor) -> bool:
-    return bool(_torch._has_storage(tensor))
-
-
-def storage_id(tensor: Tensor) -> int:
-    return int(_torch._storage_id(tensor))
+has_storage: Callable[[Tensor], bool] = _torch._has_storage
+storage_id: Callable[[Tensor], int] = _torch._storage_id
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:

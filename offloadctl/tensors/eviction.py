@@ -33,8 +33,9 @@ def manage(tensor: Tensor, store: BackingStore, kind: Kind = Kind.OPTIMIZER) -> 
     elif managed.waiting_edits and kind != Kind.GRADIENT:
         managed.store.release(managed)  # An optimizer has kept a gradient, and its slices would not get them.
     managed.add_owner(tensor)
-    managed.kind = min(managed.kind, kind)
-    managed.store.record(managed)
+    if kind < managed.kind or not managed.reservations:
+        managed.kind = min(managed.kind, kind)
+        managed.store.record(managed)
     return managed
 
 

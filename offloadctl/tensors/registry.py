@@ -4,16 +4,14 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
-import torch
 from torch import Tensor, UntypedStorage
 
+from offloadctl.tensors.aliases import has_storage, storage_id
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.storage import BackingStore, ManagedStorage
 
 _managed: dict[int, ManagedStorage] = {}
 _watchers: dict[int, "weakref.ref[UntypedStorage]"] = {}
-# A step asks for every tensor, so these skip the helpers in `aliases`.
-_has_storage, _storage_id = torch._C._has_storage, torch._C._storage_id  # type: ignore[attr-defined]
 
 
 def register(managed: ManagedStorage) -> None:
@@ -38,7 +36,7 @@ def every_storage() -> list[ManagedStorage]:
 
 
 def managed_storage(tensor: Tensor) -> ManagedStorage | None:
-    return _managed.get(_storage_id(tensor)) if _has_storage(tensor) else None
+    return _managed.get(storage_id(tensor)) if has_storage(tensor) else None
 
 
 def managed_storages(values: Iterable[object]) -> Iterator[ManagedStorage]:

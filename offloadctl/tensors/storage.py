@@ -32,6 +32,9 @@ from offloadctl.units import MiB
 
 # From this size on, malloc always makes a mapping of its own, whose pages are all faulted in anew.
 OWN_MAPPING_BYTES = 32 * MiB
+# Huge pages are faulted in several times as fast. In the heap the advice outlasts the tensor, and would make
+# the holes that fetched ones leave coarser, so there only those that stay get it.
+_HUGE_PAGES_BYTES = 4 * MiB
 _sealing = threading.RLock()
 os.register_at_fork(
     before=_sealing.acquire, after_in_parent=_sealing.release, after_in_child=_sealing.release
@@ -290,8 +293,7 @@ class ManagedStorage:
         return is_alike and (is_sole or len(self.owners()) == 1)
 
     def _on_it(self, references: Iterable["weakref.ref[Tensor]"]) -> list[Tensor]:
-        tensors = (reference() for reference in references)
-        return [t for t in tensors if t is not None and aliases.storage_id(t) == self._id]
+        return [t for each in references if (t := each()) is not None and aliases.storage_id(t) == self._id]
 
     def known_users(self) -> list[Tensor]:
         # What NumPy holds looks like any other view. It shows by making the storage's size fixed.
@@ -429,7 +431,8 @@ class ManagedStorage:
                     lasting(self.device, lambda: aliases.byte_view(storage.resize_(self.nbytes)))
                 elif not (spare and spare.give(storage, self.nbytes)):
                     storage.resize_(self.nbytes)
-                    if self.device.type == "cpu" and self.nbytes >= OWN_MAPPING_BYTES:
+                    least_bytes = _HUGE_PAGES_BYTES if stays else OWN_MAPPING_BYTES
+                    if self.device.type == "cpu" and self.nbytes >= least_bytes:
                         _native.advise_pages(storage.data_ptr(), self.nbytes, mmap.MADV_HUGEPAGE)
         except BaseException:
             self.enter(State.OFFLOADED, self.blocks)

@@ -1,8 +1,8 @@
 """Lets storages that come back to a GPU share the segments of torch's allocator.
 
-A large tensor gets a segment of its own. Freeing one takes about as long as copying 10 MiB, and cannot
-overlap the copies, because the driver waits for them. But a segment is freed only whole, so it is shared only
-by storages that leave one after another: those of one kind and size.
+A large tensor gets a segment of its own, or a part of one of 20 MiB. Freeing one takes about as long as
+copying 10 MiB, and cannot overlap the copies, because the driver waits for them. But a segment is freed only
+whole, so it is shared only by storages that leave one after another: those of one kind and size.
 """
 
 from collections import Counter, defaultdict
@@ -18,8 +18,8 @@ from offloadctl.units import MiB, round_up
 
 _LARGEST_SEGMENT_BYTES = 256 * MiB
 _SHARES_OF_THE_RESERVE = 8
-# torch packs smaller tensors by itself, and rounds every size up.
-_PACKED_BYTES, _ROUNDING_BYTES = 10 * MiB, 512
+# torch keeps tensors of up to this size in a pool of their own, and rounds every size up.
+_SMALL_BYTES, _ROUNDING_BYTES = MiB, 512
 
 
 def _cache_a_segment(device: torch.device, nbytes: int) -> None:
@@ -42,7 +42,7 @@ class SharedSegments:
         """Each is to be given its memory before the next is asked for."""
         alike: dict[Hashable, list[ManagedStorage]] = defaultdict(list)
         for storage in storages:
-            if _PACKED_BYTES <= storage.nbytes <= self._most_bytes[storage.device] // 2:
+            if _SMALL_BYTES < storage.nbytes <= self._most_bytes[storage.device] // 2:
                 alike[storage.device, storage.kind, storage.is_frozen, storage.nbytes].append(storage)
             else:
                 yield storage

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from offloadctl.tensors.aliases import unguarded
 from offloadctl.tensors.operators import tensors_in
 from offloadctl.tensors.predicates import is_ordinary
 from offloadctl.tensors.shards import local
@@ -163,7 +164,8 @@ def _with_its_storage(like: Tensor) -> Tensor:
 
 
 def meta_like(param: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.empty_like(param.detach(), dtype=dtype, device="meta")
+    with unguarded():  # It reads no byte.
+        return torch.empty_like(param.detach(), dtype=dtype, device="meta")
 
 
 def _scaled(small: Tensor, tiny_shape: tuple[int, ...], param: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """With `update_on: cpu`, gradients go down during backward."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch import nn
@@ -97,7 +95,7 @@ def test_they_stay_if_ram_has_filled_since_the_plan(gpu, monkeypatch):
     headroom = run.opt._session.store.headroom
     gauge = headroom._gauge
     monkeypatch.setattr(
-        headroom, "_gauge", lambda d: replace(gauge(d), spare_bytes=WIDTH) if d.type == "cpu" else gauge(d)
+        headroom, "_gauge", lambda d: gauge(d)._replace(spare_bytes=WIDTH) if d.type == "cpu" else gauge(d)
     )
     monkeypatch.setattr(run.opt._session.controller, "reserve", lambda _: False)
     run.opt.zero_grad()
