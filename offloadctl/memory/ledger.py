@@ -129,10 +129,13 @@ class Ledger:
         """Return what the rest of the program used at this reading."""
         return gauge.used_bytes - self.held_bytes(device)
 
-    def has_room(self, device: torch.device, nbytes: int) -> bool:
-        """Whether an allocation leaves at least half of the reserve free."""
+    def room_bytes(self, device: torch.device) -> int:
+        """Return the largest allocation that leaves half of the reserve free."""
         gauge = self._headroom.read(device)
-        return nbytes <= gauge.spare_bytes + gauge.reserve_bytes // 2
+        return gauge.spare_bytes + gauge.reserve_bytes // 2
+
+    def has_room(self, device: torch.device, nbytes: int) -> bool:
+        return nbytes <= self.room_bytes(device)
 
     def missing_bytes(self, device: torch.device, nbytes: int) -> int:
         """Return by how much an allocation would break a limit, after releasing caches if need be."""

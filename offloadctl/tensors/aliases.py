@@ -89,12 +89,9 @@ def tangents(tensors: Iterable[Tensor]) -> list[Tensor | None]:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Keep offloadctl's own operators from autograd and from the caller's inference or dispatch mode."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        _torch._DisableTorchDispatch(),
-        _torch._DisableFuncTorch(),
-    ):
+    # Not torch's Python wrappers, which take several times as long. The first guard restores grad mode too.
+    with _torch._InferenceMode(False), _torch._DisableTorchDispatch(), _torch._DisableFuncTorch():
+        _torch._set_grad_enabled(False)
         yield
 
 

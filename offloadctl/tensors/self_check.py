@@ -12,7 +12,7 @@ INTERNALS = {
         DispatchKeySet.raw_repr ScriptModule._save_for_mobile ScriptModule._save_to_buffer_for_mobile
         ScriptModule.__deepcopy__ TensorBase._base TensorBase._is_view
         TensorBase._make_subclass TensorBase._make_wrapper_subclass TensorBase._use_count TensorBase._version
-        _DisableAutocast _DisableFuncTorch _DisableTorchDispatch
+        _DisableAutocast _DisableFuncTorch _DisableTorchDispatch _InferenceMode _set_grad_enabled
         _are_functorch_transforms_active _get_tracing_state _set_tracing_state
         _ExcludeDispatchKeyGuard _autograd._top_saved_tensors_default_hooks
         _current_graph_task_id _disabled_torch_function_impl _dispatch_get_all_op_names

@@ -2,7 +2,10 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+
+import torch
 
 from offloadctl.errors import CapacityError
 from offloadctl.memory.headroom import Headroom
@@ -17,6 +20,12 @@ from offloadctl.tiers.tiers import HOST, Geometry
 from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
 from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.transfer.timeline import Timeline
+
+_MOST_USES_PER_REFILL = 8
+
+
+def _bytes_of(storages: Iterable[ManagedStorage]) -> int:
+    return sum([storage.nbytes for storage in storages])
 
 
 def window_bytes(geometry: Geometry, reserve_bytes: int) -> int:
@@ -37,6 +46,8 @@ class Pager:
         self._fetched: weakref.WeakKeyDictionary[ManagedStorage, None] = weakref.WeakKeyDictionary()
         """The least recently used first."""
         self._last_used: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
+        self._consumed_bytes = 0
+        """How much of the window has been used since it was last filled."""
 
     @property
     def fetched(self) -> list[ManagedStorage]:
@@ -59,10 +70,17 @@ class Pager:
                 self._scheduler.wait(storage)
         if all(storage in self._last_used and not storage.evicted for storage in storages):
             return
-        ahead = self._coming() if self.prefetches else []
+        last_used, self._last_used = self._last_used, weakref.WeakSet(storages)
+        slot_bytes = self._geometry.slot_bytes
+        self._consumed_bytes += sum([max(s.nbytes, slot_bytes // _MOST_USES_PER_REFILL) for s in storages])
+        # Refilling the window takes as long for one small tensor as for several.
+        if self.prefetches and self._consumed_bytes < slot_bytes and not self._unallocated(storages):
+            self._wait_for(storages)
+            return
+        self._consumed_bytes, ahead = 0, self._coming() if self.prefetches else []
         # A loop over the elements of two state tensors would otherwise fetch each whole, every time.
-        self._release_idle(keep={*ahead, *(s for s in self._last_used if s.kind == Kind.OPTIMIZER)})
-        self._last_used = weakref.WeakSet(storages)
+        kept = {*ahead, *(s for s in last_used if s.kind == Kind.OPTIMIZER)}
+        self._release_idle([storage for storage in self.fetched if storage not in kept])
         self._cancel_wrong_guesses(ahead)
         if any(storage.device == HOST for storage in storages):
             self._headroom.trim_holes(self.window_bytes)
@@ -70,21 +88,25 @@ class Pager:
         if not self.has_room_for(storages):
             self.drain()
             make_room(self._unallocated(storages))
-        for storage in storages:
-            if self._unallocated([storage]):
-                self._start_fetching(storage)
+        for storage in filter(self._is_unallocated, storages):
+            self._start_fetching(storage)
+        self._wait_for(storages)
+        self._prefetch(ahead)
+
+    def _wait_for(self, storages: Sequence[ManagedStorage]) -> None:
         self._scheduler.poll()
         for storage in storages:
             self._scheduler.wait(storage)
             self._fetched.pop(storage, None)
             self._fetched[storage] = None
-        self._prefetch(ahead)
+
+    def _is_unallocated(self, storage: ManagedStorage) -> bool:
+        return storage.evicted and storage not in self._scheduler
 
     def _unallocated(self, storages: Sequence[ManagedStorage]) -> Bytes:
         needed: Bytes = Counter()
-        for storage in storages:
-            if storage.evicted and storage not in self._scheduler:
-                needed[storage.device] += storage.nbytes
+        for storage in filter(self._is_unallocated, storages):
+            needed[storage.device] += storage.nbytes
         return needed
 
     def has_room_for(self, storages: Sequence[ManagedStorage]) -> bool:
@@ -92,40 +114,46 @@ class Pager:
         return self.fits(self._unallocated(storages))
 
     def fits(self, needed: Bytes) -> bool:
-        # RAM that is allocated for an arrival is not resident until its bytes come.
-        unseen_bytes = sum(s.nbytes for s in self._scheduler.queued(State.ARRIVING) if s.device == HOST)
-        return all(self._ledger.has_room(d, n + unseen_bytes * (d == HOST)) for d, n in needed.items())
+        return all(nbytes <= self._room_bytes(device) for device, nbytes in needed.items())
 
-    def _window_takes(self, storage: ManagedStorage, others: Sequence[ManagedStorage]) -> bool:
-        used_bytes = sum(other.nbytes for other in others)
+    def _room_bytes(self, device: torch.device) -> int:
+        # RAM that is allocated for an arrival is not resident until its bytes come.
+        unseen = [s for s in self._scheduler.queued(State.ARRIVING) if s.device == HOST == device]
+        return self._ledger.room_bytes(device) - _bytes_of(unseen)
+
+    def _window_takes(self, storage: ManagedStorage, used_bytes: int) -> bool:
         return used_bytes < self.window_bytes and used_bytes + storage.nbytes <= self._most_window_bytes
 
     def _coming(self) -> list[ManagedStorage]:
         coming: list[ManagedStorage] = []
+        used_bytes = 0
         for storage in self._timeline.ahead():
             if storage.blocks and storage.nbytes <= self._most_window_bytes and storage not in coming:
-                if not self._window_takes(storage, coming):
+                if not self._window_takes(storage, used_bytes):
                     break
                 coming.append(storage)
+                used_bytes += storage.nbytes
         return coming
 
     def _cancel_wrong_guesses(self, ahead: Sequence[ManagedStorage]) -> None:
         """A host that runs ahead of a GPU sees none of them arrive, so they would pile up past the window."""
-        kept = list(ahead)
+        kept_bytes = _bytes_of(ahead)
         for storage in reversed(self._scheduler.queued(State.ARRIVING)):
             if storage.device != HOST and not storage.leases and storage not in ahead:
-                kept.append(storage) if self._window_takes(storage, kept) else self._scheduler.cancel(storage)
+                if self._window_takes(storage, kept_bytes):
+                    kept_bytes += storage.nbytes
+                else:
+                    self._scheduler.cancel(storage)
 
     def _prefetch(self, storages: Sequence[ManagedStorage]) -> None:
-        for storage in storages:
-            owners = storage.owners()  # keeps it alive
-            if owners and (needed := self._unallocated([storage])):
-                if not self.fits(needed):
+        owners = {s: s.owners() for s in filter(self._is_unallocated, storages)}  # keeps them alive
+        room = {device: self._room_bytes(device) for device in {storage.device for storage in owners}}
+        with suppress(CapacityError):  # Nobody has asked for them yet.
+            for storage in filter(owners.get, owners):
+                room[storage.device] -= storage.nbytes
+                if room[storage.device] < 0:
                     break
-                try:
-                    self._start_fetching(storage)
-                except CapacityError:
-                    break  # Nobody has asked for it yet.
+                self._start_fetching(storage)
         self._scheduler.poll()
 
     def _start_fetching(self, storage: ManagedStorage) -> None:
@@ -156,17 +184,18 @@ class Pager:
             vacate(storage, storage.blocks, self._spare)
         else:
             others = self._scheduler.queued(State.LEAVING)
-            while others and not self._window_takes(storage, others):
+            while others and not self._window_takes(storage, _bytes_of(others)):
                 self._scheduler.wait(others.pop(0))
             storage.begin_leaving()
             self._scheduler.submit(storage, copies_back(storage), self._on_end)
             if storage.nbytes > self._most_window_bytes:
                 self._scheduler.wait(storage)
 
-    def _release_idle(self, keep: set[ManagedStorage]) -> None:
-        owners = {storage: storage.owners() for storage in self.fetched if storage not in keep}
+    def _release_idle(self, storages: Sequence[ManagedStorage]) -> None:
+        """Of these fetched ones, the first that are not in use, until a slot's worth is left."""
+        owners = {storage: storage.owners() for storage in storages}
         idle = [storage for storage, alive in owners.items() if alive and storage.can_move()]
-        idle_bytes = sum(storage.nbytes for storage in idle)
+        idle_bytes = _bytes_of(idle)
         for storage in idle:
             if idle_bytes > self._geometry.slot_bytes:
                 idle_bytes -= storage.nbytes
@@ -174,7 +203,7 @@ class Pager:
 
     def release_large(self) -> None:
         """In backward, where the next fetch may come only after the peak."""
-        self._release_idle(keep={s for s in self.fetched if s.nbytes <= self._most_window_bytes})
+        self._release_idle([s for s in self.fetched if s.nbytes > self._most_window_bytes])
 
     def _on_end(self, storage: ManagedStorage, has_succeeded: bool) -> None:
         was_leaving = not storage.evicted
@@ -191,7 +220,8 @@ class Pager:
     def end_launch_loans(self) -> None:
         """Between modules, no kernel launch is still about to use a bare address."""
         for storage in self.fetched:
-            storage.end_loan(Loan.LAUNCH)
+            if storage.loan:
+                storage.end_loan(Loan.LAUNCH)
 
     def drain(self) -> None:
         """Release every fetched storage that is not in use, and wait until nothing is in flight."""

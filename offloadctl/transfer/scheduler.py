@@ -137,14 +137,20 @@ class Scheduler:
                     raise
 
     def _worth_polling(self, state: State) -> Iterator[ManagedStorage]:
-        """A GPU copies in order, so what has started behind a copy that is running has not ended either."""
-        busy: set[torch.device] = set()
+        """Nothing starts behind a transfer that found no slot, or ends behind a GPU's running copy."""
+        is_ring_full, busy = False, set[torch.device]()
         for storage in self.queued(state):
             entry = self._queue[storage]
-            if entry.needs_slots or storage.device not in busy or not entry.transfer.slots_in_use:
-                yield storage
-                if storage in self._queue and not entry.needs_slots:
-                    busy.add(storage.device)
+            has_started = bool(entry.transfer.slots_in_use)
+            if has_started and not entry.needs_slots and storage.device in busy:
+                continue
+            if not has_started and entry.needs_slots and is_ring_full:
+                continue
+            yield storage
+            if storage in self._queue and entry.needs_slots:
+                is_ring_full = not entry.transfer.slots_in_use
+            elif storage in self._queue:
+                busy.add(storage.device)
 
     def cancel(self, storage: ManagedStorage) -> None:
         # What was left of a transfer would later pass for the whole.
@@ -159,8 +165,8 @@ class Scheduler:
 
     def _advance(self, storage: ManagedStorage, to_the_end: bool) -> None:
         entry = self._queue[storage]
-        others = (e for e in self._queue.values() if e.needs_slots and e is not entry)
-        slots = HOST_SLOTS - sum(e.transfer.slots_in_use for e in others) if entry.needs_slots else maxsize
+        others = (e.transfer.slots_in_use for e in self._queue.values() if e.needs_slots and e is not entry)
+        slots = HOST_SLOTS - sum(others) if entry.needs_slots else maxsize
         try:
             entry.transfer.advance(max(slots, 2) if to_the_end else slots, to_the_end)
         except BaseException:
