@@ -11,7 +11,7 @@ from torch import nn, optim
 from offloadctl import AdaptiveOffload, register_optimizer
 from offloadctl.tiers.tiers import HOST
 from offloadctl.update.calls import Calls
-from offloadctl.update.inventory import Inventory
+from offloadctl.update.inventory import Inventory, is_paged
 from offloadctl.update.slices import SlicedParam
 from tests.faults.simulated_sensors import Machine
 from tests.training import ADAPTIVE, HALF_ON_DISK, ON_DISK, Twins, assert_identical, mlp, mlp_loss
@@ -262,6 +262,31 @@ def test_whole_parameters_are_stepped_under_one_plan(make, dtype, policy, device
     twins.step(5)
     assert not surveys
     assert twins.opt.stats().bytes == placed
+    twins.assert_identical()
+
+
+@pytest.mark.parametrize("policy", [ON_DISK, HALF_ON_DISK], ids=["on disk", "half"])
+def test_a_paged_model_is_stepped_under_one_plan_until_its_gradients_change(policy, device, surveys):
+    twins = Twins(policy=policy, model=mlp(device), pages=True).step(3)
+    for is_trained in (True, False, True):
+        for model, _ in twins.runs:
+            model[0].requires_grad_(is_trained)
+        twins.step(2)
+        surveys.clear()
+        twins.step(3)
+        assert not surveys
+        gradients = [param.grad for param in twins.model.parameters() if param.grad is not None]
+        assert len(gradients) == (6 if is_trained else 4)
+        assert policy != ON_DISK or all(map(is_paged, gradients))
+    twins.assert_identical()
+
+
+def test_a_gradient_that_replaces_a_paged_one_is_placed_by_the_next_step(device):
+    twins = Twins(model=mlp(device), pages=True).step(4)
+    for model, opt in twins.runs:
+        model[2].weight.grad = torch.ones_like(model[2].weight)
+        opt.step()
+    assert is_paged(twins.model[2].weight.grad)
     twins.assert_identical()
 
 

@@ -220,7 +220,10 @@ class Controller:
 
     def plan_holds(self, workspaces: Workspaces) -> bool:
         """Whether everything is where the plan wants it, and planning again would give the same."""
-        if self._carried_out_at is None or self.paged_devices:
+        if self._carried_out_at is None or self.paged_devices != self.plan.paging.keys():
+            return False
+        # An engine's gradients come and go unseen.
+        if self.paged_devices and (self._inventory.engine.has_tensors or not self.gradients.are_as_planned()):
             return False
         if self.policy.is_adaptive and not self.plan.streaming:
             # Where the tensors are does not depend on which they are, so the ledger may have changed.

@@ -26,7 +26,7 @@ from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.blocks import Block
 from offloadctl.tiers.tiers import HOST
-from offloadctl.transfer.mover import at_home, bytes_in, split_of_blocks
+from offloadctl.transfer.mover import at_home, bytes_in, split_of, split_of_blocks
 from offloadctl.transfer.store import Store
 from offloadctl.update.inventory import Inventory, Placed
 
@@ -74,6 +74,8 @@ class Gradients:
         self._inventory = inventory
         self._store = store
         self._places: dict[int, _Place] = {}
+        self._planned: dict[int, Split] = {}
+        """The same for every gradient that the plan has counted, also if it stays."""
         self._arrived: dict[int, Tensor] = {}
         self._asked_norms: dict[int, list[Norm]] = {}
         """The norms that clipping asked of each parameter's latest gradient."""
@@ -97,6 +99,7 @@ class Gradients:
         """
         self.leave_early = early
         pairs = [(key, all_splits[gradient], gradient.device) for gradient, key in params.items()]
+        self._planned = {key: split for key, split, _ in pairs}
         splits = {key: split for key, split, device in pairs if split != at_home(device, sum(split))}
         if early:
             splits = {key: Split(0, split.gpu, 0) for key, split, _ in pairs if self._is_large(split.gpu)}
@@ -111,6 +114,11 @@ class Gradients:
         if gradient.norms is None:
             gradient.norms = Norms(self._asked_norms.get(key, ()))
             self._asked_norms[key] = gradient.norms.asked
+
+    def are_as_planned(self) -> bool:
+        """Whether this step has just the gradients that the plan has counted, each in its place."""
+        found = self._inventory.survey_gradients()
+        return {key: split_of(storage) for key, storage in found.items()} == self._planned
 
     def idle_bytes(self) -> Bytes:
         """Return the size of the blocks that are kept for the next gradients."""

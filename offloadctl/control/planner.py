@@ -155,7 +155,9 @@ def _at_most(budget: Budget, nbytes: int) -> Budget:
 
 
 def still_holds(plan: Plan, situations: Mapping[torch.device, Situation], geometry: Geometry) -> bool:
-    """Whether `make_plan` is sure to repeat a plan that pages nothing. It is quick, and False if in doubt."""
+    """Whether `make_plan` is sure to repeat the plan. It is quick, and False if in doubt."""
+    if plan.paging:
+        return False
     by_name = _all_budgets(plan.items, situations, geometry)
     return plan.targets in (None, {name: budgets.target for name, budgets in by_name.items()}) and all(
         plan.totals[device] <= by_name[str(device)].ceiling.of(device in plan.streaming)

@@ -142,7 +142,7 @@ class Stepper:
         update = UpdatePlan(self._inventory, self._store, survey.planned_state, kwargs)
         plan = self._controller.replan(Reason.ALLOCATING, survey, workspaces := update.workspaces())
         survey.tensors.clear()  # State that the optimizer replaces must be free to go.
-        # With paging no plan holds, so nothing that this step could find out would be used.
+        # Paged weights and gradients always need work items.
         cache = (
             StepCache(workspaces, is_optimizers_own=False)
             if plan.paging

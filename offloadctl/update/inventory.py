@@ -227,6 +227,12 @@ class Inventory:
             storage.role = ("gradient", id(param))
         return storage
 
+    def survey_gradients(self) -> dict[int, ManagedStorage]:
+        """By the id of their parameters. They take the place of the last step's among the store's."""
+        found = {id(p): storage for p in self._own_params() if (storage := self.gradient_storage(p))}
+        self._store.storages.update(found.values())
+        return found
+
     def _survey_model(self, survey: Survey) -> None:
         own = list(self._own_params())
         trained = {id(param) for param in chain(own, self.grouped()) if param.requires_grad}

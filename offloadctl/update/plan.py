@@ -163,7 +163,7 @@ class UpdatePlan:
         """Whether it needs tensors or room that the last plan lacks, as when the user has replaced state."""
         if any(self._inventory.foresee(item.group, item.param, self._kwargs) for item in self._items):
             return True
-        if not self.steps_whole_parameters:
+        if not (self.steps_whole_parameters or any(item.hosts for item in self._items)):
             return False
         if not all(storage in self._store.storages for storage in self._state_of_whole_parameters()):
             return True
