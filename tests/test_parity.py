@@ -115,12 +115,14 @@ def test_identical_on_the_cpu(cls, form, dtype, threads, monkeypatch, request):
     run_with_random_moves(cls, form, dtype, "cpu", shapes, request.node.name)
 
 
+# With more threads, the simulated device rounds 16 bits by an element's position, which CUDA does not.
+@pytest.mark.parametrize("threads", [1], indirect=True)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @pytest.mark.parametrize(("cls", "form"), VARIANTS)
-def test_identical_on_a_gpu(cls, form, dtype, gpu, request):
+def test_identical_on_a_gpu(cls, form, dtype, threads, gpu, request):
     if gpu.type == "cuda" and cls is optim.Adagrad and "fused" in form and torch.__version__ < "2.13":
         pytest.skip("this torch has no fused Adagrad for CUDA")
-    run_with_random_moves(cls, form, dtype, gpu, [(64, 1600), (17, 33), (1031,), (1,)], request.node.name)
+    run_with_random_moves(cls, form, dtype, gpu, [(61, 1699), (17, 33), (1031,), (1,)], request.node.name)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.complex64])
