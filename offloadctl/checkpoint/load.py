@@ -79,7 +79,8 @@ class _Restoration:
                     "model when wrapping, or call load(folder, weights=False) for the state alone."
                 )
             self._weights = Weights(session.model, session.inventory, manifest.model, self._records)
-            values.decode(list(self._weights.others.values()), self._like)
+            self._weights.check_others(self._like)
+            self._boxes |= {r.name: Box.whole(r.global_shape) for r in self._weights.read_first.values()}
             self._boxes |= {name: _box_of_weight(name, t) for name, t in self._weights.in_place.items()}
         saved.locate(self._boxes)
         self._planned = {
@@ -143,6 +144,20 @@ class _Restoration:
 
         self._session.store.write_bytes([target for _, target in pairs], fill)
 
+    def check_contents(self, channel: Channel) -> None:
+        """What the manifest alone cannot tell. This changes nothing either."""
+        for source in self.saved.sources:
+            channel.try_direct_io(source.fd, os.preadv)
+        verify(channel, self.saved.sources)
+        if self._weights is not None:
+            with torch.inference_mode(False):  # The model may keep them.
+                tensors = {
+                    record.name: torch.empty(record.global_shape, dtype=DTYPES[record.dtype], device=HOST)
+                    for record in self._weights.read_first.values()
+                }
+            self._fill(tensors, channel)
+            self._weights.check_read_first(tensors)
+
     def _new_tensors(self) -> dict[str, Tensor]:
         placed = self._loader.replace_state(list(self._planned.values()))
         return {
@@ -168,7 +183,7 @@ class _Restoration:
             state.append(view_on(tensors[self._manifest.views[name].storage], like))
             tensors[name] = state[-1]
         if self._weights is not None:
-            self._weights.load_others(tensors)
+            self._weights.load_rest(tensors)
         with self._loader.leaving_alone(state):
             load(values.decode(self._manifest.state_dict, tensors.__getitem__, state_classes()))
         # An optimizer with a loader of its own may have run no hooks.
@@ -220,9 +235,7 @@ def load_checkpoint(
             with peers.together():
                 channel = stack.enter_context(open_channel(session))
                 choice, restoration = _checked(loader, choose, with_weights, stack, open_saved)
-                for source in restoration.saved.sources:
-                    channel.try_direct_io(source.fd, os.preadv)
-                verify(channel, restoration.saved.sources)
+                restoration.check_contents(channel)
             choice.require_unanimous(folder, peers)
             choice.warn(folder)
             try:

@@ -1,6 +1,8 @@
 """With `model=`, a checkpoint covers the model too."""
 
+import copy
 import logging
+from functools import partial
 
 import pytest
 import torch
@@ -97,12 +99,95 @@ class Quantised(nn.Linear):
         destination[prefix + "weight.format"] = torch.tensor([self.offset])
 
 
-def test_entries_that_the_models_loader_ignores_are_loaded_or_refused(folder):
-    saved, alike, unlike = models = Quantised(), Quantised(), Quantised(offset=1.0)
-    saver, *loaders = (AdaptiveOffload(optim.SGD(model.parameters()), ON_DISK, model) for model in models)
+def after_a_step(model):
+    opt = AdaptiveOffload(optim.Adam(p for p in model.parameters() if p.requires_grad), ON_DISK, model)
+    take_a_step(model, opt)
+    return opt
+
+
+def take_a_step(model, opt):
+    model(torch.linspace(-1, 1, 2 * model.in_features).view(2, -1)).square().sum().backward()
+    opt.step()
+    opt.zero_grad()
+
+
+def contents(model, opt):
+    return copy.deepcopy([dict(model.state_dict()), opt.state_dict()])
+
+
+@pytest.mark.parametrize("has_hook", [False, True], ids=["torch's loader", "a custom one"])
+def test_entries_that_the_models_loader_ignores_are_loaded(has_hook, folder):
+    saved, model = Quantised(), Quantised()
+    if has_hook:
+        model.register_load_state_dict_pre_hook(lambda *_: None)
+    after_a_step(saved).save(folder)
+    after_a_step(model).load(folder)
+    assert_identical(model.state_dict(), saved.state_dict())
+
+
+def with_links(count):
+    model = nn.Linear(8, 8)
+    model.register_buffer("links", torch.rand(count, 3).to_sparse())
+    return model
+
+
+def with_scales(count):
+    model = Quantised()
+    model.scales = torch.rand(count)
+    return model
+
+
+def quantised(width, seed, shape=(128, 256), dtype=torch.float32, **options):
+    """A frozen bitsandbytes layer, and a trained one after it."""
+    bnb = pytest.importorskip("bitsandbytes")
+    torch.manual_seed(seed)
+    base = bnb.nn.Linear4bit if width == 4 else partial(bnb.nn.Linear8bitLt, has_fp16_weights=False)
+    layer = base(*shape, bias=False, **options)
+    layer.weight.data = layer.weight.data.to(dtype)
+    model = nn.Sequential(layer.to("cpu"), nn.AdaptiveAvgPool1d(8), nn.Linear(8, 8))
+    model.in_features = shape[0]
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make_saved", "make", "cause"),
+    [
+        (Quantised, partial(Quantised, offset=1.0), r"weight\.format differs"),
+        (Quantised, partial(with_scales, 4), r"weight\.scales differs"),
+        (partial(with_links, 3), partial(with_links, 4), r"links is not a tensor of shape \[4, 3\]"),
+        (partial(quantised, 4, 0), partial(quantised, 4, 1, (256, 128)), r"0\.weight is \[256, 128\] in the"),
+    ],
+    ids=["an entry that cannot be written", "ignored scales", "a sparse buffer", "a 4-bit weight's shape"],
+)
+def test_what_the_model_cannot_take_is_refused_before_anything_changes(make_saved, make, cause, folder):
+    after_a_step(make_saved()).save(folder)
+    opt = after_a_step(model := make())
+    before = contents(model, opt)
+    with pytest.raises(CheckpointError, match=cause):
+        opt.load(folder)
+    assert_identical(contents(model, opt), before)
+    take_a_step(model, opt)
+
+
+def test_an_entry_that_a_custom_loader_passes_over_is_not_lost_silently(folder):
+    saved, model = Quantised(), Quantised(offset=1.0)
+    model.register_load_state_dict_pre_hook(lambda *_: None)
+    after_a_step(saved).save(folder)
+    with pytest.raises(CheckpointError, match=r"passed over weight\.format"):
+        after_a_step(model).load(folder)
+
+
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+@pytest.mark.parametrize(
+    ("width", "options"),
+    [(4, dict(compress_statistics=False)), (4, {}), (4, dict(quant_type="nf4")), (8, {})],
+    ids=["single", "double", "nf4", "8 bits"],
+)
+def test_a_base_that_was_quantised_anew_gets_the_saved_scales(width, options, folder):
+    saved, model = quantised(width, 0, **options), quantised(width, 1, dtype=torch.bfloat16, **options)
+    saver, opt = after_a_step(saved), after_a_step(model)
     saver.save(folder)
-    loaders[0].load(folder)
-    assert_identical(alike.state_dict(), saved.state_dict())
-    with pytest.raises(CheckpointError, match=r"weight\.format differs"):
-        loaders[1].load(folder)
-    assert not torch.equal(unlike.scales, saved.scales)
+    opt.load(folder)
+    take_a_step(saved, saver)
+    take_a_step(model, opt)
+    assert_identical(contents(model, opt), contents(saved, saver))
