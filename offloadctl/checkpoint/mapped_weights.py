@@ -17,16 +17,14 @@ from offloadctl.control.controller import Controller
 from offloadctl.sensors.process import mapped_files
 from offloadctl.tensors.aliases import has_no_tensor, storage_of
 from offloadctl.tensors.eviction import take_own_memory
+from offloadctl.tensors.mapped_sources import NEIGHBOURHOOD_BYTES
 from offloadctl.tensors.predicates import is_manageable
 from offloadctl.tensors.storage import ManagedStorage
 from offloadctl.tiers.tiers import HOST
 from offloadctl.transfer.store import Store
-from offloadctl.units import MiB
 from offloadctl.update.inventory import Inventory, is_paged
 
 _MADV_POPULATE_WRITE = 23
-# Reading a page maps its neighbours too, up to this far, so what was dropped can come back.
-_NEIGHBOURHOOD_BYTES = 2 * MiB
 
 
 def _advise(storage: UntypedStorage, advice: int) -> None:
@@ -93,5 +91,5 @@ class MappedWeights:
         start = mapping.data_ptr()
         self._abandoned.append((start, mapping))
         for at, other in self._abandoned:
-            if abs(start - at) <= max(mapping.nbytes(), other.nbytes()) + _NEIGHBOURHOOD_BYTES:
+            if abs(start - at) <= max(mapping.nbytes(), other.nbytes()) + NEIGHBOURHOOD_BYTES:
                 _advise(other, mmap.MADV_DONTNEED)

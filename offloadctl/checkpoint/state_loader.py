@@ -25,6 +25,7 @@ from offloadctl.policy.placement import Kind
 from offloadctl.sensors.process import mapped_files
 from offloadctl.tensors import aliases
 from offloadctl.tensors.composites import members, with_tensors_replaced
+from offloadctl.tensors.mapped_sources import drop_pages
 from offloadctl.tensors.predicates import is_in_plain_memory, is_manageable
 from offloadctl.tensors.registry import managed_storage
 from offloadctl.tensors.shards import local, shaped_like
@@ -304,11 +305,12 @@ class StateLoader:
             self.require_room(list(homes))
             self._store.status.damage = "loading stopped halfway"
             tensors = self.replace_state(list(homes))
-        slot_bytes = self._store.tiers.geometry.slot_bytes
+        slot_bytes, files = self._store.tiers.geometry.slot_bytes, mapped_files(private_only=True)
         for batch in batched(
             homes, lambda planned: planned.like.nbytes, slot_bytes, lambda planned: planned.device
         ):
             self._fill([(tensors[planned], local(homes[planned].source)) for planned in batch])
+            drop_pages((local(homes[planned].source) for planned in batch), files)
             for planned in batch:
                 homes[planned].hand_out(tensors[planned])
 

@@ -1,16 +1,14 @@
 """What the integrations of Hugging Face's and Lightning's trainers have in common."""
 
 import copy
-import mmap
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import wrapt
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 
-from offloadctl import _native
 from offloadctl.checkpoint.mapped_loading import MappedLoading, outside_the_data_limit
 from offloadctl.optimizer import AdaptiveOffload
 from offloadctl.policy.loader import load_policy
@@ -18,6 +16,7 @@ from offloadctl.policy.schema import Policy
 from offloadctl.sensors.process import unchanged_files
 from offloadctl.tensors.aliases import storage_id, storage_of
 from offloadctl.tensors.composites import tensors_among, with_tensors_replaced
+from offloadctl.tensors.mapped_sources import dropping_sources
 from offloadctl.update.inventory import bytes_by_device, is_paged
 
 # Trainers print whatever is logged, and all of the statistics would fill the screen.
@@ -101,25 +100,9 @@ def load_mapped_state(opt: AdaptiveOffload, state_dict: dict[str, Any]) -> None:
 
 @contextmanager
 def weights_read_once(model: nn.Module) -> Iterator[None]:
-    """Meanwhile, what `load_state_dict` has copied out of a mapped file leaves the resident size again."""
-    copied: list[UntypedStorage] = []
-    files: list[range] = []
-
-    def before_module(module: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: object) -> None:
-        # All of them, since reading a page maps its neighbours too.
-        for storage in copied:
-            _native.advise_pages(storage.data_ptr(), storage.nbytes(), mmap.MADV_DONTNEED)
-        if not prefix:
-            files[:] = unchanged_files()
-        for name, _param in module.named_parameters(recurse=False):
-            if isinstance(source := state_dict.get(prefix + name), Tensor) and lies_in(files, source):
-                copied.append(storage_of(source))
-
-    with outside_the_data_limit(), ExitStack() as hooks:
-        for module in model.modules():
-            hooks.enter_context(module.register_load_state_dict_pre_hook(before_module))
+    """Around a framework's loader, which maps the files itself, perhaps before the model is wrapped."""
+    with outside_the_data_limit(), dropping_sources(model):
         yield
-        copied.clear()
 
 
 def lies_in(files: list[range], tensor: Tensor) -> bool:

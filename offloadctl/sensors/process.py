@@ -1,6 +1,7 @@
 """This process's own memory figures, and the peaks that fell between two samples of them."""
 
 import mmap
+import os
 import re
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,8 @@ _UNCHANGED_FILE = re.compile(
     rb"(?:[A-Z].*\n)*?Anonymous: +0 kB\n(?:[A-Z].*\n)*?Swap: +0 kB",
     re.MULTILINE,
 )
+# The top byte of a page's entry in `pagemap`: neither present nor swapped, or present and the file's own.
+_UNCHANGED_PAGES = re.compile(rb"[\x00-\x3f\xa0-\xbf]+")
 
 
 class ProcessMemory(NamedTuple):
@@ -95,3 +98,15 @@ def unchanged_files() -> list[range]:
     """The mapped files of which no page was changed privately, so that dropping their pages loses nothing."""
     files = re.findall(_UNCHANGED_FILE, Path("/proc/self/smaps").read_bytes())
     return [range(int(start, 16), int(stop, 16)) for start, stop in files]
+
+
+def unchanged_pages(start: int, stop: int) -> list[range]:
+    """Between these addresses of one mapped file, the runs of pages that were not changed privately."""
+    first, count = start // mmap.PAGESIZE, (stop - start) // mmap.PAGESIZE
+    try:
+        with Path("/proc/self/pagemap").open("rb", buffering=0) as pagemap:
+            flags = os.pread(pagemap.fileno(), 8 * count, 8 * first)[7::8]
+    except OSError:  # Some sandboxes lack it.
+        return [range(start, stop) for file in unchanged_files() if start in file]
+    runs = (run.span() for run in _UNCHANGED_PAGES.finditer(flags))
+    return [range((first + at) * mmap.PAGESIZE, (first + end) * mmap.PAGESIZE) for at, end in runs]

@@ -1,6 +1,7 @@
 """Every change that offloadctl makes to torch's own functions.
 
-They mend the places where torch neither dispatches nor asks the tensor. Plain tensors see no change.
+They mend the places where torch neither dispatches nor asks the tensor, or would fill memory. Plain tensors
+see no change.
 """
 
 import functools
@@ -14,11 +15,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
+from torch.nn.parameter import is_lazy
 
 from offloadctl.errors import OffloadError
 from offloadctl.tensors import cuda_graphs, guarded_class
+from offloadctl.tensors.mapped_sources import dropping_sources
 from offloadctl.tensors.operators import names_in
-from offloadctl.tensors.registry import every_storage, resident
+from offloadctl.tensors.registry import every_storage, managed_storage, resident
 from offloadctl.tensors.seal import ACCESS_ERROR, shape_profilers
 
 _torch: Any = torch._C
@@ -88,6 +91,12 @@ def _read_script(read: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
             raise
 
 
+def _load_weights(load: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    is_managed = any(not is_lazy(param) and managed_storage(param) for param in model.parameters())
+    with dropping_sources(model) if is_managed else nullcontext():
+        return load(model, *args, **kwargs)
+
+
 def _to_dlpack(export: Any, data: Tensor, *args: Any, **kwargs: Any) -> Any:
     return guarded_class.export_memory(lambda alias: export(alias, *args, **kwargs), data)
 
@@ -154,6 +163,7 @@ def patch_for_guarded_tensors(kernels: Kernels) -> None:
     _patch(Tensor, "__new__", _new_tensor, is_static=True)
     for name in _SCRIPT_READERS:
         _patch(_torch.ScriptModule, name, _read_script)
+    _patch(nn.Module, "load_state_dict", _load_weights)
     _patch_to_dlpack()
     _patch(torch.autograd.profiler.profile, "_start_trace", _start_profiler)
     _patch(torch.autograd.profiler, "_run_on_profiler_stop", _stop_profiler)
