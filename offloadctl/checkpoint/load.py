@@ -19,7 +19,7 @@ from offloadctl.checkpoint.shard_io import Channel, open_channel, verify
 from offloadctl.checkpoint.state_classes import state_classes
 from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.checkpoint.suitability import require_loadable, require_same_optimizer
-from offloadctl.checkpoint.weights import Weights
+from offloadctl.checkpoint.weights import Weights, entries_to_cover
 from offloadctl.errors import CheckpointError
 from offloadctl.tensors.aliases import as_buffer
 from offloadctl.tensors.places import Box, Spread, box_of, sharded_dims
@@ -55,7 +55,9 @@ def _box_of_weight(name: str, weight: Tensor) -> Box:
 class _Restoration:
     """Constructing one checks the manifest against the optimizer and its model, and changes nothing."""
 
-    def __init__(self, loader: StateLoader, saved: SavedTensors, with_weights: bool) -> None:
+    def __init__(
+        self, loader: StateLoader, saved: SavedTensors, with_weights: bool, entries: dict[str, Any] | None
+    ) -> None:
         self._loader = loader
         self._session = session = loader.session
         self.saved = saved
@@ -73,12 +75,12 @@ class _Restoration:
         likes = values.decode(manifest.state_dict, self._like, state_classes())
         require_loadable(likes, session.inventory.optimizer)
         if with_weights and manifest.model is not None:
-            if session.model is None:
+            if session.model is None or entries is None:
                 raise CheckpointError(
                     "It holds a model's weights, and this optimizer was wrapped without model=. Pass the "
                     "model when wrapping, or call load(folder, weights=False) for the state alone."
                 )
-            self._weights = Weights(session.model, session.inventory, manifest.model, self._records)
+            self._weights = Weights(session.model, session.inventory, entries, manifest.model, self._records)
             self._weights.check_others(self._like)
             self._boxes |= {r.name: Box.whole(r.global_shape) for r in self._weights.read_first.values()}
             self._boxes |= {name: _box_of_weight(name, t) for name, t in self._weights.in_place.items()}
@@ -192,9 +194,8 @@ class _Restoration:
 
 
 def _checked(
-    loader: StateLoader,
+    restore: Callable[[SavedTensors], _Restoration],
     choose: Callable[[], ranks.Choice],
-    with_weights: bool,
     files: ExitStack,
     open_saved: OpenSaved,
 ) -> tuple[ranks.Choice, _Restoration]:
@@ -202,7 +203,7 @@ def _checked(
     while True:
         with ExitStack() as attempt:
             try:
-                restoration = _Restoration(loader, open_saved(choice, attempt), with_weights)
+                restoration = restore(open_saved(choice, attempt))
             except CheckpointError:
                 # A save may have replaced the checkpoint just now.
                 stale, choice = choice, choose()
@@ -233,8 +234,10 @@ def load_checkpoint(
         with interrupts_deferred(), session.store.logging_errors(), ExitStack() as stack:
             choose = partial(ranks.choose, folder, ranks.held_by_all(folder, peers))
             with peers.together():
+                entries = entries_to_cover(session, with_weights)
                 channel = stack.enter_context(open_channel(session))
-                choice, restoration = _checked(loader, choose, with_weights, stack, open_saved)
+                restore = partial(_Restoration, loader, with_weights=with_weights, entries=entries)
+                choice, restoration = _checked(restore, choose, stack, open_saved)
                 restoration.check_contents(channel)
             choice.require_unanimous(folder, peers)
             choice.warn(folder)

@@ -30,13 +30,9 @@ def _layout(param: Tensor) -> Layout:
 
 
 def _describe(
-    session: Session, state_dict: dict[str, Any], stamp: Stamp, with_weights: bool
+    session: Session, state_dict: dict[str, Any], stamp: Stamp, entries: dict[str, Any] | None
 ) -> tuple[Manifest, Catalogue]:
     inventory, optimizer = session.inventory, session.inventory.optimizer
-    # Before the catalogue, which must see the parameters that this puts back under FSDP2.
-    entries = (
-        weights.entries(session.model, inventory) if with_weights and session.model is not None else None
-    )
     catalogue = Catalogue(inventory)
     model = entries and {key: values.encode(v, f"model.{key}", catalogue.name) for key, v in entries.items()}
     encoded = values.encode(state_dict, "optimizer", catalogue.name, state_classes())
@@ -80,8 +76,10 @@ def _save_part(
     with_weights: bool,
     kept_id: str | None,
 ) -> None:
+    # Before the catalogue, which must see the parameters that this puts back under FSDP2.
+    entries = weights.entries_to_cover(session, with_weights)
     with open_channel(session, is_for_writing=True) as channel:
-        manifest, catalogue = _describe(session, state_dict, stamp, with_weights)
+        manifest, catalogue = _describe(session, state_dict, stamp, entries)
         if len(catalogue.peers) > job.size():
             raise CheckpointError(
                 "This rank has only its part of each DTensor, and the process group is gone. Save before "

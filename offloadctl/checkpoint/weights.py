@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from offloadctl.checkpoint import quantised, values
 from offloadctl.checkpoint.manifest import Layout, TensorRecord
+from offloadctl.control.session import Session
 from offloadctl.errors import CheckpointError
 from offloadctl.tensors.aliases import storage_id
 from offloadctl.tensors.shards import is_sharded, local
@@ -36,6 +37,11 @@ def entries(model: nn.Module, inventory: Inventory) -> dict[str, Any]:
     inside = set(map(id, model.parameters()))
     outside = {f"(parameter {at})": p for at, (_, p) in enumerate(inventory.params()) if id(p) not in inside}
     return state_dict | outside
+
+
+def entries_to_cover(session: Session, with_weights: bool) -> dict[str, Any] | None:
+    """Call it before `Store.exclusive`, which evicts nothing: a layer may replace its weight when asked."""
+    return entries(session.model, session.inventory) if with_weights and session.model is not None else None
 
 
 def _without_compilers_names(key: str) -> str:
@@ -79,7 +85,12 @@ class Weights:
     """Matches saved entries with a model's, or raises. Only `load_rest` changes anything."""
 
     def __init__(
-        self, model: nn.Module, inventory: Inventory, saved: dict[str, Any], records: dict[str, TensorRecord]
+        self,
+        model: nn.Module,
+        inventory: Inventory,
+        own: dict[str, Any],
+        saved: dict[str, Any],
+        records: dict[str, TensorRecord],
     ) -> None:
         self.in_place: dict[str, Tensor] = {}
         """By the name of the saved tensor."""
@@ -88,7 +99,7 @@ class Weights:
         self.others: dict[str, Any] = {}
         """Still encoded: extra state and whatever else only the model's own loader can take."""
         self._model = bare(model)
-        self._own = own = entries(model, inventory)
+        self._own = own
         self._again = cache(partial(entries, model, inventory))
         self._scales = quantised.four_bit_scales(own)
         self._names: dict[Hashable, str] = {}

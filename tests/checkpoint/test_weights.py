@@ -9,8 +9,10 @@ import torch
 from safetensors.torch import load_file
 from torch import nn, optim
 
-from offloadctl import AdaptiveOffload, CheckpointError
+from offloadctl import AdaptiveOffload, CheckpointError, offloaded_init
 from tests.checkpoint.folders import shards_of
+from tests.children import MiB
+from tests.limits.processes import limit_above_warm
 from tests.training import ADAPTIVE, ON_DISK, assert_identical, bits
 
 
@@ -191,3 +193,31 @@ def test_a_base_that_was_quantised_anew_gets_the_saved_scales(width, options, fo
     take_a_step(saved, saver)
     take_a_step(model, opt)
     assert_identical(contents(model, opt), contents(saved, saver))
+
+
+class Repacked(nn.Linear):
+    """As a 4-bit layer that has run on the CPU in eval mode does, it lays its weight out anew to save it."""
+
+    is_packed = True
+
+    def _save_to_state_dict(self, destination, prefix, keep_vars):
+        if self.is_packed:
+            self.weight.data, self.is_packed = self.weight.data.flip(0), False
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+
+def save_and_load_repacked_layers(folder):
+    policy = {"cpu": {"limit": limit_above_warm(40 * MiB), "reserve": "12MiB"}}
+    with offloaded_init(policy):
+        model = nn.Sequential(*(Repacked(512, 512) for _ in range(48))).requires_grad_(False)
+    opt = AdaptiveOffload(optim.SGD(model.parameters()), policy, model)
+    expected = [layer.weight[-1, 0].item() for layer in model]
+    opt.save(folder)
+    for layer in model:
+        layer.is_packed = True
+    opt.load(folder)
+    return [layer.weight[0, 0].item() for layer in model] == expected
+
+
+def test_a_model_that_does_not_fit_may_replace_its_weights_for_its_state_dict(folder, run_forked):
+    assert run_forked(save_and_load_repacked_layers, folder=folder)
