@@ -71,6 +71,8 @@ class Controller:
         """The kinds that were paged at the last step. The first pass, which cannot prefetch, has none."""
         self._exhausted: set[torch.device] = set()
         """Devices with nothing left to evict in this iteration, so that hooks need not plan again."""
+        self._exhausted_at = 0
+        """The ledger's generation then. A weight that the program replaces is something new to evict."""
         self._stateless: set[torch.device] = set()
         """Devices from which no more optimizer state will leave in this iteration."""
         self._has_announced_disk = False
@@ -315,6 +317,8 @@ class Controller:
         # Paging needs room of its own, so weights that left for too high a guess might never come back.
         for gpu in filter(self._is_stateless, margin.keys() - {HOST}):
             needed[gpu] -= margin[gpu] - self._forecast.measured_margin(gpu, margin[gpu])
+        if self._exhausted_at != self._ledger.generation:
+            self._exhausted.clear()
         is_worth_trying = not self._short_of(needed).keys() <= self._exhausted
         if is_worth_trying or any(gauge.hard_bytes < 0 for gauge in self._headroom.latest.values()):
             with self._store.exclusive():
@@ -343,6 +347,7 @@ class Controller:
         """Evict, and remember the outcome for the rest of the iteration. Returns whether anything left."""
         has_moved = self._evict(extra)
         self._exhausted |= extra.keys() & (self.plan.exhausted if self.policy.is_adaptive else extra)
+        self._exhausted_at = self._ledger.generation
         if has_moved:
             for device in extra:
                 self._forecast.cap(device, self._ledger.committed_bytes(device))

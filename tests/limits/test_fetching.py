@@ -1,10 +1,10 @@
-"""Fetching an offloaded tensor needs room for the staging ring too."""
+"""Fetching an offloaded tensor outside a pass keeps to the limit."""
 
 import pytest
 import torch
 from torch import nn
 
-from offloadctl import AdaptiveOffload, CapacityError, _native
+from offloadctl import AdaptiveOffload, CapacityError, _native, offloaded_init
 from tests.children import MiB, status_bytes
 from tests.limits.processes import ballast, limit_above_warm, peak_bytes
 
@@ -25,3 +25,20 @@ def fetch_with_no_room_for_the_ring():
 
 def test_a_fetch_that_fits_only_without_the_ring_is_refused(run_forked):
     assert run_forked(fetch_with_no_room_for_the_ring) > 0
+
+
+def replace_every_weight():
+    limit = limit_above_warm(40 * MiB)
+    policy = {"cpu": {"limit": limit, "reserve": "12MiB"}}
+    with offloaded_init(policy):
+        model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(100))).requires_grad_(False)
+    opt = AdaptiveOffload(torch.optim.SGD(model[-1].requires_grad_().parameters()), policy, model)
+    model(torch.ones(512)).sum().backward()
+    opt.step()
+    for param in model.parameters():
+        param.data = 2 * param.detach()
+    return limit - peak_bytes()
+
+
+def test_weights_that_replace_offloaded_ones_leave_in_their_turn(run_forked):
+    assert run_forked(replace_every_weight) > 0
