@@ -174,14 +174,17 @@ class Refusals:
         Nothing can be evicted here, since a kernel that has called this operator may hold bare addresses.
         """
         self._unhooked_bytes += nbytes
-        is_far_from_a_hook = self._unhooked_bytes > self._headroom.latest[HOST].reserve_bytes // 4
-        if (self._checks_every_operator or is_far_from_a_hook) and self._is_in_user_code:
+        gauge = self._headroom.latest[HOST]
+        is_far_from_a_hook = self._unhooked_bytes > gauge.reserve_bytes // 4
+        if not ((self._checks_every_operator or is_far_from_a_hook) and self._is_in_user_code):
+            return
+        if nbytes > self._inventory.largest_activation[0]:
+            self._inventory.largest_activation = nbytes, f"the result of {name}"
+        needed_bytes = _operator_bytes(nbytes, gauge, is_product=name in operator_hook.PRODUCTS)
+        if not self._headroom.is_surely_spare(needed_bytes):
             with self.raising(), self._store.lock:
-                if nbytes > self._inventory.largest_activation[0]:
-                    self._inventory.largest_activation = nbytes, f"the result of {name}"
                 self._headroom.trim_for(nbytes)
-                gauge, is_product = self._headroom.latest[HOST], name in operator_hook.PRODUCTS
-                self._controller.require_room(HOST, _operator_bytes(nbytes, gauge, is_product))
+                self._controller.require_room(HOST, needed_bytes)
 
     def before_compiled_buffer(self, nbytes: int, reserve: Callable[[Bytes, str], None]) -> None:
         """Make room for a buffer that compiled code is about to allocate, or refuse it.

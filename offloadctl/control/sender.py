@@ -81,6 +81,8 @@ class Sender:
 
         It trims the heap if need be, so that the reading shows what has left.
         """
+        if device == HOST and headroom.is_surely_spare(nbytes + self._pager.window_bytes):
+            return None
         spare_bytes = headroom.read(device).spare_bytes
         if (
             device == HOST

@@ -15,6 +15,7 @@ from offloadctl.policy.readings import Reading
 from offloadctl.policy.schema import Amount, GpuPolicy, MemoryPolicy, Policy
 from offloadctl.sensors.gpu import GpuSensor
 from offloadctl.sensors.host import HostSensor
+from offloadctl.sensors.process import own_resident_bytes
 from offloadctl.tensors.storage import OWN_MAPPING_BYTES
 from offloadctl.tiers.gpu import open_driver
 from offloadctl.tiers.tiers import HOST
@@ -49,6 +50,11 @@ class Gauge(NamedTuple):
     fragment_bytes: int
     """Free parts of the segments that torch's GPU allocator has in use. They do not count as spare."""
     taken_at: float
+
+    @property
+    def most_used_bytes(self) -> int:
+        """What the process can use before it touches the reserve."""
+        return self.binding.used_bytes + self.spare_bytes
 
     def seconds_until_near(self, coming_bytes: int) -> float:
         """Return the least time until the limit is near, if `coming_bytes` are allocated too.
@@ -172,6 +178,11 @@ class Headroom:
     def read_all(self) -> dict[torch.device, Gauge]:
         return {device: self.read(device) for device in self.devices}
 
+    def is_surely_spare(self, nbytes: int) -> bool:
+        """Whether RAM has these bytes beyond the reserve, by the resident size, which is cheaper to read."""
+        gauge = self.latest[HOST]
+        return gauge.is_resident_size and own_resident_bytes() + nbytes <= gauge.most_used_bytes
+
     def release_caches(self, *devices: torch.device) -> None:
         """Hand back freed memory that malloc and torch's GPU allocator keep, by default on all devices."""
         for device in devices or self.devices:
@@ -182,8 +193,7 @@ class Headroom:
 
     def trim_holes(self, least_bytes: int) -> None:
         """Trim malloc's heap if its holes have grown too large, or reach into the reserve."""
-        gauge = self.latest[HOST]
-        self.heap.trim_holes(least_bytes, gauge.binding.used_bytes + gauge.spare_bytes)
+        self.heap.trim_holes(least_bytes, self.latest[HOST].most_used_bytes)
 
     def trim_for(self, nbytes: int) -> None:
         """Trim the heap before a large allocation that would touch the reserve, since it fills no hole."""

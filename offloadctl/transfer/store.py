@@ -119,7 +119,7 @@ class Store:
         # A step has set room aside for what it fetches, and its plan must hold until it ends.
         if (controller := self.controller()) and not self.is_busy:
             controller.reserve(needed)
-        for device, nbytes in needed.items():
+        for device, nbytes in (+needed).items():
             staging_bytes = 0
             if device == HOST:  # The bytes come through the ring, which is made again if it was dropped.
                 nbytes += min(self.tiers.geometry.ring_bytes(HOST), nbytes)
