@@ -20,6 +20,7 @@ from offloadctl.checkpoint.state_classes import state_classes
 from offloadctl.checkpoint.state_loader import StateLoader
 from offloadctl.checkpoint.suitability import require_loadable, require_same_optimizer
 from offloadctl.checkpoint.weights import Weights, entries_to_cover
+from offloadctl.collector import collector_paused
 from offloadctl.errors import CheckpointError
 from offloadctl.tensors.aliases import as_buffer
 from offloadctl.tensors.places import Box, Spread, box_of, sharded_dims
@@ -214,6 +215,7 @@ def _checked(
             return choice, restoration
 
 
+@collector_paused()
 def load_checkpoint(
     loader: StateLoader,
     load: LoadStateDict,

@@ -21,7 +21,10 @@ from offloadctl.transfer.mover import allocate_resident, copies_back, copies_in
 from offloadctl.transfer.scheduler import Scheduler
 from offloadctl.transfer.timeline import Timeline
 
-_MOST_USES_PER_REFILL = 8
+# Refilling the window takes as long for one small tensor as for several, so it waits until this much is used.
+_REFILL_SHARE = 1 / 6
+# The timeline looks only so many tensors ahead, however small they are.
+_LEAST_SHARE = _REFILL_SHARE / 8
 
 
 def _bytes_of(storages: Iterable[ManagedStorage]) -> int:
@@ -46,7 +49,7 @@ class Pager:
         self._fetched: weakref.WeakKeyDictionary[ManagedStorage, None] = weakref.WeakKeyDictionary()
         """The least recently used first."""
         self._last_used: weakref.WeakSet[ManagedStorage] = weakref.WeakSet()
-        self._consumed_bytes = 0
+        self._used_share = 0.0
         """How much of the window has been used since it was last filled."""
 
     @property
@@ -71,13 +74,11 @@ class Pager:
         if all(storage in self._last_used and not storage.evicted for storage in storages):
             return
         last_used, self._last_used = self._last_used, weakref.WeakSet(storages)
-        slot_bytes = self._geometry.slot_bytes
-        self._consumed_bytes += sum([max(s.nbytes, slot_bytes // _MOST_USES_PER_REFILL) for s in storages])
-        # Refilling the window takes as long for one small tensor as for several.
-        if self.prefetches and self._consumed_bytes < slot_bytes and not self._unallocated(storages):
+        self._used_share += sum([max(s.nbytes / self.window_bytes, _LEAST_SHARE) for s in storages])
+        if self.prefetches and self._used_share < _REFILL_SHARE and not self._unallocated(storages):
             self._wait_for(storages)
             return
-        self._consumed_bytes, ahead = 0, self._coming() if self.prefetches else []
+        self._used_share, ahead = 0.0, self._coming() if self.prefetches else []
         # A loop over the elements of two state tensors would otherwise fetch each whole, every time.
         kept = {*ahead, *(s for s in last_used if s.kind == Kind.OPTIMIZER)}
         self._release_idle([storage for storage in self.fetched if storage not in kept])
