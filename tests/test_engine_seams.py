@@ -1,5 +1,7 @@
 """What engines need of the core, without an engine."""
 
+import mmap
+
 import numpy
 import pytest
 import torch
@@ -84,9 +86,9 @@ def test_an_engines_masters_and_parameters_move(device, offload, in_memory):
 def test_the_calls_of_one_iteration_do_not_make_the_forecast_forget_its_peak():
     zero = Zero(ADAPTIVE, count=2 * FIRST_PATIENCE_STEPS + 1)
     zero.opt.set_policy({"cpu": {"limit": "8GiB", "reserve": "16MiB"}})
-    peak = torch.ones(256 << 20, dtype=torch.uint8)
-    zero.opt.stats()  # A reading, which the monitor might take too late.
-    del peak
+    # Not a tensor, which malloc might put in a hole that earlier tests have left resident.
+    with mmap.mmap(-1, 256 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+        zero.opt.stats()  # A reading, which the monitor might take too late.
     zero.step(0)
     limit = zero.opt.stats().limits["cpu"]
     assert limit.room_bytes < limit.limit_bytes - limit.used_bytes - (128 << 20)

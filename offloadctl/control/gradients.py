@@ -75,7 +75,7 @@ class Gradients:
         self._store = store
         self._places: dict[int, _Place] = {}
         self._planned: dict[int, Split] = {}
-        """The same for every gradient that the plan has counted, also if it stays."""
+        """The split of each gradient that the plan was free to place, also if it stays."""
         self._arrived: dict[int, Tensor] = {}
         self._asked_norms: dict[int, list[Norm]] = {}
         """The norms that clipping asked of each parameter's latest gradient."""
@@ -99,7 +99,8 @@ class Gradients:
         """
         self.leave_early = early
         pairs = [(key, all_splits[gradient], gradient.device) for gradient, key in params.items()]
-        self._planned = {key: split for key, split, _ in pairs}
+        held = {key for g, key in params.items() if isinstance(g, ManagedStorage) and not g.can_move()}
+        self._planned = {key: split for key, split, _ in pairs if key not in held}
         splits = {key: split for key, split, device in pairs if split != at_home(device, sum(split))}
         if early:
             splits = {key: Split(0, split.gpu, 0) for key, split, _ in pairs if self._is_large(split.gpu)}

@@ -16,9 +16,8 @@ from tests.faults.faulty_engine import FaultyEngine
 from tests.training import assert_identical
 
 
-@pytest.fixture
-def direct(monkeypatch):
-    """The size of each run of a tensor's pages that the disk was given."""
+def noting_direct_io(monkeypatch):
+    """The size of each run of a tensor's pages that the disk is given from now on."""
     sizes, as_slab = [], direct_io._as_slab
 
     def noted(block):
@@ -31,9 +30,10 @@ def direct(monkeypatch):
 
 
 @pytest.fixture
-def small(direct, monkeypatch):
+def small(monkeypatch):
     """Small ones go that way too. They come back at any offset in a page, and then need a slot."""
     monkeypatch.setattr(direct_io, "OWN_MAPPING_BYTES", 0)
+    direct = noting_direct_io(monkeypatch)
     yield
     assert direct
 
@@ -44,8 +44,8 @@ def engine():
         yield engine
 
 
-@pytest.mark.parametrize("name", ["threads", "aiofiles"])
-def test_all_but_the_ends_of_a_large_one_go_without_a_copy(name, direct):
+def move_a_large_one(name):
+    direct = noting_direct_io(pytest.MonkeyPatch())
     inputs = torch.randn(OWN_MAPPING_BYTES // 12 + 1, 3, generator=torch.Generator().manual_seed(0))
 
     class Sines(nn.Linear):
@@ -65,6 +65,12 @@ def test_all_but_the_ends_of_a_large_one_go_without_a_copy(name, direct):
     opts.append(wrap(model, ON_DISK | {"nvme": {"engine": name}}))
     assert_identical(run(model, inputs), expected)
     assert 2 * (inputs.nbytes - 2 * PAGESIZE) < sum(direct) <= 2 * inputs.nbytes
+
+
+@pytest.mark.parametrize("name", ["threads", "aiofiles"])
+def test_all_but_the_ends_of_a_large_one_go_without_a_copy(name, run_forked):
+    """In a fresh heap: in a large hole of an old one, it would come back at another offset."""
+    run_forked(move_a_large_one, name=name)
 
 
 def test_the_bits_are_the_same_wherever_in_a_page_they_come_back(small):
