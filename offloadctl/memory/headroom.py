@@ -51,11 +51,6 @@ class Gauge(NamedTuple):
     """Free parts of the segments that torch's GPU allocator has in use. They do not count as spare."""
     taken_at: float
 
-    @property
-    def most_used_bytes(self) -> int:
-        """What the process can use before it touches the reserve."""
-        return self.binding.used_bytes + self.spare_bytes
-
     def seconds_until_near(self, coming_bytes: int) -> float:
         """Return the least time until the limit is near, if `coming_bytes` are allocated too.
 
@@ -181,7 +176,9 @@ class Headroom:
     def is_surely_spare(self, nbytes: int) -> bool:
         """Whether RAM has these bytes beyond the reserve, by the resident size, which is cheaper to read."""
         gauge = self.latest[HOST]
-        return gauge.is_resident_size and own_resident_bytes() + nbytes <= gauge.most_used_bytes
+        # A small reserve lies within the margin that is kept from the kernel's limits.
+        most_bytes = gauge.binding.used_bytes + min(gauge.spare_bytes, gauge.hard_bytes)
+        return gauge.is_resident_size and own_resident_bytes() + nbytes <= most_bytes
 
     def release_caches(self, *devices: torch.device) -> None:
         """Hand back freed memory that malloc and torch's GPU allocator keep, by default on all devices."""
@@ -193,7 +190,8 @@ class Headroom:
 
     def trim_holes(self, least_bytes: int) -> None:
         """Trim malloc's heap if its holes have grown too large, or reach into the reserve."""
-        self.heap.trim_holes(least_bytes, self.latest[HOST].most_used_bytes)
+        gauge = self.latest[HOST]
+        self.heap.trim_holes(least_bytes, gauge.binding.used_bytes + gauge.spare_bytes)
 
     def trim_for(self, nbytes: int) -> None:
         """Trim the heap before a large allocation that would touch the reserve, since it fills no hole."""

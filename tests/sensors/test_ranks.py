@@ -171,6 +171,17 @@ def binding(tmp_path, monkeypatch):
     return read
 
 
+@pytest.mark.usefixtures("binding")
+def test_the_margin_from_a_groups_limit_is_not_spare_beyond_a_small_reserve(tmp_path, monkeypatch):
+    write_v2_group(tmp_path / "job", limit=10 * GIB, usage=GIB)
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+    monkeypatch.setattr(headroom, "own_resident_bytes", lambda: GIB)
+    readings = headroom.Headroom(load_policy({"cpu": {"reserve": "16MiB"}}))
+    gauge = readings.read(HOST)
+    assert readings.is_surely_spare(gauge.hard_bytes)
+    assert not readings.is_surely_spare(gauge.hard_bytes + 1)
+
+
 @pytest.mark.parametrize("is_seen", [True, False])
 def test_a_shared_group_is_divided(binding, tmp_path, is_seen):
     write_v2_group(tmp_path / "job", limit=10 * GIB, usage=2 * GIB)
