@@ -281,6 +281,21 @@ def test_a_paged_model_is_stepped_under_one_plan_until_its_gradients_change(poli
     twins.assert_identical()
 
 
+@pytest.mark.parametrize("is_managed", [False, True], ids=["trained model", "managed model"])
+def test_a_frozen_weight_that_joins_a_paged_model_is_placed_by_the_next_step(is_managed, device, surveys):
+    twins, other = Twins(model=mlp(device), pages=True), mlp(device)
+    twins.opt.manage(other)
+    twins.step(4)
+    model = other if is_managed else twins.model
+    model.late = nn.Parameter(torch.ones(300, device=device), requires_grad=False)
+    twins.opt.step()
+    assert is_paged(model.late)
+    twins.opt.step()
+    surveys.clear()
+    twins.opt.step()
+    assert not surveys
+
+
 def test_a_gradient_that_replaces_a_paged_one_is_placed_by_the_next_step(device):
     twins = Twins(model=mlp(device), pages=True).step(4)
     for model, opt in twins.runs:

@@ -224,8 +224,7 @@ class Controller:
         """Whether everything is where the plan wants it, and planning again would give the same."""
         if self._carried_out_at is None or self.paged_devices != self.plan.paging.keys():
             return False
-        # An engine's gradients come and go unseen.
-        if self.paged_devices and (self._inventory.engine.has_tensors or not self.gradients.are_as_planned()):
+        if self.paged_devices and not self._is_model_as_planned():
             return False
         if self.policy.is_adaptive and not self.plan.streaming:
             # Where the tensors are does not depend on which they are, so the ledger may have changed.
@@ -233,6 +232,11 @@ class Controller:
         if self._carried_out_at != self._ledger.generation or any(s.can_move() for s in self._held):
             return False
         return self.planning.would_repeat(self.plan, workspaces)
+
+    def _is_model_as_planned(self) -> bool:
+        if self._inventory.engine.has_tensors:  # Its gradients come and go unseen.
+            return False
+        return not self._inventory.has_new_weights() and self.gradients.are_as_planned()
 
     def note_round_trip(self, generation: int) -> None:
         """Every storage that has moved since this generation of the ledger is back where it was."""

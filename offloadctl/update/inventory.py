@@ -227,6 +227,12 @@ class Inventory:
             storage.role = ("gradient", id(param))
         return storage
 
+    def has_new_weights(self) -> bool:
+        """Whether a model has gained a weight that the last survey did not place."""
+        known = self._store.storages
+        strangers = (p for p in self.model_params() if not is_lazy(p) and managed_storage(p) not in known)
+        return any(map(self.parameter_storage, strangers))
+
     def survey_gradients(self) -> dict[int, ManagedStorage]:
         """By the id of their parameters. They take the place of the last step's among the store's."""
         found = {id(p): storage for p in self._own_params() if (storage := self.gradient_storage(p))}
