@@ -26,9 +26,8 @@ from offloadctl.control.shortfall import raise_the_limit
 from offloadctl.errors import CapacityError, OffloadError, StorageError
 from offloadctl.memory.ledger import Bytes
 from offloadctl.policy.placement import Split
-from offloadctl.tensors import cuda_graphs, operator_hook
+from offloadctl.tensors import cuda_graphs, operator_hook, reducers
 from offloadctl.tensors.eviction import stop_guarding
-from offloadctl.tensors.reducers import find_reducers
 from offloadctl.tensors.registry import managed_storages
 from offloadctl.tensors.shards import local
 from offloadctl.tiers.disk_io import DataLost
@@ -69,7 +68,8 @@ class Stepper:
     def step(self, closure: Callable[[], Any] | None, kwargs: dict[str, Any], is_divisible: bool) -> Any:
         self._captures.before_step()
         if not self.steps:
-            find_reducers(self._inventory.grouped())  # DDP may have come after the wrapper.
+            reducers.find_reducers(self._inventory.grouped())  # DDP may have come after the wrapper.
+        reducers.note_step(self._inventory.grouped())
         self.continues_iteration = self._inventory.engine.continues_iteration(list(self._inventory.grouped()))
         self._store.status.has_step_begun = self.continues_iteration
         if not self.continues_iteration:

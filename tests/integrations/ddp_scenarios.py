@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import dlpack
 
 from offloadctl import AdaptiveOffload
+from offloadctl.tensors.registry import managed_storage
 from offloadctl.tiers.pipeline import Transfer
 from offloadctl.update.inventory import is_paged
 from tests.integrations.torch_runs import join
@@ -89,3 +90,36 @@ def exports_a_weight(options, steps):
     paged = list(map(is_paged, model.parameters()))
     assert paged[0] or torch.equal(exported, model.module[0].weight)
     return paged
+
+
+def _movable(bare):
+    return [managed_storage(weight).can_move() for weight in bare.parameters()]
+
+
+def keeps_an_export(options):
+    """Whether the exported bias could have left at any module or gradient, and which can at the end."""
+    join()
+    model = DistributedDataParallel(bare := _layers(), **options)
+    opt = AdaptiveOffload(optim.AdamW(model.parameters()), ADAPTIVE, model)
+    exported, seen = dlpack.to_dlpack(bare[0].bias), []
+    for module in bare:
+        module.register_forward_pre_hook(lambda *_: seen.append(_movable(bare)[1]))
+    for weight in bare.parameters():
+        weight.register_hook(lambda _: seen.append(_movable(bare)[1]))
+    for step in range(4):
+        _backward(model, step)
+        opt.step()
+    at_the_end = _movable(bare)
+    del exported
+    return any(seen), at_the_end
+
+
+def frees_weights_in_the_first_backward():
+    """Which weights can leave when it has come to the first layer."""
+    join()
+    model = DistributedDataParallel(bare := _layers())
+    seen = []
+    with contextlib.closing(AdaptiveOffload(optim.AdamW(model.parameters()), ADAPTIVE, model)):
+        bare[0].weight.register_hook(lambda _: seen.extend(_movable(bare)))
+        model(torch.ones(4, WIDTH)).sum().backward()
+    return seen

@@ -60,6 +60,16 @@ def test_one_more_reference_than_the_reducers_holds_a_weight_in_place(options, s
     assert torch_ranks().run("exports_a_weight", options=options, steps=steps) == [[False] + [True] * 7] * 2
 
 
+@pytest.mark.parametrize("options", MODES, ids=str)
+def test_an_export_holds_its_weight_while_the_reducer_reorders_its_buckets(options):
+    assert torch_ranks().run("keeps_an_export", options=options) == [(False, [True, False] + [True] * 6)] * 2
+
+
+def test_weights_can_leave_once_the_first_backward_has_passed_them():
+    for movable in torch_ranks().run("frees_weights_in_the_first_backward"):
+        assert all(movable[2:])
+
+
 def test_rank_0_may_save_alone(folder):
     torch_ranks().run("rank_0_saves_alone", folder=folder)
 

@@ -29,7 +29,7 @@ from offloadctl.update.inventory import is_paged
 from tests.checkpoint.folders import flip_bit, shards_of
 from tests.children import MiB, cap_data
 from tests.compiling.blocks import Stack
-from tests.integrations.ddp_scenarios import defers_steps, exports_a_weight, pages_weights, sleeps  # noqa: F401
+from tests.integrations.ddp_scenarios import *  # noqa: F403
 from tests.integrations.node_scenarios import outlive_the_other_rank, share_disk, share_ram  # noqa: F401
 from tests.integrations.resume_scenarios import *  # noqa: F403
 from tests.integrations.torch_runs import POLICIES, Run, join
