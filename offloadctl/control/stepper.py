@@ -83,8 +83,10 @@ class Stepper:
             with self._store.lock:
                 result = self._undivided(own)
         else:
-            visit, is_adaptive = self._controller.visit, self._controller.policy.is_adaptive
-            with self._store.lock, self._undisturbed(), visit.held(is_adaptive), self._store.exclusive():
+            # Paging leaves the link no idle time in backward.
+            may_visit = self._controller.policy.is_adaptive and not self._controller.paged_devices
+            visiting = self._controller.visit.held(may_visit)
+            with self._store.lock, self._undisturbed(), visiting, self._store.exclusive():
                 self._controller.begin_step(self.continues_iteration)
                 result = self._step_divisible(own, cache, kwargs)
                 self._controller.end_step()

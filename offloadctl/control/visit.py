@@ -68,9 +68,9 @@ class StateVisit:
                 self._store.pager.drain()
 
     @contextmanager
-    def held(self, is_adaptive: bool) -> Iterator[None]:
+    def held(self, is_wanted_again: bool) -> Iterator[None]:
         """Keep the prefetched state resident through a step, which evicts all else that is fetched."""
-        self._is_wanted, self._has_stepped = is_adaptive, True
+        self._is_wanted, self._has_stepped = is_wanted_again, True
         with self._leases:
             here = [
                 s for reference in self._prefetched if (s := reference()) and s.state is not State.OFFLOADED

@@ -74,11 +74,13 @@ class Pager:
         if all(storage in self._last_used and not storage.evicted for storage in storages):
             return
         last_used, self._last_used = self._last_used, weakref.WeakSet(storages)
-        self._used_share += sum([max(s.nbytes / self.window_bytes, _LEAST_SHARE) for s in storages])
+        share = sum([max(storage.nbytes / self.window_bytes, _LEAST_SHARE) for storage in storages])
+        self._used_share += share
         if self.prefetches and self._used_share < _REFILL_SHARE and not self._unallocated(storages):
             self._wait_for(storages)
             return
-        self._used_share, ahead = 0.0, self._coming() if self.prefetches else []
+        self._used_share = share  # They stay for now, and a large one must not outlast the next fetch.
+        ahead = self._coming() if self.prefetches else []
         # A loop over the elements of two state tensors would otherwise fetch each whole, every time.
         kept = {*ahead, *(s for s in last_used if s.kind == Kind.OPTIMIZER)}
         self._release_idle([storage for storage in self.fetched if storage not in kept])

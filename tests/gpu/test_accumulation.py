@@ -28,10 +28,12 @@ SETTLING_STEPS = 6
 class Run:
     """With `is_wrapped`, on a GPU that has room for a part of the state."""
 
-    def __init__(self, gpu, is_wrapped, names_model=False, make=torch.optim.AdamW):
+    def __init__(
+        self, gpu, is_wrapped, names_model=False, make=torch.optim.AdamW, capacity_bytes=CAPACITY_BYTES
+    ):
         gc.collect()
         simulated_gpu.use_segments(256)
-        simulated_gpu.set_capacity(CAPACITY_BYTES if is_wrapped else 64 * MiB)
+        simulated_gpu.set_capacity(capacity_bytes if is_wrapped else 64 * MiB)
         torch.simgpu.reset_peak_memory_stats()
         torch.manual_seed(0)
         self.gpu, self.passes, self.visitors_at_logits, self.visitors_at_step = gpu, 0, [], []
@@ -94,6 +96,13 @@ def test_state_comes_up_in_the_last_pass_and_is_gone_before_the_second(gpu, name
     # No plan takes it for the program's memory, and the allocator has not had to stop the device.
     assert (flushes(), run.opt._session.store.mover.moved_bytes) == before
     assert_identical(run.result(), expected)
+
+
+def test_no_state_comes_up_while_gradients_are_paged(gpu, monkeypatch):
+    run, staged = Run(gpu, is_wrapped=True, names_model=True, capacity_bytes=7900 * KiB), []
+    monkeypatch.setattr(run.opt._session.store.pager, "stage", staged.append)
+    assert run.step(SETTLING_STEPS + 4).opt._session.is_paging
+    assert not staged
 
 
 def edit_state(run):
