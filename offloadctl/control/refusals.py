@@ -1,6 +1,5 @@
 """Refuses a pass or an operator that would cross a limit on resident RAM, which no allocator enforces."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -156,8 +155,8 @@ class Refusals:
 
     def before_unplanned_work(self, weight_bytes: int) -> None:
         """Watch the operators of an undivided step near the limit, since no plan knows what they take."""
-        most_bytes, gauge = _MOST_COPIES_IN_A_STEP * weight_bytes, self._headroom.latest[HOST]
-        if time.monotonic() - gauge.taken_at > gauge.seconds_until_near(most_bytes):
+        most_bytes = _MOST_COPIES_IN_A_STEP * weight_bytes
+        if not self._headroom.latest[HOST].is_still_far(most_bytes):
             self._headroom.read(HOST)
         self.watch_operators_unless_fit(most_bytes)
 

@@ -175,10 +175,7 @@ class Stepper:
         if self._controller.activations.are_taken_over or len(headroom.devices) > 1:
             return False
         step_bytes = sum([space.own_step_bytes for space in cache.workspaces.values()])
-        gauge = headroom.latest[HOST]
-        return time.monotonic() - gauge.taken_at < gauge.seconds_until_near(
-            forecast.swing_bytes(HOST) + step_bytes
-        )
+        return headroom.latest[HOST].is_still_far(forecast.swing_bytes(HOST) + step_bytes)
 
     def _survey(self, kwargs: dict[str, Any]) -> Survey:
         self._controller.visit.let_go()

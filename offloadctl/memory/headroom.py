@@ -59,6 +59,10 @@ class Gauge(NamedTuple):
         far_bytes = (self.spare_bytes - coming_bytes - NEAR_LIMIT_BYTES) * self.is_resident_size
         return min(far_bytes / FASTEST_GROWTH_BYTES_PER_SECOND, _LONGEST_UNREAD_SECONDS)
 
+    def is_still_far(self, coming_bytes: int) -> bool:
+        """Whether this reading is recent enough to show that the limit is not near, with these bytes too."""
+        return time.monotonic() - self.taken_at < self.seconds_until_near(coming_bytes)
+
 
 class Headroom:
     """Reads the sensors of RAM and of each watched GPU, and applies the policy's limits and reserves."""
